@@ -14,13 +14,13 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoTokenizer, BertConfig, PretrainedConfig, PreTrainedModel
 
+from wcacl_fast.batching.order import BatchOrder
 from wcacl_fast.config import Experiment, TaskConfig
-from wcacl_fast.data.batches import BatchOrder
 from wcacl_fast.data.examples import Examples, Head, offsets_of
 from wcacl_fast.engine import hardware
-from wcacl_fast.engine.graphs import GraphedBackend
+from wcacl_fast.engine.backends.graphs import GraphedBackend
+from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.multitask import MultiTaskLoop
-from wcacl_fast.engine.plain import PlainBackend
 from wcacl_fast.engine.ranks import single
 from wcacl_fast.model.families import family_of
 from wcacl_fast.model.packed import PackedEncoder

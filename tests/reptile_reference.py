@@ -5,8 +5,8 @@ from itertools import count
 
 import torch
 
-from wcacl_fast.data.batches import BatchOrder
-from wcacl_fast.data.packing import Item, pack
+from wcacl_fast.batching.order import BatchOrder
+from wcacl_fast.batching.packing import Item, pack
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "adamax": torch.optim.Adamax}
 

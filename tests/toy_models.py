@@ -5,10 +5,10 @@ import torch
 import transformers
 from toy_data import LETTERS
 
+from wcacl_fast.batching.packing import Item
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head, offsets_of
-from wcacl_fast.data.packing import Item
-from wcacl_fast.engine.plain import PlainBackend
+from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.model.pretrained import load_pretrained
 

@@ -17,7 +17,7 @@ from wcacl_fast.config import (
     file,
 )
 from wcacl_fast.engine.ranks import join
-from wcacl_fast.engine.run_folder import RunFolder
+from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.errors import InputError, Interrupted, TrainingError, suggest
 from wcacl_fast.tasks import IN_MEMORY
 from wcacl_fast.workflows import train as training

@@ -12,12 +12,12 @@ import toy_run
 from reptile_reference import distance
 
 from wcacl_fast.config.file import load_experiment
+from wcacl_fast.engine.backends.deepspeed.importing import import_deepspeed
 from wcacl_fast.engine.hardware import DTYPES
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.setup import prepare
 from wcacl_fast.engine.training import fit
-from wcacl_fast.engine.zero_import import import_deepspeed
 from wcacl_fast.errors import Interrupted
 
 ALONE = Ranks(torch.device("cpu"))

@@ -11,10 +11,10 @@ from reptile_reference import distance
 
 from tests.distributed.runs import allowing_fp16
 from wcacl_fast.config import Experiment
-from wcacl_fast.engine.backend import WEIGHTS
-from wcacl_fast.engine.ds_config import read_ds_config
+from wcacl_fast.engine.backends.base import WEIGHTS
+from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
+from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.engine.runner import Runner
-from wcacl_fast.engine.zero import ZeroBackend
 from wcacl_fast.errors import InputError
 
 STAGES = range(4)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from wcacl_fast.engine.checkpoints import newest_sound_checkpoint, save_checkpoint
+from wcacl_fast.engine.run.checkpoints import newest_sound_checkpoint, save_checkpoint
 from wcacl_fast.errors import InputError
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from wcacl_fast.config import Experiment
-from wcacl_fast.engine.ds_config import read_ds_config
+from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.engine.hardware import best_precision
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.run_folder import RunFolder
+from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.errors import InputError
 
 ROOT = Path(__file__).parents[2]

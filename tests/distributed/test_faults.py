@@ -10,8 +10,9 @@ import torch
 import toy_run
 
 from tests.distributed.forked import Job, as_torchrun
-from wcacl_fast.engine import checkpoints, setup
-from wcacl_fast.engine.zero import ZeroBackend
+from wcacl_fast.engine import setup
+from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
+from wcacl_fast.engine.run import checkpoints
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import pytest
 import torch
 from toy_models import assert_same, backend, network, random_batches, random_model, save
 
-from wcacl_fast.data.packing import pack
+from wcacl_fast.batching.packing import pack
 from wcacl_fast.engine import hardware
-from wcacl_fast.engine.backend import WEIGHTS
+from wcacl_fast.engine.backends.base import WEIGHTS
 from wcacl_fast.engine.runner import Runner
 
 LR, DECAY, EPS = 1e-2, 0.1, 1e-3  # a large eps keeps rounding errors in zero gradients from being amplified

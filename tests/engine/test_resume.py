@@ -20,8 +20,8 @@ from toy_run import (
     write_experiment,
 )
 
-from wcacl_fast.engine import checkpoints
-from wcacl_fast.engine.plain import PlainBackend
+from wcacl_fast.engine.backends.plain import PlainBackend
+from wcacl_fast.engine.run import checkpoints
 from wcacl_fast.engine.runner import Runner
 from wcacl_fast.engine.training import _Run
 

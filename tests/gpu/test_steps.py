@@ -23,8 +23,8 @@ from transformers import BertConfig
 from bench import workload
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.engine import hardware
-from wcacl_fast.engine.graphs import GraphedBackend
-from wcacl_fast.engine.plain import PlainBackend
+from wcacl_fast.engine.backends.graphs import GraphedBackend
+from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.runner import Runner
 from wcacl_fast.errors import InputError

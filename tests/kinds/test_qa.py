@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toy_data import LETTERS, byte_tokenizer, load, question, sequences, squad
 
+from wcacl_fast.batching.packing import Item, Shape, pack
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Head
-from wcacl_fast.data.packing import Item, Shape, pack
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.windows import windows
 from wcacl_fast.errors import InputError

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toy_data import LETTERS, byte_tokenizer, load
 
+from wcacl_fast.batching.packing import Item, Shape, pack
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Head
-from wcacl_fast.data.packing import Item, Shape, pack
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.tagging import entities
 from wcacl_fast.tasks import load_for_prediction, load_task

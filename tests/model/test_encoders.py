@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 from toy_models import PACKED, PADDED, assert_same, gradients, random_items, random_model, save
 from transformers import AutoModel
 
-from wcacl_fast.data.packing import pack
+from wcacl_fast.batching.packing import pack
 from wcacl_fast.model.pretrained import load_pretrained
 
 

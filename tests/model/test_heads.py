@@ -8,7 +8,7 @@ import pytest
 import torch
 from toy_models import HEADS, random_items
 
-from wcacl_fast.data.packing import pack
+from wcacl_fast.batching.packing import pack
 from wcacl_fast.model.heads import Dense, Heads
 
 

@@ -18,10 +18,10 @@ from toy_models import (
     save,
 )
 
-from wcacl_fast.data.packing import Shape, pack, round_shape
-from wcacl_fast.data.passes import plan_passes
-from wcacl_fast.engine.backend import Inference
-from wcacl_fast.engine.graphs import bucket
+from wcacl_fast.batching.packing import Shape, pack, round_shape
+from wcacl_fast.batching.passes import plan_passes
+from wcacl_fast.engine.backends.base import Inference
+from wcacl_fast.engine.backends.graphs import bucket
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.runner import Runner
 from wcacl_fast.errors import InputError

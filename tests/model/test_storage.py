@@ -6,8 +6,8 @@ from toy_data import LETTERS
 from toy_models import HEADS, PACKED, PADDED, assert_same, network, random_items, random_model, save
 from transformers import AutoModel, AutoTokenizer
 
+from wcacl_fast.batching.packing import pack
 from wcacl_fast.data.examples import Head
-from wcacl_fast.data.packing import pack
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.pretrained import load_pretrained
 from wcacl_fast.model.storage import save_model

@@ -8,8 +8,8 @@ from toy_models import CPU, random_model, save
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
+from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.multitask import MultiTaskLoop
-from wcacl_fast.engine.plain import PlainBackend
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.pretrained import load_pretrained

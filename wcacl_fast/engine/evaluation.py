@@ -9,7 +9,7 @@ import numpy as np
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.engine import hardware
-from wcacl_fast.engine.backend import Inference
+from wcacl_fast.engine.backends.base import Inference
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.runner import Runner
 from wcacl_fast.model.network import Network

@@ -6,8 +6,8 @@ import platform
 
 import torch
 
+from wcacl_fast.batching.packing import Rounding, round_shape
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.data.packing import Rounding, round_shape
 from wcacl_fast.model.network import Network
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from wcacl_fast.batching.order import BatchOrder
+from wcacl_fast.batching.packing import Item
 from wcacl_fast.config import Experiment
-from wcacl_fast.data.batches import BatchOrder
-from wcacl_fast.data.packing import Item
 from wcacl_fast.engine import hardware
-from wcacl_fast.engine.backend import Backend
+from wcacl_fast.engine.backends.base import Backend
 from wcacl_fast.engine.runner import Losses, Runner
 from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import TrainingError

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from wcacl_fast.config import Experiment, MetaConfig
-from wcacl_fast.engine.backend import Backend
+from wcacl_fast.engine.backends.base import Backend
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.ops.reptile import accumulate_and_restore, outer_update, snapshot
 from wcacl_fast.tasks import Task

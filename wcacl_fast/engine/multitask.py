@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.config import Experiment, TrainConfig
-from wcacl_fast.engine.backend import Backend
+from wcacl_fast.engine.backends.base import Backend
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.tasks import Task
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wcacl_fast.batching.packing import Batch, Item, Rounding, pack
+from wcacl_fast.batching.passes import Pass, plan_passes
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.data.packing import Batch, Item, Rounding, pack
-from wcacl_fast.data.passes import Pass, plan_passes
 from wcacl_fast.engine import hardware
-from wcacl_fast.engine.backend import Backend, Inference
+from wcacl_fast.engine.backends.base import Backend, Inference
 from wcacl_fast.kinds import KINDS
 
 _SEQUENCES_PER_CHUNK = 512

@@ -9,13 +9,13 @@ from typing import Any
 
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.engine import hardware
-from wcacl_fast.engine.backend import Backend
-from wcacl_fast.engine.ds_config import DeepSpeedSettings, read_ds_config
-from wcacl_fast.engine.graphs import GraphedBackend
+from wcacl_fast.engine.backends.base import Backend
+from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings, read_ds_config
+from wcacl_fast.engine.backends.graphs import GraphedBackend
+from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.meta import MetaLoop
 from wcacl_fast.engine.multitask import MultiTaskLoop, count_steps
-from wcacl_fast.engine.plain import PlainBackend
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, Kind
@@ -68,7 +68,7 @@ class Setup:
         if train.activation_checkpointing:
             network.encoder.recompute_activations()
         if self.deepspeed:
-            from wcacl_fast.engine.zero import ZeroBackend
+            from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
 
             return ZeroBackend(network, train, self.ranks, self.deepspeed)
         if train.cuda_graphs:

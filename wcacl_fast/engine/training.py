@@ -16,13 +16,13 @@ from torch import nn
 
 from wcacl_fast.engine import hardware
 from wcacl_fast.engine.evaluation import Scores, evaluate, fp32_runner
-from wcacl_fast.engine.progress import meter
-from wcacl_fast.engine.run_folder import RESULTS_FORMAT, Results, RunFolder
-from wcacl_fast.engine.run_state import Standing, Weights, restore_state, save_state
+from wcacl_fast.engine.run.folder import RESULTS_FORMAT, Results, RunFolder
+from wcacl_fast.engine.run.progress import meter
+from wcacl_fast.engine.run.signals import deferred_signals
+from wcacl_fast.engine.run.state import Standing, Weights, restore_state, save_state
+from wcacl_fast.engine.run.tensorboard import mirror
 from wcacl_fast.engine.runner import Runner
 from wcacl_fast.engine.setup import Setup, require_resources
-from wcacl_fast.engine.signals import deferred_signals
-from wcacl_fast.engine.tensorboard import mirror
 from wcacl_fast.errors import Interrupted, TrainingError
 from wcacl_fast.files import atomically
 from wcacl_fast.model.network import Network

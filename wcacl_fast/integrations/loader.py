@@ -14,7 +14,7 @@ from wcacl_fast.integrations import ranks
 from wcacl_fast.integrations.feedback import Feedback
 from wcacl_fast.integrations.rounds import Rounds
 from wcacl_fast.integrations.scoring import Loss, Scorer, scalar
-from wcacl_fast.integrations.sources import Collate, source_for
+from wcacl_fast.integrations.streams import Collate, source_for
 from wcacl_fast.sampling import Strategy, checks, make_strategy, strategy_options
 
 _BY_SIZE_ALONE = ("proportional", "sqrt", "annealed")

@@ -6,7 +6,7 @@ import numpy as np
 
 from wcacl_fast.errors import TrainingError
 from wcacl_fast.integrations.scoring import Scorer, usable
-from wcacl_fast.integrations.sources import Source
+from wcacl_fast.integrations.streams import Source
 from wcacl_fast.sampling import Strategy
 
 _PATIENCE = 20  # rounds in a row with a non-finite score: in fp16 a single one can be a mere overflow

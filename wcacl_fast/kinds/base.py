@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from wcacl_fast.batching.packing import Batch
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head, fixed_order
-from wcacl_fast.data.packing import Batch
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Notes, every_tenth
 from wcacl_fast.data.tokeniser import Tokeniser

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wcacl_fast.batching.packing import Item, pack
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.data.packing import Item, pack
 from wcacl_fast.kinds import KINDS, Kind, qa
 from wcacl_fast.kinds.classification import classes_of
 from wcacl_fast.ops import blend_logits, blend_spans

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from wcacl_fast.batching.packing import Batch
 from wcacl_fast.data.columns import Row
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.data.packing import Batch
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Notes, tenth_sparing_labels
 from wcacl_fast.data.tables import cell_items

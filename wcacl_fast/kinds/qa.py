@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wcacl_fast.batching.packing import Batch
 from wcacl_fast.data.examples import Examples, Head, fixed_order
-from wcacl_fast.data.packing import Batch
 from wcacl_fast.data.questions import Question, read_passages
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.sources import Source

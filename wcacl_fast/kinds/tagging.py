@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wcacl_fast.batching.packing import Batch
 from wcacl_fast.data.examples import CLASSIFIER, Examples, Head
-from wcacl_fast.data.packing import Batch
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.sentences import Sentence, is_table, read_sentences
 from wcacl_fast.data.sources import Source

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wcacl_fast.batching.packing import Batch
 from wcacl_fast.data.examples import Head
-from wcacl_fast.data.packing import Batch
 from wcacl_fast.kinds import KINDS
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from wcacl_fast.data.packing import Batch
+from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.heads import Heads, Outputs
 from wcacl_fast.model.packed import PackedEncoder
 from wcacl_fast.model.padded import PaddedEncoder

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModel, PretrainedConfig, PreTrainedModel
 
-from wcacl_fast.data.packing import Batch
+from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.families import Family
 from wcacl_fast.ops.attention import attention, first_token_attention
 from wcacl_fast.ops.dropout import Dropout, dropout

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from wcacl_fast.data.packing import Batch
+from wcacl_fast.batching.packing import Batch
 from wcacl_fast.errors import InputError
 
 

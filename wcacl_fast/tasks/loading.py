@@ -17,8 +17,8 @@ from wcacl_fast.data.splits import Notes
 from wcacl_fast.data.tokeniser import Tokeniser
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.base import Reading
+from wcacl_fast.tasks.locations import file_source, require_present, sources_of
 from wcacl_fast.tasks.settings import head_name, kind_of, preset_of
-from wcacl_fast.tasks.sources import file_source, require_present, sources_of
 from wcacl_fast.tasks.task import Task
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from wcacl_fast.data.tokeniser import Tokeniser
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import Kind
 from wcacl_fast.kinds.base import Reading
+from wcacl_fast.tasks.locations import file_source, memory_source
 from wcacl_fast.tasks.settings import kind_of
-from wcacl_fast.tasks.sources import file_source, memory_source
 
 
 class Trained(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from wcacl_fast.engine.ranks import Ranks, join
-from wcacl_fast.engine.signals import deferred_signals
+from wcacl_fast.engine.run.signals import deferred_signals
 from wcacl_fast.errors import Failure, Interrupted, TrainingError
 
 log = logging.getLogger(__name__)

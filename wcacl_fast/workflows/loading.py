@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from wcacl_fast.engine.run_folder import RunFolder
+from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.workflows.experts.mixture import Mixture
 from wcacl_fast.workflows.saved_run import SavedRun

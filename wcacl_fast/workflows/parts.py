@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.run_folder import RESULTS_FORMAT, Results, RunFolder
+from wcacl_fast.engine.run.folder import RESULTS_FORMAT, Results, RunFolder
 from wcacl_fast.engine.setup import Setup, require_resources
 from wcacl_fast.engine.training import fit, inputs_of, naming_the_limit_on_memory
 from wcacl_fast.workflows.report import write_report

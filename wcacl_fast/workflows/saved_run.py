@@ -15,13 +15,13 @@ from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sources import FileSource
 from wcacl_fast.engine.evaluation import evaluate, fp32_runner
 from wcacl_fast.engine.ranks import single
-from wcacl_fast.engine.run_folder import Results, RunFolder
+from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.engine.runner import Runner
 from wcacl_fast.engine.setup import max_length_of
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.model.pretrained import Pretrained, load_pretrained
 from wcacl_fast.tasks import Trained, head_name, load_for_evaluation, load_in_step
-from wcacl_fast.tasks.sources import sources_of
+from wcacl_fast.tasks.locations import sources_of
 from wcacl_fast.workflows.shared_pass import shared_logits
 
 log = logging.getLogger(__name__)

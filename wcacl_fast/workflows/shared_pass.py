@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from wcacl_fast.batching.packing import Item, pack
 from wcacl_fast.data.examples import Examples, Head, offsets_of
-from wcacl_fast.data.packing import Item, pack
 from wcacl_fast.engine.runner import Runner
 from wcacl_fast.kinds import KINDS
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.run_folder import Results, RunFolder
+from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.engine.setup import InMemory, prepare
 from wcacl_fast.engine.training import fit
 from wcacl_fast.workflows.parts import ensure_report

@@ -12,7 +12,7 @@ from wcacl_fast.data.examples import Head
 from wcacl_fast.engine.evaluation import evaluate, fp32_runner
 from wcacl_fast.engine.multitask import count_steps
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.run_folder import Results, RunFolder
+from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.engine.setup import Setup, prepare
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import read_versioned, write_versioned

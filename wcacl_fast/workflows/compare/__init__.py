@@ -6,7 +6,7 @@ from pathlib import Path
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.run_folder import Results, RunFolder
+from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.engine.setup import prepare
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import read_versioned, write_versioned

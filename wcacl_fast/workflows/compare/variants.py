@@ -12,7 +12,7 @@ from wcacl_fast.config.file import overridden
 from wcacl_fast.engine.evaluation import summarise
 from wcacl_fast.engine.multitask import count_steps
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.run_folder import Results
+from wcacl_fast.engine.run.folder import Results
 from wcacl_fast.engine.setup import Setup, max_length_of, prepare
 from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import InputError, suggest

@@ -15,7 +15,7 @@ from wcacl_fast.config import Experiment, ExpertsConfig, MetaConfig, SamplerConf
 from wcacl_fast.engine.evaluation import fp32_runner, sampled
 from wcacl_fast.engine.meta import inner_steps
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.run_folder import Results, RunFolder
+from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.engine.runner import Runner
 from wcacl_fast.engine.setup import Setup, prepare
 from wcacl_fast.errors import InputError

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wcacl_fast.batching.packing import Item, pack
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.data.packing import Item, pack
 from wcacl_fast.engine.evaluation import fp32_runner
 from wcacl_fast.engine.ranks import Ranks, single
-from wcacl_fast.engine.run_folder import RunFolder
+from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.engine.runner import Runner
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.kinds.blending import BLENDINGS, Experts

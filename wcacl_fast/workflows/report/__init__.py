@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import flatten
-from wcacl_fast.engine.run_folder import RunFolder
+from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import write_text
 from wcacl_fast.workflows.report.blocks import Cell, Page, Section, Table

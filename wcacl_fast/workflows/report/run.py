@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wcacl_fast.engine.run_folder import Results
+from wcacl_fast.engine.run.folder import Results
 from wcacl_fast.workflows.report.blocks import Cell, Page, Section, Table, heat_map, number
 from wcacl_fast.workflows.report.history import History
 from wcacl_fast.workflows.report.plots import plots

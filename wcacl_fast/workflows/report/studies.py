@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from wcacl_fast.engine.run_folder import Results
+from wcacl_fast.engine.run.folder import Results
 from wcacl_fast.workflows.report.blocks import Cell, Page, Section, Table, heat_map, number, score
 from wcacl_fast.workflows.report.run import cost_section
 from wcacl_fast.workflows.report.scores import class_section, score_table, side_by_side

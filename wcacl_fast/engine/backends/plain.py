@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from wcacl_fast.batching.packing import Batch, Shape, pack
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.data.packing import Batch, Shape, pack
-from wcacl_fast.engine.backend import WEIGHTS, Backend, Shard, rule_of
+from wcacl_fast.engine.backends.base import WEIGHTS, Backend, Shard, rule_of
 from wcacl_fast.engine.hardware import DTYPES
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.model.network import Network
@@ -77,7 +77,7 @@ class PlainBackend(Backend):
 
         started = time.perf_counter()
         dispatch.prepare(self.device, dtype)
-        if self.device.type == "cuda":
+        if dispatch.takes_gpu_paths(self.device):
             self._compile()
         self.startup_seconds = time.perf_counter() - started
 

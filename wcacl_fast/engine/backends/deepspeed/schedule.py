@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.engine.ds_file import Table
-from wcacl_fast.engine.zero_import import import_deepspeed
+from wcacl_fast.engine.backends.deepspeed.file import Table
+from wcacl_fast.engine.backends.deepspeed.importing import import_deepspeed
 from wcacl_fast.errors import InputError, suggest
 
 log = logging.getLogger(__name__)

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wcacl_fast.batching.packing import Batch, pack
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.data.packing import Batch, pack
-from wcacl_fast.engine import zero_layout
-from wcacl_fast.engine.backend import WEIGHTS, Backend, Shard, rule_of
-from wcacl_fast.engine.ds_config import DeepSpeedSettings
+from wcacl_fast.engine.backends.base import WEIGHTS, Backend, Shard, rule_of
+from wcacl_fast.engine.backends.deepspeed import internals
+from wcacl_fast.engine.backends.deepspeed.importing import import_deepspeed
+from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings
 from wcacl_fast.engine.hardware import DTYPES, keep_freed_memory
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.zero_import import import_deepspeed
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
 from wcacl_fast.ops import dispatch
@@ -34,11 +34,11 @@ class ZeroBackend(Backend):
         exact = {name: parameter.detach() for name, parameter in network.named_parameters()}
         self.engine = self.forward = _initialize(network, train, ranks, settings)
         weakref.finalize(self, _release, self.engine)
-        self.optimizer = zero_layout.inner_optimizer(self.engine)
+        self.optimizer = internals.inner_optimizer(self.engine)
         self.partitioned = settings.stage > 0
         if self.optimizer is self.engine.optimizer:  # stage 0 in fp32, where DeepSpeed checks nothing
             self.optimizer.register_step_pre_hook(_skip_unless_finite)
-        if scaler := zero_layout.dynamic_scaler(self.engine):
+        if scaler := internals.dynamic_scaler(self.engine):
             scaler.raise_error_at_min_scale = False  # the loop stops such a run, and names the task
         self.scaler, self.steps, self.skipped = scaler, 0, 0
 
@@ -61,7 +61,7 @@ class ZeroBackend(Backend):
 
     def _find_shards(self, names: Mapping[int, str]) -> None:
         self.shards, self._places = [], []
-        for parameter, offset, master, start, size in zero_layout.places(self.engine, self.ranks.rank):
+        for parameter, offset, master, start, size in internals.places(self.engine, self.ranks.rank):
             state = self.optimizer.state[master]
             self.moments = tuple(name for name in state if name != "step" and state[name] is not None)
             if size > 0:
@@ -99,7 +99,7 @@ class ZeroBackend(Backend):
         return self.skipped
 
     def publish(self) -> None:
-        zero_layout.publish(self.engine)
+        internals.publish(self.engine)
 
     def reset_optimizer(self) -> None:
         self._set_steps(0)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from wcacl_fast.batching.packing import Batch, Shape, round_shape
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.data.packing import Batch, Shape, round_shape
-from wcacl_fast.engine.plain import PlainBackend
+from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network

@@ -10,8 +10,8 @@ import torch
 from pydantic import ValidationError
 
 from wcacl_fast.config import Experiment, TrainConfig
-from wcacl_fast.engine.ds_file import ACCUMULATION, MICRO, TOTAL, DsFile, Table
-from wcacl_fast.engine.ds_schedule import scheduled_rates
+from wcacl_fast.engine.backends.deepspeed.file import ACCUMULATION, MICRO, TOTAL, DsFile, Table
+from wcacl_fast.engine.backends.deepspeed.schedule import scheduled_rates
 from wcacl_fast.engine.hardware import best_precision
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError, suggest

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from wcacl_fast.batching.packing import Batch, Rounding
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.data.packing import Batch, Rounding
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.model.heads import Outputs
 from wcacl_fast.model.network import Network

@@ -1,0 +1,1 @@
+"""From examples to packed tensors: which make a batch, which share a pass, and how they are laid out."""

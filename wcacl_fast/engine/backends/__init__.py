@@ -1,0 +1,1 @@
+"""What takes a pass and a step: plain PyTorch, CUDA graphs, or DeepSpeed."""

@@ -1,0 +1,1 @@
+"""All that knows DeepSpeed. Only `internals.py` reaches past its documented interface."""

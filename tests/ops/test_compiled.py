@@ -27,7 +27,7 @@ def builds(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=build))
     monkeypatch.setattr(compiled, "trusted", trusted)
-    monkeypatch.setattr(compiled, "_compiles_on", lambda device: True)
+    monkeypatch.setattr(compiled, "takes_gpu_paths", lambda device: True)
     yield seen
     torch.compiler.reset()
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wcacl_fast.ops.dispatch import assert_same_effects, trusted
+from wcacl_fast.ops.dispatch import assert_same_effects, takes_gpu_paths, trusted
 
 _ALIGNMENT = 16  # bytes
 
@@ -30,7 +30,7 @@ class Compiled:
     def __call__(self, x: Tensor, *others: Any) -> Tensor:
         arguments = x, *others
         # A single row would get a kernel of its own.
-        if not _compiles_on(x.device) or len(x) < 2 or any(map(_is_misaligned, others)):
+        if not takes_gpu_paths(x.device) or len(x) < 2 or any(map(_is_misaligned, others)):
             return self.reference(*arguments)
         variant = x.device, torch.is_grad_enabled(), _traits(arguments)
         if variant not in self._chosen:
@@ -42,10 +42,6 @@ class Compiled:
         # This call compiles. A symbolic float would be a tensor on the host, with a CPU kernel of its own.
         with torch._dynamo.config.patch(specialize_float=True):
             assert_same_effects(self.fast, self.reference, arguments)
-
-
-def _compiles_on(device: torch.device) -> bool:
-    return device.type == "cuda"
 
 
 def _is_misaligned(x: object) -> bool:

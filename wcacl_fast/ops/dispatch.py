@@ -10,12 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from wcacl_fast.ops import native
+from wcacl_fast.ops import mode, native
 
 Random = Callable[..., Tensor]  # random(*shape): normal values, with the device and dtype under test
 
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 2e-3}  # fp32 leaves room for TF32
 _PATHS: "weakref.WeakValueDictionary[str, FastPath]" = weakref.WeakValueDictionary()
+
+
+def takes_gpu_paths(device: torch.device) -> bool:
+    return mode.kernels() == mode.COMPILED or (mode.kernels() == mode.NATIVE and device.type == "cuda")
 
 
 @dataclass
@@ -36,11 +40,12 @@ class FastPath:
 
     def pick(self, like: Tensor) -> Callable:
         """The function to call on tensors like this one."""
-        return self.checked(like.device, like.dtype) if like.is_cuda else self.reference
+        applies = takes_gpu_paths(like.device) and (like.is_cuda or not self.needs_nvcc)
+        return self.checked(like.device, like.dtype) if applies else self.reference
 
     def pick_native(self, like: Tensor) -> Callable:
         """`pick`, where `fast` is also the CPU kernel. That one is trusted: the tests cover it."""
-        return self.fast if like.is_cpu else self.pick(like)
+        return self.fast if like.is_cpu and mode.kernels() != mode.REFERENCE else self.pick(like)
 
     def checked(self, device: torch.device, dtype: torch.dtype) -> Callable:
         """The fast function if it passes its check, which runs once. If not, the reference and a warning."""

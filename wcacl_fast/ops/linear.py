@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from wcacl_fast.ops import mode
+
 
 def linear_reference(x: Tensor, weight: Tensor) -> Tensor:
     """x [T, K], weight [N, K] -> [T, N]."""
@@ -15,6 +17,8 @@ def linear_reference(x: Tensor, weight: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x [T, K], weight [N, K] -> [T, N]."""
+    if mode.kernels() == mode.REFERENCE:
+        return linear_reference(x, weight)
     return _Linear.apply(x, weight) if torch.is_grad_enabled() else product(x, weight)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from wcacl_fast import _kernels  # after torch, so that it finds torch's OpenMP runtime already loaded
 from wcacl_fast.errors import InputError
+from wcacl_fast.ops import mode
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # DType in csrc/ops/common.h
 
@@ -38,6 +39,16 @@ def has_cuda() -> bool:
 
 
 def has_cpu_kernel(x: Tensor) -> bool:
+    """Whether an op of the encoder runs our own kernel on `x`, and not the path that a GPU takes."""
+    return mode.kernels() == mode.NATIVE and _is_cpu_float(x)
+
+
+def has_flat_cpu_kernel(x: Tensor) -> bool:
+    """The same for the optimiser's ops, which are our own on a GPU too."""
+    return mode.kernels() != mode.REFERENCE and _is_cpu_float(x)
+
+
+def _is_cpu_float(x: Tensor) -> bool:
     return x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
 
 

@@ -77,7 +77,7 @@ def optimizer_step(
     clear_grad: bool = False,
 ) -> None:
     """`optimizer_step_reference` in one pass over memory."""
-    on_cpu = native.has_cpu_kernel(grad) and (copy is None or native.has_cpu_kernel(copy))
+    on_cpu = native.has_flat_cpu_kernel(grad) and (copy is None or native.has_flat_cpu_kernel(copy))
     step = _native_step if on_cpu else _GPU.pick(grad)
     step(rule, weights, grad, moments, controls, weight_decay, copy, clear_grad)
 
@@ -157,7 +157,7 @@ def squared_norm_reference(flat: Tensor) -> Tensor:
 
 def squared_norm(flat: Tensor) -> Tensor:
     """flat [N] -> the sum of its squares, 0-dim fp32."""
-    return _squared_norm(flat.detach()) if native.has_cpu_kernel(flat) else squared_norm_reference(flat)
+    return _squared_norm(flat.detach()) if native.has_flat_cpu_kernel(flat) else squared_norm_reference(flat)
 
 
 @native.register(fake=lambda flat: flat.new_empty((), dtype=torch.float32))

@@ -8,7 +8,7 @@ import torch
 
 from wcacl_fast.data.cache import cache_folder
 from wcacl_fast.engine import hardware
-from wcacl_fast.ops import native
+from wcacl_fast.ops import mode, native
 
 _PACKAGES = ("wcacl-fast", "torch", "transformers", "deepspeed", "datasets")
 
@@ -20,6 +20,7 @@ def info() -> dict[str, Any]:
     device = hardware.default_device()
     return installed | {
         "python": platform.python_version(),
+        "kernels": mode.kernels(),
         "vector_instructions": native.instruction_set(),
         "cuda_kernels": native.has_cuda(),
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],

@@ -15,6 +15,7 @@ from wcacl_fast import _kernels
 from wcacl_fast.ops import native
 from wcacl_fast.ops.dispatch import FastPath, Random, assert_same_effects
 from wcacl_fast.ops.dropout import NO_DROPOUT, Dropout, dropout_factors, mask_argument
+from wcacl_fast.ops.first_order import first_order_only
 
 
 def _padded_rows(offsets: Tensor, max_length: int) -> tuple[Tensor, Tensor]:
@@ -170,11 +171,24 @@ class _Attention(torch.autograd.Function):
         return _attention(tokens, first, bias, offsets, *ctx.options)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple:
         grad_tokens, grad_first, grad_bias = _attention_backward(
             grad.contiguous(), *ctx.saved_tensors, *ctx.options
         )
         return grad_tokens, grad_first if ctx.needs_input_grad[1] else None, grad_bias, None, None, None
+
+
+def pads(device: torch.device, dtype: torch.dtype, head_size: int, relative: bool = False) -> bool:
+    """Whether attention pads every sequence to `max_length` there.
+
+    `relative` says that the scores have terms for relative positions, as in MPNet and DeBERTa.
+    """
+    like = torch.empty(0, 1, head_size, device=device, dtype=dtype)
+    if native.has_cpu_kernel(like):
+        return False
+    paths = _GPU, _GPU_FIRST_TOKEN
+    return relative or not _fits_flash(like) or any(path.pick(like) is path.reference for path in paths)
 
 
 def _fits_flash(q: Tensor) -> bool:

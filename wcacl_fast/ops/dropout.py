@@ -8,6 +8,7 @@ from torch import Tensor
 from wcacl_fast import _kernels
 from wcacl_fast.ops import native
 from wcacl_fast.ops.compiled import Compiled
+from wcacl_fast.ops.first_order import first_order_only
 
 _WORD = 0xFFFFFFFF
 _CPU = torch.device("cpu")
@@ -78,6 +79,7 @@ class _Dropout(torch.autograd.Function):
         return _dropout(x, *dropout)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple:
         return _dropout(grad.contiguous(), *ctx.dropout), None
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from wcacl_fast import _kernels
 from wcacl_fast.ops import native
 from wcacl_fast.ops.compiled import Compiled
+from wcacl_fast.ops.first_order import first_order_only
 
 
 def bias_gelu_reference(x: Tensor, bias: Tensor) -> Tensor:
@@ -48,6 +49,7 @@ class _BiasGelu(torch.autograd.Function):
         return _bias_gelu(x, bias)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple:
         return _bias_gelu_backward(grad.contiguous(), *ctx.saved_tensors)
 

@@ -10,6 +10,7 @@ from wcacl_fast import _kernels
 from wcacl_fast.ops import native
 from wcacl_fast.ops.compiled import Compiled
 from wcacl_fast.ops.dropout import NO_DROPOUT, Dropout, dropout_reference, mask_argument
+from wcacl_fast.ops.first_order import first_order_only
 
 
 def residual_layer_norm_reference(
@@ -111,6 +112,7 @@ class _ResidualLayerNorm(torch.autograd.Function):
         return out
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple:
         arguments = grad.contiguous(), *ctx.saved_tensors, *ctx.dropout
         grad_x, grad_residual, (grad_bias, grad_weight, grad_shift) = _residual_layer_norm_backward(

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 
-.PHONY: install demo test test-cpp test-gpu lint
+.PHONY: install demo test rehearse test-cpp test-gpu lint
 
 install: .venv/installed
 
@@ -18,8 +18,13 @@ demo: install
 
 # One thread a worker, or they would spin for each other's cores. Tests of threading set their own number.
 # A GPU is hidden: these tests compare runs bit for bit, and it adds in no fixed order.
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
 test: install test-cpp
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) --ignore tests/rehearsal
+
+rehearse: install
+	$(PYTEST) tests/rehearsal
 
 test-cpp: install
 	$(BIN)/cmake -S . -B build/tests -GNinja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN)/ninja) -DWCACL_TESTS=ON -DWCACL_WERROR=ON

@@ -1,0 +1,17 @@
+"""Rehearsals run the code that a GPU would run, without one. `make rehearse` runs this folder."""
+
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def require():
+    """require(found, "the tool") skips the test without the tool. Where CI promises every tool, it fails."""
+
+    def check(found, tool):
+        if not found:
+            stop = pytest.fail if os.environ.get("WCACL_REQUIRE_TOOLS") else pytest.skip
+            stop(f"this rehearsal needs {tool}")
+
+    return check

@@ -12,7 +12,7 @@ import toy_run
 from reptile_reference import distance
 
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.backends.deepspeed.importing import import_deepspeed
+from wcacl_fast.engine.backends.deepspeed.internals import import_deepspeed
 from wcacl_fast.engine.hardware import DTYPES
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.ranks import Ranks

@@ -1,7 +1,5 @@
 """The GPU's torch.compile path, traced on the CPU. Inductor's code generation alone is left out."""
 
-from functools import partial
-
 import pytest
 import torch
 from toy_models import assert_same, backend, gradients, random_batches, random_model, save
@@ -25,7 +23,7 @@ def builds(monkeypatch):
         checks.append(None)
         return (real(*arguments), checks.pop())[0]
 
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=build))
+    monkeypatch.setattr(compiled, "inductor", build)
     monkeypatch.setattr(compiled, "trusted", trusted)
     monkeypatch.setattr(compiled, "takes_gpu_paths", lambda device: True)
     yield seen
@@ -78,3 +76,20 @@ def test_a_misaligned_parameter_reaches_no_kernel(builds, offset, calls):
     path.fast = lambda x, weight: seen.append(weight) or x * weight
     path(torch.ones(2, 4), torch.nn.Parameter(torch.ones(8)[offset : offset + 4]))
     assert len(seen) == calls
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_kernel_that_is_built_later_is_checked_too(builds, monkeypatch, recwarn, error):
+    def doubled(x):
+        return x + x if len(x) < 100 else x * 2  # Dynamo guards on the size, as some of Inductor's fusions do
+
+    def build(graph, inputs):
+        builds.append(None)
+        wrong_by = error * (len(builds) > 1)
+        return lambda *arguments: [out + wrong_by for out in graph(*arguments)]
+
+    monkeypatch.setattr(compiled, "inductor", build)
+    path = Compiled("doubling", doubled)
+    assert all(path(torch.ones(rows, 4)).eq(2).all() for rows in (5, 200, 300, 6))
+    assert len(builds) == 2
+    assert sum("The fast doubling failed" in str(each.message) for each in recwarn) == error

@@ -1,11 +1,12 @@
-"""Elementwise work on a GPU: a reference under torch.compile, checked on the arguments that it first meets.
+"""Elementwise work on a GPU: a reference under torch.compile, checked whenever a kernel is built for it.
 
-Small examples would not do. Dynamo builds another kernel for each width, dtype, dropout rate and gradient
-mode, and tunes it to the first number of rows.
+The check takes the arguments at hand, since small examples would not do: Dynamo builds another kernel for
+each width, dtype, dropout rate and gradient mode, and tunes it to the first number of rows.
 """
 
+import weakref
 from collections.abc import Callable, Hashable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,34 +15,58 @@ from torch import Tensor, nn
 from wcacl_fast.ops.dispatch import assert_same_effects, takes_gpu_paths, trusted
 
 _ALIGNMENT = 16  # bytes
+# From a few thousand rows on, this fusion would compile another LayerNorm kernel in the middle of a run.
+INDUCTOR_OPTIONS = {"triton.mix_order_reduction": False}
+
+REGISTERED: "weakref.WeakValueDictionary[str, Compiled]" = weakref.WeakValueDictionary()
 
 
 class Compiled:
     """Call it like `reference`, whose first argument is [rows, width]."""
 
-    def __init__(self, name: str, reference: Callable[..., Tensor]) -> None:
+    def __init__(self, name: str, reference: Callable[..., Any]) -> None:
         self.name, self.reference = name, reference
-        self._chosen: dict[Hashable, Callable[..., Tensor]] = {}
+        self._trusted: dict[Hashable, bool] = {}  # by variant
+        self._builds = 0
+        REGISTERED.setdefault(name, self)
 
     @cached_property
-    def fast(self) -> Callable[..., Tensor]:
-        return torch.compile(self.reference, dynamic=True)  # its import is slow
+    def fast(self) -> Callable[..., Any]:
+        return torch.compile(self.reference, dynamic=True, backend=self._build)  # its import is slow
 
-    def __call__(self, x: Tensor, *others: Any) -> Tensor:
+    def __call__(self, x: Tensor, *others: Any) -> Any:
         arguments = x, *others
         # A single row would get a kernel of its own.
         if not takes_gpu_paths(x.device) or len(x) < 2 or any(map(_is_misaligned, others)):
             return self.reference(*arguments)
         variant = x.device, torch.is_grad_enabled(), _traits(arguments)
-        if variant not in self._chosen:
-            check = partial(self._check, arguments)
-            self._chosen[variant] = self.fast if trusted(self.name, x.device, check) else self.reference
-        return self._chosen[variant](*arguments)
+        if self._trusted.get(variant):
+            builds, result = self._builds, self.fast(*arguments)
+            if self._builds == builds:
+                return result
+            # Dynamo found a reason of its own for a new kernel, such as a size.
+            self._trusted[variant] = self._passes(arguments)
+            if self._trusted[variant]:
+                return result
+        elif variant not in self._trusted:
+            self._trusted[variant] = self._passes(arguments)
+        return (self.fast if self._trusted[variant] else self.reference)(*arguments)
 
-    def _check(self, arguments: tuple) -> None:
-        # This call compiles. A symbolic float would be a tensor on the host, with a CPU kernel of its own.
-        with torch._dynamo.config.patch(specialize_float=True):
-            assert_same_effects(self.fast, self.reference, arguments)
+    def _passes(self, arguments: tuple) -> bool:
+        def check() -> None:
+            # A symbolic float would be a tensor on the host, with a CPU kernel of its own.
+            with torch._dynamo.config.patch(specialize_float=True):
+                assert_same_effects(self.fast, self.reference, arguments)
+
+        return trusted(self.name, arguments[0].device, check)
+
+    def _build(self, graph: torch.fx.GraphModule, inputs: list) -> Callable:
+        self._builds += 1
+        return inductor(graph, inputs)
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: list) -> Callable:
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs, config_patches=INDUCTOR_OPTIONS)
 
 
 def _is_misaligned(x: object) -> bool:

@@ -16,6 +16,7 @@ Random = Callable[..., Tensor]  # random(*shape): normal values, with the device
 
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 2e-3}  # fp32 leaves room for TF32
 _PATHS: "weakref.WeakValueDictionary[str, FastPath]" = weakref.WeakValueDictionary()
+_FAILURES: list[tuple[str, str]] = []
 
 
 def takes_gpu_paths(device: torch.device) -> bool:
@@ -86,8 +87,14 @@ def trusted(name: str, device: torch.device, check: Callable[[], None]) -> bool:
     except Exception as error:  # compilers and drivers fail in too many ways to list
         message = f"The fast {name} failed its check on {device}; using plain PyTorch. {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
+        _FAILURES.append((name, str(error)))
         return False
     return True
+
+
+def failures() -> list[tuple[str, str]]:
+    """The name of each fast path that has failed a check in this process, and why."""
+    return list(_FAILURES)
 
 
 @functools.cache

@@ -15,14 +15,15 @@ from wcacl_fast.batching.packing import Batch, pack
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.engine.backends.base import WEIGHTS, Backend, Shard, rule_of
 from wcacl_fast.engine.backends.deepspeed import internals
-from wcacl_fast.engine.backends.deepspeed.importing import import_deepspeed
+from wcacl_fast.engine.backends.deepspeed.internals import import_deepspeed
+from wcacl_fast.engine.backends.deepspeed.order import FixedOrder, OrderGuard
 from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings
 from wcacl_fast.engine.hardware import DTYPES, keep_freed_memory
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
 from wcacl_fast.ops import dispatch
-from wcacl_fast.ops.optimizer import FusedOptimizer, squared_norm
+from wcacl_fast.ops.optimizer import FusedOptimizer
 
 
 class ZeroBackend(Backend):
@@ -36,11 +37,9 @@ class ZeroBackend(Backend):
         weakref.finalize(self, _release, self.engine)
         self.optimizer = internals.inner_optimizer(self.engine)
         self.partitioned = settings.stage > 0
-        if self.optimizer is self.engine.optimizer:  # stage 0 in fp32, where DeepSpeed checks nothing
-            self.optimizer.register_step_pre_hook(_skip_unless_finite)
-        if scaler := internals.dynamic_scaler(self.engine):
-            scaler.raise_error_at_min_scale = False  # the loop stops such a run, and names the task
-        self.scaler, self.steps, self.skipped = scaler, 0, 0
+        internals.skip_steps_that_are_not_finite(self.engine)
+        self.steps, self.skipped = 0, 0
+        self._order, self._guard = FixedOrder(network), OrderGuard(network, ranks)
 
         started = time.perf_counter()
         dispatch.prepare(self.device, DTYPES[train.precision])
@@ -72,9 +71,12 @@ class ZeroBackend(Backend):
 
     def learn(self, batch: Batch, key: int, every_token: bool) -> Tensor:
         batch = batch.to(self.device)
-        losses = self.engine(batch, self._seed(key), every_token).losses
+        with self._order.recording():
+            losses = self.engine(batch, self._seed(key), every_token).losses
         # DeepSpeed averages over the ranks, and the weights already make a mean over all of them.
-        self.engine.backward(losses @ batch.weights * self.ranks.size, scale_wrt_gas=False)
+        loss = losses @ batch.weights * self.ranks.size
+        self.engine.backward(self._order.imposed_on(loss), scale_wrt_gas=False)
+        self._guard.end_pass()
         return losses.detach()
 
     def step(self, lr: float) -> None:
@@ -108,19 +110,12 @@ class ZeroBackend(Backend):
                 shard.tensors[name].zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"steps": self.steps, "skipped": self.skipped, "loss_scale": 1.0, "since_overflow": 0}
-        if scaler := self.scaler:
-            state["loss_scale"], state["hysteresis"] = scaler.cur_scale, scaler.cur_hysteresis
-            state["since_overflow"] = scaler.cur_iter - scaler.last_overflow_iter - 1
-        return state
+        return {"steps": self.steps, "skipped": self.skipped} | internals.loss_scale_state(self.engine)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._set_steps(int(state["steps"]))
         self.skipped = int(state["skipped"])
-        if scaler := self.scaler:
-            scaler.cur_scale = state["loss_scale"]
-            scaler.cur_hysteresis = state.get("hysteresis", scaler.delayed_shift)
-            scaler.cur_iter, scaler.last_overflow_iter = int(state["since_overflow"]), -1
+        internals.load_loss_scale_state(self.engine, state)
 
     def _set_steps(self, steps: int) -> None:
         self.steps = steps
@@ -160,12 +155,3 @@ def _optimizer(network: Network, train: TrainConfig, settings: DeepSpeedSettings
     shared = {"lr": train.lr, "betas": tuple(train.betas), "eps": train.eps}
     accepted = {key: value for key, value in shared.items() if key in signature(kind).parameters}
     return kind(groups, **accepted, **settings.optimizer["params"])
-
-
-def _skip_unless_finite(optimizer: Any, *_: object) -> None:
-    """An optimiser passes over parameters that have no gradient. The engine then reads `overflow`."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    norms = [squared_norm(p.grad.view(-1)) for p in parameters if p.grad is not None]
-    optimizer.overflow = not torch.stack(norms).sum().isfinite()
-    if optimizer.overflow:
-        optimizer.zero_grad()

@@ -1,14 +1,49 @@
-"""Where each ZeRO stage keeps the fp32 master weights, and how they reach the weights that compute.
+"""Every use of a member that DeepSpeed does not document. Each has its test in `test_internals.py`.
 
-DeepSpeed's own accessors gather, do nothing at stage 0, or fail on sizes that the ranks do not divide. So
-this is the one file that reads its optimisers' attributes.
+Most are about where a ZeRO stage keeps the fp32 master weights, and how they reach the weights that compute:
+DeepSpeed's own accessors gather, do nothing at stage 0, or fail on sizes that the ranks do not divide.
 """
 
-from collections.abc import Iterator
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from wcacl_fast.ops.optimizer import squared_norm
+
+# Warnings about what is done here on purpose, and which no user could act on.
+_NOISE = ("accelerator to CPU", "untested optimizer", "before it has started", "unknown inputs or outputs")
+
+
+@cache
+def import_deepspeed() -> Any:
+    """Only here, and only when it is needed: it takes seconds, and is an optional dependency."""
+    logging.getLogger("DeepSpeed").addFilter(_is_news)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    with redirect_stdout(sys.stderr):  # its logger keeps the stream that it finds, and stdout is for results
+        import deepspeed
+
+        # It would compile this for a minute, and leave files behind in /dev/shm. Reading the list probes
+        # every op, which on a GPU only prints warnings.
+        if deepspeed.get_accelerator().device_name() == "cpu":
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not any(words in record.getMessage() for words in _NOISE)
+
+
+def schedulers() -> dict[str, Any]:
+    """DeepSpeed's own, by name."""
+    module = import_deepspeed().runtime.lr_schedules
+    return {name: getattr(module, name) for name in module.VALID_LR_SCHEDULES}
 
 
 class Place(NamedTuple):
@@ -53,12 +88,16 @@ def publish(engine: Any) -> None:
     elif stage < 3:
         zero.update_lp_params()
     else:
+        # Gathers run on a stream of their own, which neither waits for the copies nor is waited for.
+        wait_for_all_streams = import_deepspeed().get_accelerator().synchronize
         zero.empty_partition_cache()  # small parameters stay gathered between passes
+        wait_for_all_streams()
         for parts, master in zip(
             zero.fp16_partitioned_groups_flat, zero.fp32_partitioned_groups_flat, strict=True
         ):
             parts.copy_(master)
         zero.invalidate_secondary_tensor()
+        wait_for_all_streams()
 
 
 def inner_optimizer(engine: Any) -> torch.optim.Optimizer:
@@ -66,7 +105,41 @@ def inner_optimizer(engine: Any) -> torch.optim.Optimizer:
     return getattr(engine.optimizer, "optimizer", engine.optimizer)
 
 
-def dynamic_scaler(engine: Any) -> Any:
+def skip_steps_that_are_not_finite(engine: Any) -> None:
+    """At every stage but 0 in fp32 DeepSpeed does so itself. In fp16 it would also end the run."""
+    if inner_optimizer(engine) is engine.optimizer:
+        engine.optimizer.register_step_pre_hook(_skip_unless_finite)
+    if scaler := _dynamic_scaler(engine):
+        scaler.raise_error_at_min_scale = False  # the loop stops such a run, and names the task
+
+
+def _skip_unless_finite(optimizer: Any, *_: object) -> None:
+    """An optimiser passes over parameters that have no gradient. The engine then reads `overflow`."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    norms = [squared_norm(p.grad.view(-1)) for p in parameters if p.grad is not None]
+    optimizer.overflow = not torch.stack(norms).sum().isfinite()
+    if optimizer.overflow:
+        optimizer.zero_grad()
+
+
+def loss_scale_state(engine: Any) -> dict[str, Any]:
+    if (scaler := _dynamic_scaler(engine)) is None:
+        return {"loss_scale": 1.0, "since_overflow": 0}
+    return {
+        "loss_scale": scaler.cur_scale,
+        "since_overflow": scaler.cur_iter - scaler.last_overflow_iter - 1,
+        "hysteresis": scaler.cur_hysteresis,
+    }
+
+
+def load_loss_scale_state(engine: Any, state: Mapping[str, Any]) -> None:
+    if scaler := _dynamic_scaler(engine):
+        scaler.cur_scale = state["loss_scale"]
+        scaler.cur_hysteresis = state.get("hysteresis", scaler.delayed_shift)
+        scaler.cur_iter, scaler.last_overflow_iter = int(state["since_overflow"]), -1
+
+
+def _dynamic_scaler(engine: Any) -> Any:
     """What adapts fp16's loss scale, or None."""
     return engine.optimizer.loss_scaler if engine.fp16_enabled() and engine.dynamic_loss_scale() else None
 

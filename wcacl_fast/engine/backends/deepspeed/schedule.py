@@ -10,7 +10,7 @@ import torch
 
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.engine.backends.deepspeed.file import Table
-from wcacl_fast.engine.backends.deepspeed.importing import import_deepspeed
+from wcacl_fast.engine.backends.deepspeed.internals import schedulers
 from wcacl_fast.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -49,8 +49,7 @@ def scheduled_rates(path: Path, block: Table, train: TrainConfig, steps: int) ->
 
 def _scheduler_named(path: Path, name: str) -> Any:
     """DeepSpeed's own, or else PyTorch's, as DeepSpeed looks them up."""
-    theirs = import_deepspeed().runtime.lr_schedules
-    known = {each: getattr(theirs, each) for each in theirs.VALID_LR_SCHEDULES}
+    known = schedulers()
     if kind := known.get(name) or getattr(torch.optim.lr_scheduler, name, None):
         return kind
     raise InputError(f"{path}: scheduler.type: there is no {name!r}. {suggest(name, known)}")

@@ -17,6 +17,7 @@ from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.meta import MetaLoop
 from wcacl_fast.engine.multitask import MultiTaskLoop, count_steps
 from wcacl_fast.engine.ranks import Ranks
+from wcacl_fast.engine.ranks.variables import naming_lost_variables
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.model.network import Network
@@ -86,7 +87,7 @@ def prepare(
         with ranks.together():
             experiment, deepspeed = read_ds_config(ds_config, experiment, ranks)
     for turn in (ranks.leads, not ranks.leads):  # one rank downloads and fills the cache for all
-        with ranks.together():
+        with ranks.together(), naming_lost_variables():
             if turn:
                 pretrained = load_pretrained(experiment.model.encoder, experiment.model.dropout)
                 tasks = _load_tasks(experiment, pretrained, in_memory or {})

@@ -20,6 +20,7 @@ from wcacl_fast.engine.backends.deepspeed.order import FixedOrder, OrderGuard
 from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings
 from wcacl_fast.engine.hardware import DTYPES, keep_freed_memory
 from wcacl_fast.engine.ranks import Ranks
+from wcacl_fast.engine.ranks.faults import cause_of, network_fault
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
 from wcacl_fast.ops import dispatch
@@ -132,8 +133,11 @@ def _initialize(network: Network, train: TrainConfig, ranks: Ranks, settings: De
             optimizer = _optimizer(network, train, settings)
             return deepspeed.initialize(model=network, optimizer=optimizer, config=settings.config)[0]
     except refusals as error:
-        cause = " ".join(line.strip() for line in str(error).splitlines()[:3]).rstrip(".")
-        refusal = InputError(f"{settings.path}: DeepSpeed refuses it: {cause}. Change that setting.")
+        if network_fault(error):
+            raise
+        refusal = InputError(
+            f"{settings.path}: DeepSpeed refuses it: {cause_of(error)}. Change that setting."
+        )
         refusal.reported_by_another_rank = not ranks.leads
         raise refusal from error
 

@@ -1,0 +1,68 @@
+"""The little that ranks tell each other besides gradients."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from wcacl_fast.engine.hardware import default_device
+from wcacl_fast.errors import InputError, TrainingError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every method is collective: all ranks call it, in the same order."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    hosts: dist.ProcessGroup | None = None  # over gloo, so that a word between hosts never waits for a GPU
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Sums in place."""
+        if self.size > 1:
+            dist.all_reduce(torch.from_numpy(values), group=self.hosts)
+        return values
+
+    def most(self, value: int) -> int:
+        """The largest of the ranks' values. While all are 0, as nearly always, it costs a single call."""
+        return max(self.everyones(value)) if self.size > 1 and self.total(np.array([value]))[0] else value
+
+    def everyones(self, value: Any) -> list[Any]:
+        """Each rank's value. It travels as JSON, since PyTorch's object collectives unpickle."""
+        text = json.dumps(value).encode()
+        lengths = self.total(np.eye(1, self.size, self.rank, dtype=np.int64)[0] * len(text))
+        texts = np.zeros((self.size, lengths.max()), dtype=np.uint8)
+        texts[self.rank, : len(text)] = np.frombuffer(text, dtype=np.uint8)
+        return [json.loads(row.tobytes().rstrip(b"\0")) for row in self.total(texts)]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A barrier after a block with no collective call in it. If it fails on one rank, it fails on all."""
+        failure: InputError | TrainingError | None = None
+        try:
+            yield
+        except (InputError, TrainingError) as error:
+            failure = error
+        reports = self.everyones(failure and [isinstance(failure, InputError), str(failure)])
+        if first := next(((rank, *report) for rank, report in enumerate(reports) if report), None):
+            rank, is_input, message = first
+            shared = (InputError if is_input else TrainingError)(
+                f"rank {rank}: {message}" if rank else message
+            )
+            shared.reported_by_another_rank = not self.leads
+            raise shared from failure
+
+
+def single() -> Ranks:
+    """On the GPU that this process already uses, or a launcher's ranks would all load onto the first."""
+    return Ranks(default_device(torch.cuda.current_device() if torch.cuda.is_initialized() else 0))

@@ -16,6 +16,7 @@ from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
 from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.engine.runner import Runner
 from wcacl_fast.errors import InputError
+from wcacl_fast.ops.mode import using_kernels
 
 STAGES = range(4)
 SGD = {"optimizer": "sgd", "weight_decay": 0.1, "max_grad_norm": 2.0}
@@ -224,3 +225,13 @@ def refusal(ranks, encoder, config):
 def test_what_deepspeed_refuses_is_one_line(launch, ds_config, encoders):
     message = launch(2)(refusal, encoders["bert"], ds_config(2, zero={"overlap_com": True}))
     assert "ds-0.json" in message and "overlap_com" in message and "\n" not in message
+
+
+def with_the_last_rank_on_references(ranks, encoder, config):
+    with using_kernels("reference" if ranks.rank == ranks.size - 1 else "native"):
+        return trajectory(make_backend(ranks, encoder, config, **SGD))
+
+
+def test_a_rank_that_alone_pads_its_attention_makes_the_same_passes(on_ranks, ds_config, encoders):
+    actual = on_ranks(with_the_last_rank_on_references, encoders["bert"], ds_config(2))
+    assert_close(actual, plain_trajectory(encoders["bert"]))

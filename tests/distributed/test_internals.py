@@ -53,10 +53,9 @@ def test_the_table_lists_every_member_and_no_other_file_uses_one():
 
 @allowing_fp16
 def absent_members(ranks, encoder, config, holder, names):
+    precision = "fp16" if holder == "scaler" else "bf16"
     with mock.patch.object(internals, "skip_steps_that_are_not_finite"):  # it sets some of them
-        engine = make_backend(
-            ranks, encoder, config, precision="fp16" if holder == "scaler" else "bf16"
-        ).engine
+        engine = make_backend(ranks, encoder, config, precision=precision).engine
     holders = {
         "engine": engine,
         "zero": engine.optimizer,
@@ -116,8 +115,8 @@ def scales(ranks, encoder, config):
     return seen
 
 
-def test_a_loaded_loss_scale_doubles_when_its_window_is_full(launch, ds_config, encoder):
-    assert launch(2)(scales, encoder, ds_config(2, fp16={"loss_scale_window": 10})) == [4, 8, 8]
+def test_a_loaded_loss_scale_doubles_in_the_step_after_its_window_is_full(launch, ds_config, encoder):
+    assert launch(2)(scales, encoder, ds_config(2, fp16={"loss_scale_window": 10})) == [4, 4, 8]
 
 
 def what_the_import_left(ranks):

@@ -54,9 +54,7 @@ def test_the_order_is_fixed_and_the_gradients_are_unchanged(uses):
 def test_a_modules_gradients_do_not_wait_for_the_modules_before_it():
     network = Stack()
     order, seen = FixedOrder(network), arrivals(network)
-    network[0].register_forward_hook(
-        lambda _, __, out: out.register_hook(lambda _: seen.append("0")) and None
-    )
+    network[1].register_forward_pre_hook(lambda _, x: x[0].register_hook(lambda _: seen.append("0")) and None)
     with order.recording():
         loss = network("abc")
     order.imposed_on(loss).backward()

@@ -25,6 +25,7 @@ from wcacl_fast.engine.backends.graphs import bucket
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.runner import Runner
 from wcacl_fast.errors import InputError
+from wcacl_fast.ops.mode import using_kernels
 
 LENGTHS = st.lists(st.integers(1, 64), max_size=80)
 
@@ -105,12 +106,19 @@ def test_passes_hold_every_sequence_once_and_keep_the_limit(lengths, ranks, max_
 
 
 @pytest.mark.parametrize(
-    ("device", "dtype", "sizes"),
-    [("cpu", torch.float32, [21]), ("meta", torch.bfloat16, [21]), ("meta", torch.float32, [2, 19])],
+    ("kernels", "device", "dtype", "sizes"),
+    [
+        ("native", "cpu", torch.float32, [21]),
+        ("native", "cpu", torch.float16, [2, 19]),  # as on a GPU before sm_80: 16 bits, and no flash kernel
+        ("native", "meta", torch.bfloat16, [2, 19]),
+        ("compiled", "cpu", torch.bfloat16, [2, 19]),
+        ("reference", "cpu", torch.float32, [2, 19]),
+    ],
 )
-def test_off_the_cpu_fp32_attention_pads_and_the_limit_counts_that(tmp_path, device, dtype, sizes):
+def test_where_attention_pads_the_limit_counts_that(tmp_path, kernels, device, dtype, sizes):
     model = network(save(random_model("bert"), tmp_path)).to(device, dtype)
-    runner = Runner(Inference(model, Ranks(torch.device(device))), max_tokens=100)
+    with using_kernels(kernels):
+        runner = Runner(Inference(model, Ranks(torch.device(device))), max_tokens=100)
     assert [len(indices) for indices in runner.plan([50] + [2] * 20)] == sizes
 
 

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from tests.distributed.conftest import ds_config, launch  # noqa: F401
+
 
 @pytest.fixture(scope="session")
 def require():

@@ -9,6 +9,7 @@ import torch
 from wcacl_fast.batching.packing import Rounding, round_shape
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.model.network import Network
+from wcacl_fast.ops import mode
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -49,7 +50,7 @@ def rounding(network: Network, device: torch.device) -> Rounding | None:
     """oneDNN compiles a kernel for every new matrix shape, which costs a small model more than filling."""
     encoder = network.encoder
     small = not encoder.pads and encoder.config.hidden_size < _WIDE
-    return round_shape if device.type == "cpu" and small else None
+    return round_shape if device.type == "cpu" and small and mode.kernels() != mode.COMPILED else None
 
 
 def keep_freed_memory(of_any_size: bool = False) -> None:

@@ -33,9 +33,8 @@ class Runner:
         if backend.device.type == "cpu":
             hardware.keep_freed_memory()
         self._per_token = [KINDS[head.kind].per_token for head in backend.network.heads.heads]
-        # A GPU has no attention over packed sequences in fp32, so there the padding takes memory too.
-        in_fp32 = all(parameter.dtype == torch.float32 for parameter in backend.network.parameters())
-        self._pads = backend.network.encoder.pads or (in_fp32 and backend.device.type != "cpu")
+        # A rank whose fast attention failed its check pads alone, but all have to cut their passes alike.
+        self._pads = bool(self.ranks.most(int(backend.network.encoder.pads_on(backend.device))))
 
     def plan(self, lengths: Sequence[int]) -> list[Pass]:
         """This rank's passes over sequences of these lengths."""

@@ -34,14 +34,27 @@ log = logging.getLogger(__name__)
 
 def fit(setup: Setup, out: Path, resume: bool = False) -> Results:
     """Every rank calls this, and gets the same results."""
-    require_resources(setup)
     folder, ranks = RunFolder(out), setup.ranks
-    with folder.claimed(ranks, resume, setup.experiment, inputs_of(setup)) as finished:
+    with claimed(setup, folder, resume, inputs_of(setup)) as finished:
         if finished:
             log.info("%s is already finished.", out)
             return ranks.everyones(folder.results() if ranks.leads else None)[0]
-        with naming_the_limit_on_memory(setup), deferred_signals(ranks) as poll:
+        with deferred_signals(ranks) as poll:
             return _Run(setup, folder, poll).complete()
+
+
+@contextmanager
+def claimed(setup: Setup, folder: RunFolder, resume: bool, inputs: dict[str, Any]) -> Iterator[bool]:
+    """`RunFolder.claimed`, for work that this machine can do and this encoder may begin."""
+    require_resources(setup)
+    with setup.ranks.together():
+        if setup.ranks.leads and not folder.begun:
+            setup.pretrained.require_faithful()
+    with (
+        folder.claimed(setup.ranks, resume, setup.experiment, inputs) as finished,
+        _naming_the_limit_on_memory(setup),
+    ):
+        yield finished
 
 
 def inputs_of(setup: Setup, command: str = "train") -> dict[str, Any]:
@@ -56,7 +69,7 @@ def inputs_of(setup: Setup, command: str = "train") -> dict[str, Any]:
 
 
 @contextmanager
-def naming_the_limit_on_memory(setup: Setup) -> Iterator[None]:
+def _naming_the_limit_on_memory(setup: Setup) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -11,7 +11,7 @@ from transformers import AutoModel, PretrainedConfig, PreTrainedModel
 
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.families import Family
-from wcacl_fast.ops.attention import attention, first_token_attention
+from wcacl_fast.ops.attention import attention, first_token_attention, pads
 from wcacl_fast.ops.dropout import Dropout, dropout
 from wcacl_fast.ops.gelu import bias_gelu
 from wcacl_fast.ops.layer_norm import residual_layer_norm
@@ -129,6 +129,10 @@ class PackedEncoder(nn.Module):
             else:
                 x = layer(*arguments)
         return x
+
+    def pads_on(self, device: torch.device) -> bool:
+        head_size = self.config.hidden_size // self.config.num_attention_heads
+        return pads(device, self.embeddings.norm_weight.dtype, head_size)
 
     def recompute_activations(self) -> None:
         self.recomputes = True

@@ -44,6 +44,9 @@ class PaddedEncoder(nn.Module):
         hidden = self.backbone(**inputs).last_hidden_state
         return hidden[places] if every_token else hidden[:, 0]
 
+    def pads_on(self, device: torch.device) -> bool:
+        return True
+
     def recompute_activations(self) -> None:
         enable = getattr(
             self.backbone, "activation_checkpointing_enable", None

@@ -33,6 +33,7 @@ class Pretrained:
     pooler: Dense | None
     heads: dict[Head, Dense]
     classifier: tuple[Head, Dense] | None = None  # a hub model's, which has no task's name
+    is_a_run: bool = False
 
     @property
     def known_heads(self) -> dict[str, Head]:
@@ -48,6 +49,17 @@ class Pretrained:
         tensors = [*self.encoder.parameters(), *(part for layer in layers for part in layer)]
         sums = sorted(zlib.crc32(tensor.detach().contiguous().numpy().data) for tensor in tensors)
         return zlib.crc32(str(sums).encode())
+
+    def require_faithful(self) -> None:
+        """For a new run. One that exists was trained as the encoder is computed now, and so is right."""
+        config, key = self.encoder.config, "position_embedding_type"
+        written = getattr(config, key, None) or "absolute"
+        if written != "absolute" and not self.is_a_run and not hasattr(type(config)(), key):
+            raise InputError(
+                f"model.encoder: {config.name_or_path} sets {key} to {written!r}, which `transformers` no "
+                f"longer computes for {config.model_type}: it would run as if positions were absolute, and "
+                "not as it was trained. Choose another encoder."
+            )
 
     def has_trained(self, head: Head) -> bool:
         return bool(self._trained_rows(head))
@@ -112,16 +124,18 @@ def load_pretrained(name: str, dropout: float | None = None) -> Pretrained:
     pooler = (dense(family.pooler) if family else None) or dense(own)
     heads = {_QA_HEAD: span} if (span := dense("qa_outputs")) else {}
     classifier = None
-    if (folder / HEAD_NAMES).is_file():
+    if is_a_run := (folder / HEAD_NAMES).is_file():
         pooler, heads = load_heads(folder)
     else:
         classifier = _classifier(model, dense)
 
     if family:
         encoder = PackedEncoder(model.config, family, backbone.state_dict())
-        return Pretrained(tokenizer, encoder, copy.deepcopy(pooler), copy.deepcopy(heads), classifier)
+        return Pretrained(
+            tokenizer, encoder, copy.deepcopy(pooler), copy.deepcopy(heads), classifier, is_a_run
+        )
     log.warning("%s runs padded, which is slower: only BERT, DistilBERT and RoBERTa run packed.", name)
-    return Pretrained(tokenizer, PaddedEncoder(backbone), pooler, heads, classifier)
+    return Pretrained(tokenizer, PaddedEncoder(backbone), pooler, heads, classifier, is_a_run)
 
 
 def _classifier(model: PreTrainedModel, dense: Callable[[str], Dense | None]) -> tuple[Head, Dense] | None:

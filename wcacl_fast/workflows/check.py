@@ -13,7 +13,9 @@ log = logging.getLogger(__name__)
 
 def check(experiment: Experiment) -> dict[str, Any]:
     """It leaves the model and the tokens in their caches, where nodes with no network find them."""
-    tasks = prepare(experiment, single()).tasks
+    setup = prepare(experiment, single())
+    setup.pretrained.require_faithful()
+    tasks = setup.tasks
     strategy_for(experiment, tasks)
     warnings = [warning for task in tasks for warning in task.warnings()]
     for warning in warnings:

@@ -1,34 +1,30 @@
 """What the workflows share that are made of several runs."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from wcacl_fast.engine import training
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import RESULTS_FORMAT, Results, RunFolder
-from wcacl_fast.engine.setup import Setup, require_resources
-from wcacl_fast.engine.training import fit, inputs_of, naming_the_limit_on_memory
+from wcacl_fast.engine.setup import Setup
 from wcacl_fast.workflows.report import write_report
 
 
-@contextmanager
-def claimed(setup: Setup, folder: RunFolder, resume: bool, command: str, **inputs: Any) -> Iterator[bool]:
+def claimed(
+    setup: Setup, folder: RunFolder, resume: bool, command: str, **inputs: Any
+) -> AbstractContextManager[bool]:
     """Yields whether the folder is finished. An unfinished one is continued even without `resume`."""
-    require_resources(setup)
     resume = resume or not setup.ranks.everyones(folder.finished)[0]
-    with (
-        folder.claimed(setup.ranks, resume, setup.experiment, inputs_of(setup, command) | inputs) as finished,
-        naming_the_limit_on_memory(setup),
-    ):
-        yield finished
+    return training.claimed(setup, folder, resume, training.inputs_of(setup, command) | inputs)
 
 
 def fit_part(setup: Setup, out: Path) -> Results:
     """Once finished it needs no checkpoints, and dozens of parts would fill a disk with them."""
-    results = fit(setup, out, resume=True)
+    results = training.fit(setup, out, resume=True)
     with setup.ranks.together():
         if setup.ranks.leads:
             RunFolder(out).drop_checkpoints()

@@ -51,9 +51,13 @@ class RunFolder:
     def finished(self) -> bool:
         return self.results_file.is_file()
 
+    @property
+    def begun(self) -> bool:
+        return self._record.exists()
+
     def results(self) -> Results:
         if not self.finished:
-            begun = "finish it with --resume" if self._record.exists() else "give the --out folder of a run"
+            begun = "finish it with --resume" if self.begun else "give the --out folder of a run"
             raise InputError(f"{self.path} holds no finished run: {begun}.")
         return read_versioned(self.results_file, RESULTS_FORMAT)
 
@@ -61,7 +65,7 @@ class RunFolder:
         return load_experiment(self.experiment_file, overrides)
 
     def require_available(self, resume: bool) -> None:
-        if self._record.exists():
+        if self.begun:
             if not resume:
                 raise InputError(
                     f"{self.path} already holds a run. Give another --out, or continue it with --resume."
@@ -137,7 +141,7 @@ class RunFolder:
 
     def _begin(self, experiment: Experiment, inputs: Mapping[str, Any]) -> None:
         with self.writing():
-            if self._record.exists():
+            if self.begun:
                 self._require_same(experiment, inputs)
             else:
                 record = {"experiment": experiment.model_dump(exclude_none=True), "inputs": inputs}

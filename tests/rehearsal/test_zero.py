@@ -1,0 +1,115 @@
+"""Real ranks under ZeRO take the GPU's branches, and end where one plain process does."""
+
+import warnings
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import toy_models
+from reptile_reference import distance
+
+from tests.distributed.test_backend import LR, SGD, STAGES, make_backend, snapshot
+from wcacl_fast.engine.backends.deepspeed.order import FixedOrder, OrderGuard
+from wcacl_fast.engine.runner import Runner
+from wcacl_fast.errors import TrainingError
+from wcacl_fast.ops import compiled, mode
+
+# On two ranks and on three, these steps leave some rank with no sequence, with one, and with many.
+STEPS = [[9, 4, 7, 12, 5, 8, 3], [6], [11, 3, 4], [14, 5, 6, 4], [8, 7], [1, 9, 2, 3, 5, 1]]
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    """Its widths keep every vector aligned in ZeRO's buffers. Otherwise no compiled kernel would run."""
+    model = toy_models.random_model("bert", width=48, intermediate_size=64)
+    return toy_models.save(model, tmp_path_factory.mktemp("bert"))
+
+
+def trained(backend):
+    runner, start = Runner(backend, max_tokens=1000), snapshot(backend).weights
+    for step, lengths in enumerate(STEPS):
+        runner.learn([toy_models.random_items(lengths, head=step % 4, seed=step)], 0, step)
+        backend.step(LR)
+    return SimpleNamespace(start=start, weights=snapshot(backend).weights)
+
+
+@cache
+def alone(encoder):
+    with mode.using_kernels(mode.REFERENCE):
+        return trained(toy_models.backend(encoder, **SGD))
+
+
+def error_of(actual, encoder):
+    """As a share of the distance that one plain process's weights moved."""
+    expected = alone(encoder)
+    return distance(actual.weights, expected.weights) / distance(expected.start, expected.weights)
+
+
+@contextmanager
+def compiled_kernels(broken):
+    """Yields a list that grows with each call of a compiled kernel, those of its check aside."""
+    calls = []
+
+    def watched(path, fast):
+        def call(*arguments):
+            calls.extend(filter(None, path._trusted.values()))
+            return fast(*arguments) * (2 if broken else 1)
+
+        return call
+
+    with ExitStack() as stack, mode.using_kernels(mode.COMPILED), warnings.catch_warnings():
+        warnings.filterwarnings("ignore" if broken else "error", "The fast .* failed its check")
+        for path in compiled.REGISTERED.values():
+            stack.enter_context(mock.patch.object(path, "fast", watched(path, path.fast)))
+            stack.enter_context(mock.patch.object(path, "_trusted", {}))
+        yield calls
+
+
+def rehearse(ranks, encoder, config, broken_rank=None, without=(), **train):
+    patches = {
+        "order": mock.patch.object(FixedOrder, "_hold", lambda *_: None),
+        "guard": mock.patch.object(OrderGuard, "_require_agreed", lambda *_: None),
+    }
+    with ExitStack() as stack, compiled_kernels(broken=ranks.rank == broken_rank) as calls:
+        for name in without:
+            stack.enter_context(patches[name])
+        if "order" in without:
+            stack.enter_context(mock.patch.object(FixedOrder, "imposed_on", lambda _, loss: loss))
+        result = trained(make_backend(ranks, encoder, config, **SGD | train))
+    result.compiled = ranks.everyones(bool(calls))
+    return result
+
+
+@pytest.mark.parametrize("broken_rank", [None, 1])
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("size", [2, 3])
+def test_uneven_ranks_equal_one_process(launch, ds_config, encoder, size, stage, broken_rank):
+    actual = launch(size)(rehearse, encoder, ds_config(stage), broken_rank)
+    assert actual.compiled == [rank != broken_rank for rank in range(size)]
+    assert error_of(actual, encoder) < 1e-3
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_also_with_recomputed_activations(launch, ds_config, encoder, stage):
+    actual = launch(2)(rehearse, encoder, ds_config(stage), 1, activation_checkpointing=True)
+    assert error_of(actual, encoder) < 1e-3
+
+
+def test_without_the_fixed_order_and_its_guard_the_weights_are_silently_wrong(launch, ds_config, encoder):
+    one_bucket = ds_config(2, zero={"reduce_bucket_size": 100_000})  # as by default: else the ranks crash
+    assert error_of(launch(2)(rehearse, encoder, one_bucket, without=["order", "guard"]), encoder) > 0.01
+
+
+def complaints(ranks, encoder, config):
+    with pytest.raises(TrainingError) as caught:
+        rehearse(ranks, encoder, config, without=["order"])
+    return ranks.everyones(str(caught.value))
+
+
+def test_without_the_fixed_order_the_guard_stops_the_run(launch, ds_config, encoder):
+    messages = launch(2)(complaints, encoder, ds_config(2, zero={"reduce_bucket_size": 100_000}))
+    assert all(
+        "arrive in another order" in message and "encoder.layers.1." in message for message in messages
+    )

@@ -15,8 +15,12 @@ def set_instruction_set(name: str, /) -> None: ...
 dropout: CpuKernel
 gelu: CpuKernel
 gelu_backward: CpuKernel
+geglu: CpuKernel
+geglu_backward: CpuKernel
 layer_norm: CpuKernel
 layer_norm_backward: CpuKernel
+stream_layer_norm: CpuKernel
+stream_layer_norm_backward: CpuKernel
 attention: CpuKernel
 attention_backward: CpuKernel
 optimizer_step: CpuKernel

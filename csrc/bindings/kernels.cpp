@@ -64,6 +64,25 @@ struct Argument<cpu::Packing> {
 };
 
 template <>
+struct Argument<cpu::Positions> {
+  using Python =
+      std::tuple<int64_t, int64_t, Address, Address, int64_t, Address, Address, int64_t, Address, Address>;
+  static cpu::Positions read(const Python& value) {
+    const auto [window, scale_factor, cos, sin, distances, bias, index, rows, keys, queries] = value;
+    return {window,
+            scale_factor,
+            at<const float>(cos),
+            at<const float>(sin),
+            distances,
+            at<const float>(bias),
+            at<const int32_t>(index),
+            rows,
+            at<const void>(keys),
+            at<const void>(queries)};
+  }
+};
+
+template <>
 struct Argument<OptimizerStep> {
   using Python = std::tuple<int64_t, Address, Address, Address, Address, Address, int, Address, int, double,
                             double, double, double, bool>;
@@ -159,8 +178,12 @@ PYBIND11_MODULE(_kernels, module) {
   DEF_CPU(dropout);
   DEF_CPU(gelu);
   DEF_CPU(gelu_backward);
+  DEF_CPU(geglu);
+  DEF_CPU(geglu_backward);
   DEF_CPU(layer_norm);
   DEF_CPU(layer_norm_backward);
+  DEF_CPU(stream_layer_norm);
+  DEF_CPU(stream_layer_norm_backward);
   DEF_CPU(attention);
   DEF_CPU(attention_backward);
   DEF_CPU(optimizer_step);

@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from wcacl_fast.ops import native
 from wcacl_fast.ops.dropout import Dropout
@@ -24,11 +25,11 @@ class Target:
         return Dropout(p, torch.tensor(-(7**22), device=self.device), 5) if p else None
 
     def results(self, function, *arguments):
-        """The output, then the gradient of each argument that has one."""
-        out = function(*arguments)
-        upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
-        leaves = [x for x in arguments if isinstance(x, torch.Tensor) and x.requires_grad]
-        return [out, *torch.autograd.grad(out, leaves, upstream)]
+        """The outputs, then the gradient of each argument that has one."""
+        outputs, generator = tree_leaves(function(*arguments)), torch.Generator().manual_seed(1)
+        upstream = [torch.randn(out.shape, generator=generator).to(out) for out in outputs]
+        leaves = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.requires_grad]
+        return [*outputs, *torch.autograd.grad(outputs, leaves, upstream)]
 
     def assert_same(self, function, reference, *arguments):
         pairs = zip(self.results(function, *arguments), self.results(reference, *arguments), strict=True)

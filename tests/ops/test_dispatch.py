@@ -9,6 +9,9 @@ from wcacl_fast.ops import dispatch, native
 from wcacl_fast.ops.dispatch import FastPath
 
 CPU = torch.device("cpu")
+ATTENTION = [
+    f"{tokens}{kind}attention" for tokens in ("", "first-token ") for kind in ("", "local ", "relative ")
+]
 
 
 def square(x):
@@ -73,9 +76,7 @@ def test_first_use_inside_activation_checkpointing():
     assert x.grad.tolist() == [2, 2, 2]
 
 
-@pytest.mark.parametrize(
-    "name", ["attention", "first-token attention", "blend", "span search", "blended span search", "Reptile"]
-)
+@pytest.mark.parametrize("name", [*ATTENTION, "blend", "span search", "blended span search", "Reptile"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_honest_rounding_passes_the_check(real_paths, name, dtype):
     assert real_paths[name].checked(CPU, dtype) is real_paths[name].fast
@@ -87,11 +88,11 @@ def test_first_use_under_another_default_device():
 
 
 def without_dropout(attend):
-    return lambda *arguments: attend(*arguments[:-1], None)
+    return lambda *arguments: attend(*arguments[:-3], None, *arguments[-2:])
 
 
 def unscaled(attend):
-    return lambda *arguments: attend(*arguments) * (1 - (arguments[-1].p if arguments[-1] else 0))
+    return lambda *arguments: attend(*arguments) * (1 - (arguments[-3].p if arguments[-3] else 0))
 
 
 def with_another_mask_backwards(attend):
@@ -103,11 +104,27 @@ def with_another_mask_backwards(attend):
 
 
 @pytest.mark.parametrize("fault", [without_dropout, unscaled, with_another_mask_backwards])
-@pytest.mark.parametrize("name", ["attention", "first-token attention"])
+@pytest.mark.parametrize("name", ATTENTION)
 def test_faulty_attention_dropout_fails_the_check(real_paths, name, fault):
     path = replace(real_paths[name], name="square", fast=fault(real_paths[name].fast))
     with pytest.warns(RuntimeWarning, match="failed its check"):
         assert path.checked(CPU, torch.float32) is path.reference
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("local attention", lambda window, positions: (window + 1, positions)),
+        ("first-token local attention", lambda window, positions: (window - 1, positions)),
+        ("relative attention", lambda window, positions: (window, None)),
+        ("first-token relative attention", lambda window, positions: (window, None)),
+    ],
+)
+def test_attention_that_mistakes_its_options_fails_the_check(real_paths, name, fault):
+    real = real_paths[name]
+    path = replace(real, name="square", fast=lambda *x: real.fast(*x[:-2], *fault(*x[-2:])))
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        assert path.checked(CPU, torch.bfloat16) is path.reference
 
 
 def test_a_build_without_cuda_warns_once_and_uses_the_references(real_paths, monkeypatch):

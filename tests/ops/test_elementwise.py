@@ -3,8 +3,10 @@ import torch
 import torch.nn.functional as F
 
 from wcacl_fast.ops.dropout import Dropout, dropout, dropout_reference
+from wcacl_fast.ops.geglu import geglu, geglu_reference
 from wcacl_fast.ops.gelu import bias_gelu, bias_gelu_reference
 from wcacl_fast.ops.layer_norm import residual_layer_norm, residual_layer_norm_reference
+from wcacl_fast.ops.pre_norm import add_layer_norm, add_layer_norm_reference, layer_norm, layer_norm_reference
 
 SHAPES = [(1, 3), (5, 17), (33, 64), (131, 203)]
 
@@ -36,6 +38,31 @@ def test_layer_norm(target, shape, p):
     with torch.no_grad():
         inferred = residual_layer_norm(*arguments)
     torch.testing.assert_close(inferred, residual_layer_norm(*arguments))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_geglu(target, shape):
+    target.assert_same(geglu, geglu_reference, target.random(shape[0], 2 * shape[1], scale=3))
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_pre_norm(target, shape, bare):
+    x, bias, stream, weight, shift = layer_norm_tensors(target, *shape)
+    if bare:
+        bias, stream, shift = None, stream.detach().float().requires_grad_(), None
+    arguments = x, bias, stream, weight, shift, 1e-5, target.dropout(0 if bare else 0.2)
+    target.assert_same(add_layer_norm, add_layer_norm_reference, *arguments)
+    target.assert_same(layer_norm, layer_norm_reference, stream, weight, shift, 1e-5)
+    with torch.no_grad():
+        inferred = add_layer_norm(*arguments)
+    torch.testing.assert_close(inferred, add_layer_norm(*arguments))
+
+
+def test_a_large_stream_keeps_a_small_addition(target):
+    x, stream = torch.ones(2, 8).to(target.device, target.dtype), torch.full((2, 8), 3e4).to(target.device)
+    total, normed = add_layer_norm(x, None, stream, x[0], None, 1e-5, None)
+    assert total.eq(30001).all() and normed.dtype == target.dtype
 
 
 def test_layer_norm_reference_is_the_stock_one(cpu):

@@ -1,21 +1,31 @@
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from wcacl_fast import _kernels
 from wcacl_fast.errors import InputError
 from wcacl_fast.ops import best_spans, blend_logits, blend_spans, native
 from wcacl_fast.ops.attention import attention
 from wcacl_fast.ops.dropout import Dropout, dropout
+from wcacl_fast.ops.geglu import geglu
 from wcacl_fast.ops.gelu import bias_gelu
 from wcacl_fast.ops.layer_norm import residual_layer_norm
 from wcacl_fast.ops.optimizer import Rule, optimizer_step, squared_norm
+from wcacl_fast.ops.pre_norm import add_layer_norm, layer_norm
 from wcacl_fast.ops.reptile import snapshot
 
 MASK = (0.1, torch.tensor(3), 1)
 OFFSETS = torch.tensor([0, 2, 5], dtype=torch.int32)
 CONTROLS = torch.tensor([0.1, 1, 1])
+INDEX = torch.arange(5, dtype=torch.int32) % 3
 
 # A tuple stands for a random tensor of that shape.
+ATTENTION = [  # the output, the inputs and the window
+    ((5, 4), [OFFSETS, (5, 12), None, (12,), None, None, None, None, None, None], None),
+    ((2, 4), [OFFSETS, (5, 8), (2, 4), None, None, None, None, None, (5, 1), (5, 1)], 1),
+    ((5, 4), [OFFSETS, (5, 12), None, (12,), (2, 5), None, None, None, None, None], None),
+    ((5, 4), [OFFSETS, (5, 12), None, (12,), None, (3, 4), (3, 4), INDEX, None, None], None),
+]
 CALLS = [
     ("dropout", [(5, 6), *MASK]),
     ("bias_gelu", [(5, 6), (6,)]),
@@ -23,10 +33,14 @@ CALLS = [
     ("residual_layer_norm", [(5, 6), True, (6,), (5, 6), (6,), (6,), 1e-5, *MASK]),
     ("residual_layer_norm", [(5, 6), False, (6,), (5, 6), (6,), (6,), 1e-5, 0.0, None, 0]),
     ("residual_layer_norm_backward", [(5, 6), (5, 6), (5,), (6,), *MASK]),
-    ("attention", [(5, 12), None, (12,), OFFSETS, 2, *MASK]),
-    ("attention", [(5, 8), (2, 4), (12,), OFFSETS, 2, *MASK]),
-    ("attention_backward", [(5, 4), (5, 12), None, (12,), OFFSETS, 2, *MASK]),
-    ("attention_backward", [(2, 4), (5, 8), (2, 4), (12,), OFFSETS, 2, *MASK]),
+    ("geglu", [(5, 6)]),
+    ("geglu_backward", [(5, 3), (5, 6)]),
+    ("stream_layer_norm", [(5, 6), (6,), (5, 6), True, (6,), (6,), 1e-5, *MASK]),
+    ("stream_layer_norm", [(5, 6), (6,), None, False, None, None, 1e-5, 0.0, None, 0]),
+    ("stream_layer_norm_backward", [(5, 6), True, (5, 6), (5, 6), (5,), (6,), *MASK]),
+    ("stream_layer_norm_backward", [(5, 6), False, None, (5, 6), (5,), (6,), 0.0, None, 0]),
+    *[("attention", [inputs, 2, window, 1, *MASK]) for _, inputs, window in ATTENTION],
+    *[("attention_backward", [out, inputs, 2, window, 1, *MASK]) for out, inputs, window in ATTENTION],
     (
         "optimizer_step",
         [(5,), (5,), [torch.ones(5), torch.ones(5)], None, CONTROLS, "adamw", 0.9, 0.9, 1e-8, 0.0, True],
@@ -41,7 +55,7 @@ CALLS = [
 
 @pytest.mark.parametrize(("name", "arguments"), CALLS, ids=[name for name, _ in CALLS])
 def test_ops_are_registered_correctly(name, arguments):
-    arguments = tuple(torch.rand(x) if isinstance(x, tuple) else x for x in arguments)
+    arguments = tuple(tree_map_only(tuple, torch.rand, arguments, is_leaf=lambda x: isinstance(x, tuple)))
     torch.library.opcheck(getattr(torch.ops.wcacl, name).default, arguments)
 
 
@@ -72,6 +86,8 @@ def test_no_result_depends_on_the_number_of_threads(cpu):
     def layer(qkv, bias, vector):
         mask = cpu.dropout(0.1)
         x = attention(qkv, bias, torch.arange(0, 301, 20, dtype=torch.int32), 4, 20, mask)
+        stream, x = add_layer_norm(geglu(x.repeat(1, 2)), vector, x, vector, vector, 1e-5, mask)
+        x = x + layer_norm(stream, vector, vector, 1e-5)
         return residual_layer_norm(bias_gelu(x, vector), vector, dropout(x, mask), vector, vector, 1e-5, mask)
 
     arguments = cpu.random(300, 300), cpu.random(300), cpu.random(100)

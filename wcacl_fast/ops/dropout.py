@@ -35,14 +35,13 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 15)
 
 
-def dropout_factors(dropout: Dropout, rows: Tensor, columns: int) -> Tensor:
-    """int64 row numbers [...] -> fp32 [..., columns]: 0 where dropped, else 1 / (1 - p)."""
+def dropout_factors(dropout: Dropout, rows: Tensor, columns: Tensor) -> Tensor:
+    """int64 numbers of rows [...] and columns [..., C] -> fp32 [..., C]: 0 if dropped, else 1 / (1 - p)."""
     low = _mix((dropout.key & _WORD) ^ 0x9E3779B9)
     high = _mix(low ^ ((dropout.key >> 32) & _WORD))
     stream = _mix((high + dropout.site) & _WORD)
     row_words = _mix(_mix((rows + stream) & _WORD) ^ low)
-    column_words = _mix(torch.arange(columns, device=rows.device))
-    bits = _mix((row_words[..., None] + column_words) & _WORD)
+    bits = _mix((row_words[..., None] + _mix(columns)) & _WORD)
     return (bits >= int(dropout.p * 2**32)).float() / (1 - dropout.p)
 
 
@@ -50,8 +49,8 @@ def dropout_reference(x: Tensor, dropout: Dropout | None) -> Tensor:
     """x [T, H] -> [T, H]."""
     if dropout is None:
         return x
-    rows = torch.arange(x.shape[0], device=x.device)
-    return (x * dropout_factors(dropout, rows, x.shape[1])).to(x.dtype)
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+    return (x * dropout_factors(dropout, rows, columns)).to(x.dtype)
 
 
 def dropout(x: Tensor, dropout: Dropout | None) -> Tensor:

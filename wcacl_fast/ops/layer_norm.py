@@ -67,7 +67,7 @@ def _residual_layer_norm(
     matrices = native.addresses(x, x.shape, x=x, residual=residual)
     vectors = native.addresses(x, (width,), bias=bias, weight=weight, shift=shift)
     saved = (normed.data_ptr(), inverse_std.data_ptr()) if for_backward else (0, 0)
-    arguments = mask_argument(p, key, site), eps, *matrices, *vectors, out.data_ptr(), *saved
+    arguments = mask_argument(p, key, site), eps, *matrices, *vectors, out.data_ptr(), *saved, 0
     native.run_on_cpu(_kernels.layer_norm, x.dtype, rows, width, *arguments)
     return out, normed, inverse_std
 
@@ -88,7 +88,7 @@ def _residual_layer_norm_backward(
         native.address(inverse_std, "inverse_std", (rows,), torch.float32, grad.device),
         *native.addresses(grad, (width,), weight=weight),
     )
-    arguments = mask_argument(p, key, site), *inputs, *map(Tensor.data_ptr, grads)
+    arguments = mask_argument(p, key, site), *inputs, *map(Tensor.data_ptr, grads), 0
     native.run_on_cpu(_kernels.layer_norm_backward, grad.dtype, rows, width, *arguments)
     return grads
 

@@ -74,8 +74,12 @@ def describe(x: object) -> str:
     return f"{x.dtype} {list(x.shape)} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
 
 
-def address(x: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> int:
-    """Where `x` is, once it is known to be what a kernel will take it for."""
+def address(
+    x: Tensor | None, name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> int:
+    """Where `x` is, once it is known to be what a kernel will take it for. None is a null pointer."""
+    if x is None:
+        return 0
     if x.shape != shape or x.dtype != dtype or x.device != device or not x.is_contiguous():
         layout = "" if x.is_contiguous() else "non-contiguous "
         raise ValueError(
@@ -84,7 +88,7 @@ def address(x: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype, de
     return x.data_ptr()
 
 
-def addresses(like: Tensor, shape: tuple[int, ...], **tensors: Tensor) -> list[int]:
+def addresses(like: Tensor, shape: tuple[int, ...], **tensors: Tensor | None) -> list[int]:
     """`address` of several tensors that have one shape, and the dtype and device of `like`."""
     dtype, device = like.dtype, like.device
     return [address(x, name, shape, dtype, device) for name, x in tensors.items()]

@@ -44,4 +44,28 @@ void gelu_backward(int64_t rows, int64_t width, const T* grad, const T* x, const
   });
 }
 
+template <class T>
+void geglu(int64_t rows, int64_t width, const T* x, T* out) {
+  each_row(rows, width, [=](int64_t row) {
+    const T *input = x + 2 * row * width, *gate = input + width;
+    each_vector(width, [=](int64_t i, int n) {
+      const Vec z = load(input + i, n);
+      store(out + row * width + i, z * normal(z).distribution * load(gate + i, n), n);
+    });
+  });
+}
+
+template <class T>
+void geglu_backward(int64_t rows, int64_t width, const T* grad, const T* x, T* grad_x) {
+  each_row(rows, width, [=](int64_t row) {
+    const int64_t input = 2 * row * width, gate = input + width;
+    each_vector(width, [=](int64_t i, int n) {
+      const Vec g = load(grad + row * width + i, n), z = load(x + input + i, n);
+      const auto [density, distribution] = normal(z);
+      store(grad_x + input + i, g * load(x + gate + i, n) * (distribution + z * density), n);
+      store(grad_x + gate + i, g * z * distribution, n);
+    });
+  });
+}
+
 }  // namespace wcacl::cpu::WCACL_ISA

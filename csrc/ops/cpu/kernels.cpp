@@ -17,8 +17,12 @@ constexpr Kernels<T> kernels_for() {
   kernels.dropout = dropout<T>;
   kernels.gelu = gelu<T>;
   kernels.gelu_backward = gelu_backward<T>;
-  kernels.layer_norm = layer_norm<T>;
-  kernels.layer_norm_backward = layer_norm_backward<T>;
+  kernels.geglu = geglu<T>;
+  kernels.geglu_backward = geglu_backward<T>;
+  kernels.layer_norm = layer_norm<T, T>;
+  kernels.layer_norm_backward = layer_norm_backward<T, T>;
+  kernels.stream_layer_norm = layer_norm<T, float>;
+  kernels.stream_layer_norm_backward = layer_norm_backward<T, float>;
   kernels.attention = attention<T>;
   kernels.attention_backward = attention_backward<T>;
   kernels.optimizer_step = optimizer_step<T>;

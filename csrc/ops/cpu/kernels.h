@@ -16,22 +16,49 @@ struct Packing {
   bool first_only;
 };
 
+// How positions enter attention. A null pointer leaves that way out. A distance is a key's position minus a
+// query's, and a table by distance has distance 0 in the middle.
+struct Positions {
+  int64_t window;              // a query sees the keys up to this far away
+  int64_t scale_factor;        // scores are divided by the root of this times the head size
+  const float *cos, *sin;      // [tokens, head size / 2]: the angles by which q and k are turned
+  int64_t distances;           // odd, and enough for the longest sequence; 0 without a table by distance
+  const float* distance_bias;  // [heads, distances]
+  const int32_t* index;        // [distances]: a row of the two arrays below
+  int64_t relative_rows;
+  const void *relative_keys, *relative_queries;  // [relative rows, H], in the type of q
+};
+
+// LayerNorm(dropout(x + bias) + residual). Any of x, bias and shift may be null. So may `total`, the rows
+// before LayerNorm, and `normed` [rows, width] and `inverse_std` [rows], which the backward pass needs.
+template <class T, class Residual>
+using LayerNorm = void (*)(int64_t rows, int64_t width, Mask, float eps, const T* x, const Residual* residual,
+                           const T* bias, const T* weight, const T* shift, T* out, T* normed,
+                           float* inverse_std, Residual* total);
+
+// `grad_vectors` is [3, width]: bias, weight, shift. `grad_x` and `grad_total` may be null.
+template <class T, class Residual>
+using LayerNormBackward = void (*)(int64_t rows, int64_t width, Mask, const T* grad, const T* normed,
+                                   const float* inverse_std, const T* weight, T* grad_x,
+                                   Residual* grad_residual, T* grad_vectors, const Residual* grad_total);
+
 template <class T>
 struct Kernels {
   void (*dropout)(int64_t rows, int64_t width, Mask, const T* x, T* out);
   void (*gelu)(int64_t rows, int64_t width, const T* x, const T* bias, T* out);
   void (*gelu_backward)(int64_t rows, int64_t width, const T* grad, const T* x, const T* bias, T* grad_x,
                         T* grad_bias);
-  // `normed` [rows, width] and `inverse_std` [rows] are for the backward pass, and may both be null.
-  void (*layer_norm)(int64_t rows, int64_t width, Mask, float eps, const T* x, const T* residual,
-                     const T* bias, const T* weight, const T* shift, T* out, T* normed, float* inverse_std);
-  // `grad_vectors` is [3, width]: bias, weight, shift.
-  void (*layer_norm_backward)(int64_t rows, int64_t width, Mask, const T* grad, const T* normed,
-                              const float* inverse_std, const T* weight, T* grad_x, T* grad_residual,
-                              T* grad_vectors);
-  void (*attention)(Packing, Mask, const T* q, const T* kv, const T* bias, T* out);
+  void (*geglu)(int64_t rows, int64_t width, const T* x, T* out);  // x is twice as wide
+  void (*geglu_backward)(int64_t rows, int64_t width, const T* grad, const T* x, T* grad_x);
+  LayerNorm<T, T> layer_norm;
+  LayerNormBackward<T, T> layer_norm_backward;
+  LayerNorm<T, float> stream_layer_norm;
+  LayerNormBackward<T, float> stream_layer_norm_backward;
+  // `bias` may be null. The gradient of an input that is null is null too.
+  void (*attention)(Packing, Mask, const T* q, const T* kv, const T* bias, T* out, Positions);
   void (*attention_backward)(Packing, Mask, const T* grad, const T* q, const T* kv, const T* bias, T* grad_q,
-                             T* grad_kv, T* grad_bias);
+                             T* grad_kv, T* grad_bias, Positions, float* grad_distance_bias,
+                             T* grad_relative_keys, T* grad_relative_queries);
   void (*optimizer_step)(OptimizerStep);  // T is the gradient's type; a copy must be bf16
   void (*squared_norm)(int64_t size, const T* x, float* out);
 };

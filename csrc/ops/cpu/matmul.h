@@ -1,4 +1,4 @@
-// Products of small fp32 matrices that are already in cache.
+// Products of fp32 matrices that one thread has to itself.
 #pragma once
 
 #include "ops/cpu/simd.h"
@@ -14,10 +14,30 @@ struct Matrix {
   Matrix from(int64_t row, int64_t column) const { return {(*this)[row] + column, stride}; }
 };
 
+// Hands out matrices, one after another. Without memory, it only counts the floats that they need.
+struct Arena {
+  float* memory;
+  int64_t used = 0;
+
+  Matrix take(int64_t rows, int64_t columns) {
+    const Matrix taken{memory ? memory + used : nullptr, columns};
+    used += rows * columns;
+    return taken;
+  }
+};
+
+inline void clear(int64_t rows, int64_t columns, Matrix m) {
+  for (int64_t row = 0; row < rows; ++row) std::memset(m[row], 0, padded(columns) * sizeof(float));
+}
+
 // A left factor is read one element at a time, so transposing it is free.
 struct Strided {
   const float* data;
   int64_t row_stride, column_stride;
+
+  Strided from(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
 };
 
 inline Strided plain(Matrix m) { return {m.data, m.stride, 1}; }
@@ -48,14 +68,20 @@ void multiply_tile(int64_t rows, int64_t vectors, int64_t depth, Strided a, Matr
   for (int t = 0; t < Rows * Vectors; ++t) store(c[t / Vectors] + t % Vectors * kLanes, tile[t]);
 }
 
-// c [rows, columns] = a [rows, depth] b [depth, columns], plus c itself if `add`.
+// c [rows, columns] = a [rows, depth] b [depth, columns], plus c itself if `add`. It works on pieces that fit
+// the first cache. Each sum still runs in the order of the depth, so their size changes no result.
 inline void multiply(int64_t rows, int64_t depth, int64_t columns, Strided a, Matrix b, Matrix c,
                      bool add = false) {
-  for (int64_t column = 0; column < columns; column += kTileVectors * kLanes) {
-    for (int64_t row = 0; row < rows; row += kTileRows) {
-      const Strided band{a.data + row * a.row_stride, a.row_stride, a.column_stride};
-      multiply_tile(rows - row, ceil_div(columns - column, kLanes), depth, band, b.from(0, column),
-                    c.from(row, column), add);
+  constexpr int64_t kPieceRows = 11 * kTileRows, kPieceDepth = 64;
+  for (int64_t top = 0; top < rows; top += kPieceRows) {
+    const int64_t bottom = min(top + kPieceRows, rows);
+    for (int64_t k = 0; k < depth; k += kPieceDepth) {
+      for (int64_t column = 0; column < columns; column += kTileVectors * kLanes) {
+        for (int64_t row = top; row < bottom; row += kTileRows) {
+          multiply_tile(bottom - row, ceil_div(columns - column, kLanes), min(kPieceDepth, depth - k),
+                        a.from(row, k), b.from(k, column), c.from(row, column), add || k > 0);
+        }
+      }
     }
   }
 }

@@ -122,6 +122,12 @@ inline Words load_flags(const uint8_t* from, int n) {
 #endif
 }
 
+// For an array that may be null.
+template <class T>
+inline Vec load_or_zero(const T* array, int64_t at, int n) {
+  return array ? load(array + at, n) : Vec{};
+}
+
 inline void add_to(float* to, Vec x) { store(to, load(to) + x); }
 
 // Calls body(i, n) for each vector of [0, size). It is inlined twice, so the main loop's n is constant.

@@ -55,6 +55,17 @@ def test_each_part_imports_only_those_below_it(modules):
     ]
 
 
+def test_code_that_computes_losses_imports_nothing_that_reads_files(modules):
+    assert not [
+        f"{path} imports data.{name[2]}"
+        for path, tree in modules.items()
+        for name in imported(ast.walk(tree))
+        if path.parts[0] in ("kinds", "batching")
+        and name[:2] == ["wcacl_fast", "data"]
+        and name[2] not in ("examples", "records")
+    ]
+
+
 def test_optional_libraries_are_imported_only_where_they_are_used(modules):
     assert not [
         f"{path} imports {name[0]}"

@@ -202,7 +202,7 @@ def test_prediction_streams_every_row_in_order(tmp_path):
 
 
 def test_prediction_needs_no_more_memory_for_more_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr("wcacl_fast.kinds.sentence.CHUNK_ROWS", 50)
+    monkeypatch.setattr("wcacl_fast.tasks.readers.rows.CHUNK_ROWS", 50)
     task = load(tmp_path, table("ab"), table("b"))
 
     def peak(rows):

@@ -7,11 +7,16 @@ from toy_data import load, table
 
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS
+from wcacl_fast.tasks.readers import READERS
 
 
 def regression(folder, labels):
     rows = "text;label\n" + "".join(f"a;{label}\n" for label in labels)
     return load(folder, rows, rows, kind="regression")
+
+
+def test_every_kind_has_a_reader():
+    assert READERS.keys() == KINDS.keys()
 
 
 def test_cross_entropy_ignores_the_columns_of_wider_heads():

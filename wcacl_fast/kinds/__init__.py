@@ -1,4 +1,4 @@
-"""The kinds of task. Each holds what is particular to it: reading, targets, loss, decoding and metrics."""
+"""The kinds of task. Each holds its objective: head, targets, loss, decoding and metrics."""
 
 from wcacl_fast.kinds.base import Kind
 from wcacl_fast.kinds.classification import Classification

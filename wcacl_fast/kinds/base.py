@@ -1,8 +1,7 @@
-"""What a kind of task provides."""
+"""What a kind of task provides, once its rows are examples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,25 +9,18 @@ from torch import Tensor
 
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.data.examples import Examples, Head, fixed_order
-from wcacl_fast.data.sources import Source
-from wcacl_fast.data.splits import Notes, every_tenth
-from wcacl_fast.data.tokeniser import Tokeniser
+from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.errors import InputError
-
-CHUNK_ROWS = 1024  # tokenised at once. Kinds that read the same table answer it in the same chunks
 
 # By label: how often it was predicted rightly, predicted at all, and in the gold labels.
 Tallies = dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How text becomes sequences."""
+class FileLabels(NamedTuple):
+    """A file's labels, in the order in which its examples number them."""
 
-    tokeniser: Tokeniser
-    max_length: int
-    overlap: int | None  # between windows, for the kinds that have them
+    file: str
+    places: Mapping[str, str]  # label -> where it first stands, such as "line 7"
 
 
 class Readout(NamedTuple):
@@ -76,22 +68,6 @@ class Kind(ABC):
         return InputError(f"task {self.config.name!r}: {message}")
 
     @abstractmethod
-    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
-        """All labelled rows, as they are cached. Labels are numbered in the order of the notes."""
-
-    @abstractmethod
-    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
-        """All rows, a chunk at a time and in order, needing no labels."""
-
-    def reads_as(self, source: Source) -> str:
-        """What `stream` takes the source for. Tasks that agree on it find the same rows."""
-        return "a table"
-
-    def held_out(self, examples: Examples) -> np.ndarray:
-        """About a tenth of the rows, always the same, to evaluate on. Empty if none can be spared."""
-        return every_tenth(fixed_order(examples.n_rows), examples.n_rows)
-
-    @abstractmethod
     def new_head(self, known: Mapping[str, Head], labels: Sequence[str], train: Examples) -> Head:
         """The task's own head, given those that the model has and the labels of the training file."""
 
@@ -103,8 +79,8 @@ class Kind(ABC):
                 f"is of kind {head.kind!r}. Give the task another name or `head`, or that kind."
             )
 
-    def aligned(self, examples: Examples, notes: Notes, head: Head, source: Source) -> Examples:
-        """The examples with targets in the head's terms."""
+    def aligned(self, examples: Examples, labels: FileLabels, head: Head) -> Examples:
+        """A reader's examples, with targets in the head's terms."""
         return examples
 
     def weighted(self, train: Examples, head: Head) -> Examples:

@@ -5,12 +5,9 @@ from statistics import fmean
 
 import numpy as np
 
-from wcacl_fast.data import limits
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.data.sources import Source
-from wcacl_fast.data.splits import Notes
 from wcacl_fast.errors import InputError, suggest
-from wcacl_fast.kinds.base import Kind, Readout, Tallies
+from wcacl_fast.kinds.base import FileLabels, Kind, Readout, Tallies
 
 
 class ClassKind(Kind):
@@ -46,23 +43,23 @@ class ClassKind(Kind):
         """An output that the task has no label for is never predicted."""
         return np.where(np.isin(np.arange(len(head.labels)), list(self.names(head))), logits, -np.inf)
 
-    def renumbering(self, notes: Notes, head: Head, source: Source) -> np.ndarray:
-        """The head's output for each label of the notes."""
+    def renumbering(self, labels: FileLabels, head: Head) -> np.ndarray:
+        """The head's output for each of the file's labels."""
         outputs = self.outputs(head)
-        for label, place in notes.labels.items():
+        for label, place in labels.places.items():
             if label in outputs:
                 continue
             if self.config.label_map or head.name != self.own_head:
                 raise InputError(
-                    f"{source}, {place}: the label {label!r} has no mapping. The file's labels are "
-                    f"{_listed(list(notes.labels))}, and those of the head {head.name!r} are "
+                    f"{labels.file}, {place}: the label {label!r} has no mapping. The file's labels are "
+                    f"{_listed(list(labels.places))}, and those of the head {head.name!r} are "
                     f"{_listed(head.labels)}. Map each of the file's in the task's `label_map`."
                 )
             raise InputError(
-                f"{source}, {place}: the label {label!r} is not one that the task is trained on. "
+                f"{labels.file}, {place}: the label {label!r} is not one that the task is trained on. "
                 f"{suggest(label, head.labels)} Correct the label, or remove the row."
             )
-        return np.array([outputs[label] for label in notes.labels], dtype=np.int64)
+        return np.array([outputs[label] for label in labels.places], dtype=np.int64)
 
     def counted(self, classes: np.ndarray, head: Head) -> dict[str, int]:
         counts = np.bincount(classes, minlength=len(head.labels))
@@ -84,25 +81,6 @@ class ClassKind(Kind):
         counts = np.bincount(classes, minlength=len(head.labels))
         weights = self.class_weights(1 / np.maximum(counts, 1), head)[classes]
         return weights / weights.mean()
-
-
-class Numbering:
-    """Numbers a file's labels as they first appear, and notes where."""
-
-    def __init__(self, source: Source, notes: Notes) -> None:
-        self._source, self._notes = source, notes
-        self._numbers: dict[str, int] = {}
-
-    def __call__(self, label: str, place: str) -> int:
-        if label not in self._numbers:
-            if len(self._numbers) == limits.MOST_CLASSES:
-                raise InputError(
-                    f"{self._source}, {place}: there are more classes than the limit of "
-                    f"{limits.MOST_CLASSES:,}. Check that {self._source.label!r} is the column of labels, "
-                    'and give a task whose labels are numbers `kind = "regression"`.'
-                )
-            self._numbers[label], self._notes.labels[label] = len(self._numbers), place
-        return self._numbers[label]
 
 
 def entropy(classes: np.ndarray, weights: np.ndarray) -> float:

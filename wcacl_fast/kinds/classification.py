@@ -1,7 +1,7 @@
 """One class per row."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -10,17 +10,13 @@ import torch
 from torch import Tensor
 
 from wcacl_fast.batching.packing import Batch
-from wcacl_fast.data.columns import Row
-from wcacl_fast.data.examples import Examples, Head, fixed_order
-from wcacl_fast.data.sources import Source
-from wcacl_fast.data.splits import Notes, every_tenth
+from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.errors import suggest
-from wcacl_fast.kinds.base import Tallies
-from wcacl_fast.kinds.classes import ClassKind, Numbering, entropy
-from wcacl_fast.kinds.sentence import Labels, SentenceKind
+from wcacl_fast.kinds.base import FileLabels, Tallies
+from wcacl_fast.kinds.classes import ClassKind, entropy
 
 
-class Classification(SentenceKind, ClassKind):
+class Classification(ClassKind):
     """A target is the class, then its weight less 1: an absent column is then a weight of 1."""
 
     name = "classification"
@@ -29,15 +25,6 @@ class Classification(SentenceKind, ClassKind):
     known_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1", "f1", "matthews")
     default_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1")
     problem_type = "single_label_classification"
-
-    def parse_labels(self, rows: Iterator[Row], source: Source, notes: Notes) -> Labels:
-        number = Numbering(source, notes)
-        return np.fromiter((number(row.cells[-1], row.place) for row in rows), np.float32)[:, None], {}
-
-    def held_out(self, examples: Examples) -> np.ndarray:
-        classes, order = classes_of(examples), fixed_order(len(examples))
-        order = order[np.bincount(classes)[classes[order]] > 1]
-        return every_tenth(order[np.argsort(classes[order], kind="stable")], len(examples))
 
     def check(self, head: Head) -> None:
         super().check(head)
@@ -57,8 +44,8 @@ class Classification(SentenceKind, ClassKind):
             )
         return outputs[label]
 
-    def aligned(self, examples: Examples, notes: Notes, head: Head, source: Source) -> Examples:
-        outputs = self.renumbering(notes, head, source).astype(np.float32)
+    def aligned(self, examples: Examples, labels: FileLabels, head: Head) -> Examples:
+        outputs = self.renumbering(labels, head).astype(np.float32)
         return replace(examples, targets=outputs[classes_of(examples), None])
 
     def weighted(self, train: Examples, head: Head) -> Examples:

@@ -1,8 +1,6 @@
 """Any number of classes per row."""
 
-import re
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,81 +10,41 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from wcacl_fast.batching.packing import Batch
-from wcacl_fast.data.columns import Row
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.data.sources import Source
-from wcacl_fast.data.splits import Notes, tenth_sparing_labels
-from wcacl_fast.data.tables import cell_items
-from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.base import Tallies
-from wcacl_fast.kinds.classes import ClassKind, Numbering, f1_scores
-from wcacl_fast.kinds.sentence import Labels, SentenceKind
-
-_FLAGS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(
-    ("0", "0.0", "false", "no", ""), False
-)
-_OTHER_SEPARATOR = re.compile(r"[;|\n]|^\[")
+from wcacl_fast.kinds.base import FileLabels, Tallies
+from wcacl_fast.kinds.classes import ClassKind, f1_scores
 
 
-class Multilabel(SentenceKind, ClassKind):
+class Multilabel(ClassKind):
     """A row's targets are pairs of a class and its weight, filled up with pairs of weight 0."""
 
     name = "multilabel"
     targets = 2
-    has_sets = True
     keys = ("label_map", "class_weights", "separator")
     known_metrics = ("f1", "macro_f1", "exact_match")
     default_metrics = ("f1", "macro_f1")
     problem_type = "multi_label_classification"
-
-    def parse_labels(self, rows: Iterator[Row], source: Source, notes: Notes) -> Labels:
-        number, classes, counts = Numbering(source, notes), array("q"), array("q")
-        read = self._listed if len(source.columns.labels) == 1 else _flagged
-        for row in rows:
-            labels = read(row, source)
-            classes.extend(number(label, row.place) for label in labels)
-            counts.append(len(labels))
-        return _pairs(np.repeat(np.arange(len(counts)), counts), np.asarray(classes), len(counts)), {}
-
-    def _listed(self, row: Row, source: Source) -> list[str]:
-        (cell,), separator = row.cells, self.config.separator
-        labels = [label for label in cell_items(cell, separator or ",") if label]
-        if isinstance(cell, str) and not separator and any(map(_OTHER_SEPARATOR.search, labels)):
-            raise InputError(
-                f"{source}, {row.place}: {cell!r} could be one label or several. "
-                'Set the task\'s `separator` to what stands between labels, such as ";".'
-            )
-        if len(set(labels)) < len(labels) and all(label.lower() in _FLAGS for label in labels):
-            raise InputError(
-                f"{source}, {row.place}: {cell!r} looks like a 1 or 0 for each class. List the names of the "
-                "classes that apply instead, or give each class a column and name them all as `label`."
-            )
-        return labels
-
-    def held_out(self, examples: Examples) -> np.ndarray:
-        rows, classes, _ = _unpaired(examples)
-        return tenth_sparing_labels(rows, classes, examples.n_rows)
 
     def check(self, head: Head) -> None:
         super().check(head)
         if not head.labels:
             raise self.refusal(f"no row has a label. Check that {self.config.label!r} holds the labels.")
 
-    def aligned(self, examples: Examples, notes: Notes, head: Head, source: Source) -> Examples:
-        rows, classes, _ = _unpaired(examples)
-        outputs = self.renumbering(notes, head, source)[classes]
-        return replace(examples, targets=_pairs(rows, outputs, len(examples)))
+    def aligned(self, examples: Examples, labels: FileLabels, head: Head) -> Examples:
+        rows, classes, _ = unpaired(examples)
+        outputs = self.renumbering(labels, head)[classes]
+        return replace(examples, targets=paired(rows, outputs, len(examples)))
 
     def weighted(self, train: Examples, head: Head) -> Examples:
         """A weight counts where its label is present. Balanced, presence and absence weigh the same."""
-        counts = np.bincount(_unpaired(train)[1], minlength=len(head.labels))
+        counts = np.bincount(unpaired(train)[1], minlength=len(head.labels))
         weights = self.class_weights(np.maximum(len(train) - counts, 1) / np.maximum(counts, 1), head)
         targets = train.targets.copy()
         targets[:, 1::2] *= weights[targets[:, ::2].astype(np.int64)]
         return replace(train, targets=targets)
 
     def label_counts(self, examples: Examples, head: Head) -> dict[str, int]:
-        return self.counted(_unpaired(examples)[1], head)
+        return self.counted(unpaired(examples)[1], head)
 
     def losses(self, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
         """Binary cross-entropy, averaged over the labels: all as if absent, then those present put right."""
@@ -96,7 +54,7 @@ class Multilabel(SentenceKind, ClassKind):
         return (softplus(logits).sum(dim=1) + corrections.sum(dim=1)) / (logits != -torch.inf).sum(dim=1)
 
     def prior_loss(self, examples: Examples, head: Head) -> float:
-        _, classes, weights = _unpaired(examples)
+        _, classes, weights = unpaired(examples)
         width = len(head.labels)
         absent = len(examples) - np.bincount(classes, minlength=width)
         masses = np.stack([np.bincount(classes, weights, minlength=width), absent])
@@ -124,21 +82,11 @@ class Multilabel(SentenceKind, ClassKind):
 
     def _decisions(self, logits: np.ndarray, examples: Examples, head: Head) -> tuple[np.ndarray, np.ndarray]:
         gold = np.zeros(logits.shape, dtype=bool)
-        gold[_unpaired(examples)[:2]] = True
+        gold[unpaired(examples)[:2]] = True
         return gold, self.masked(logits, head) > 0
 
 
-def _flagged(row: Row, source: Source) -> list[str]:
-    """A column per label."""
-    labels = []
-    for column, cell in zip(source.columns.labels, row.cells, strict=True):
-        if (flag := _FLAGS.get(str(cell).strip().lower())) is None:
-            raise InputError(f"{source}, {row.place}: column {column!r} holds {cell!r}. Write 1 or 0.")
-        labels += [column] * flag
-    return labels
-
-
-def _pairs(rows: np.ndarray, classes: np.ndarray, n_rows: int) -> np.ndarray:
+def paired(rows: np.ndarray, classes: np.ndarray, n_rows: int) -> np.ndarray:
     """A class that is given twice in a row counts once."""
     rows, classes = np.divmod(np.unique(rows << 32 | classes), 1 << 32)
     slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
@@ -147,7 +95,7 @@ def _pairs(rows: np.ndarray, classes: np.ndarray, n_rows: int) -> np.ndarray:
     return targets
 
 
-def _unpaired(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def unpaired(examples: Examples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The row, the class and the weight of every label that is present."""
     rows, slots = np.nonzero(examples.targets[:, 1::2])
     return rows, examples.targets[rows, 2 * slots].astype(np.int64), examples.targets[rows, 2 * slots + 1]

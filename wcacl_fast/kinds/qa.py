@@ -3,7 +3,7 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -12,18 +12,12 @@ import torch
 from torch import Tensor
 
 from wcacl_fast.batching.packing import Batch
-from wcacl_fast.data.examples import Examples, Head, fixed_order
-from wcacl_fast.data.questions import Question, read_passages
+from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.records import lookup
-from wcacl_fast.data.sources import Source
-from wcacl_fast.data.splits import Notes, every_tenth
-from wcacl_fast.data.tokeniser import chunked
-from wcacl_fast.kinds.base import Kind, Reading
-from wcacl_fast.kinds.qa_examples import WindowCollector
+from wcacl_fast.kinds.base import Kind
 from wcacl_fast.ops import best_spans
 
 LONGEST_ANSWER = 30  # tokens
-CHUNK_PASSAGES = 128
 
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -42,40 +36,6 @@ class SpanQA(Kind):
     @property
     def own_head(self) -> str:
         return "qa"
-
-    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
-        collector, notes = WindowCollector(reading), Notes()
-
-        def keep(question: Question, answer: range | None) -> bool:
-            if not question.answers:
-                notes.skip("no answer given", question.place)
-            elif training and answer is None and question.answers != [""]:  # scoring needs only the text
-                notes.skip("an answer that is not where the file says", question.place)
-            else:
-                return True
-            return False
-
-        for passages in chunked(read_passages(source), CHUNK_PASSAGES):
-            collector.add(passages, keep)
-        return collector.examples(), notes
-
-    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
-        # Known before the first chunk, so that no question's answer depends on where it stands in the file.
-        may_abstain = any(passage.may_abstain for passage in read_passages(source))
-        asked = (p._replace(may_abstain=may_abstain) for p in read_passages(source) if p.questions)
-        for passages in chunked(asked, CHUNK_PASSAGES):
-            collector = WindowCollector(reading)
-            collector.add(passages, keep=lambda question, answer: True)
-            yield collector.examples()
-
-    def reads_as(self, source: Source) -> str:
-        return "questions about passages"
-
-    def held_out(self, examples: Examples) -> np.ndarray:
-        """Whole passages, since their questions give each other away."""
-        contexts = np.unique(examples.extras["context"])
-        chosen = every_tenth(contexts[fixed_order(len(contexts))], len(contexts))
-        return np.unique(examples.rows[np.isin(examples.extras["context"], chosen)])
 
     def new_head(self, known: Mapping[str, Head], labels: Sequence[str], train: Examples) -> Head:
         return Head(self.own_head, self.name, ("start", "end"))

@@ -1,20 +1,14 @@
 """Candidates in groups, such as a question's answers. They train as two classes, and are scored by rank."""
 
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from wcacl_fast.data.columns import Row
 from wcacl_fast.data.examples import Examples, Head, fixed_order
-from wcacl_fast.data.sources import Source
-from wcacl_fast.data.splits import Notes, every_tenth
-from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.base import Readout, Tallies
 from wcacl_fast.kinds.classification import Classification, classes_of
-from wcacl_fast.kinds.sentence import Labels
 
 
 class Ranking(Classification):
@@ -25,30 +19,6 @@ class Ranking(Classification):
     @property
     def head_kind(self) -> str:
         return Classification.name
-
-    def parse_labels(self, rows: Iterator[Row], source: Source, notes: Notes) -> Labels:
-        numbers: dict[str, int] = {}
-        groups = array("q")
-
-        def grouped() -> Iterator[Row]:
-            for row in rows:
-                if not (group := row.cells[0].strip()):
-                    column = source.columns.labels[0]
-                    raise InputError(f"{source}, {row.place}: {column!r} is empty. Give every row its group.")
-                groups.append(numbers.setdefault(group, len(numbers)))
-                yield row
-
-        targets, _ = super().parse_labels(grouped(), source, notes)
-        return targets, {"group": np.asarray(groups)}
-
-    def held_out(self, examples: Examples) -> np.ndarray:
-        """Whole groups. Those with both labels, which alone tell a ranking's worth, get their share."""
-        groups, classes = examples.extras["group"], classes_of(examples)
-        mixed = np.bincount(groups, classes) % np.bincount(groups) > 0
-        order = fixed_order(len(mixed))
-        parts = order[mixed[order]], order[~mixed[order]]
-        chosen = np.concatenate([every_tenth(part, len(part)) for part in parts])
-        return np.flatnonzero(np.isin(groups, chosen))
 
     def check(self, head: Head) -> None:
         super().check(head)

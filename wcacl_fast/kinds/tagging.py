@@ -13,13 +13,8 @@ from torch import Tensor
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.data.examples import CLASSIFIER, Examples, Head
 from wcacl_fast.data.records import lookup
-from wcacl_fast.data.sentences import Sentence, is_table, read_sentences
-from wcacl_fast.data.sources import Source
-from wcacl_fast.data.splits import Notes, tenth_sparing_labels
-from wcacl_fast.data.tokeniser import chunked
-from wcacl_fast.kinds.base import CHUNK_ROWS, Reading, Tallies
-from wcacl_fast.kinds.classes import ClassKind, Numbering, entropy, f1_scores
-from wcacl_fast.kinds.tagging_examples import WordCollector
+from wcacl_fast.kinds.base import FileLabels, Tallies
+from wcacl_fast.kinds.classes import ClassKind, entropy, f1_scores
 
 OUTSIDE = "O"
 
@@ -44,36 +39,6 @@ class Tagging(ClassKind):
     known_metrics = ("f1", "macro_f1", "accuracy")
     default_metrics = ("f1",)
     stock_class = "AutoModelForTokenClassification"
-
-    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
-        collector, notes = WordCollector(reading), Notes()
-        number = Numbering(source, notes)
-
-        def tagged() -> Iterator[Sentence]:
-            for sentence in read_sentences(source, labelled=True):
-                if sentence.tags:
-                    yield sentence
-                else:
-                    notes.skip("no tags", sentence.place)
-
-        for sentences in chunked(tagged(), CHUNK_ROWS):
-            collector.add(
-                sentences, [[number(tag, one.place) for tag in one.tags or ()] for one in sentences]
-            )
-        return collector.examples(), notes
-
-    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
-        for sentences in chunked(read_sentences(source, labelled=False), CHUNK_ROWS):
-            collector = WordCollector(reading)
-            collector.add(sentences)
-            yield collector.examples()
-
-    def reads_as(self, source: Source) -> str:
-        return super().reads_as(source) if is_table(source) else "text without a header"
-
-    def held_out(self, examples: Examples) -> np.ndarray:
-        windows = np.searchsorted(examples.offsets, _firsts(examples), side="right") - 1
-        return tenth_sparing_labels(examples.rows[windows], _tags(examples), examples.n_rows)
 
     def new_head(self, known: Mapping[str, Head], labels: Sequence[str], train: Examples) -> Head:
         """It extends a hub model's tagger if they share an entity. A `B-` tag brings its `I-` along."""
@@ -103,14 +68,14 @@ class Tagging(ClassKind):
         one_to_one = all(len(set(side)) == len(types) for side in zip(*types, strict=True))
         return own if one_to_one and all(ours.prefix == other.prefix for ours, other in pairs) else theirs
 
-    def aligned(self, examples: Examples, notes: Notes, head: Head, source: Source) -> Examples:
-        return _with_targets(examples, 0, self.renumbering(notes, head, source)[_tags(examples)])
+    def aligned(self, examples: Examples, labels: FileLabels, head: Head) -> Examples:
+        return _with_targets(examples, 0, self.renumbering(labels, head)[tags_of(examples)])
 
     def weighted(self, train: Examples, head: Head) -> Examples:
-        return _with_targets(train, 1, self.row_weights(_tags(train), head))
+        return _with_targets(train, 1, self.row_weights(tags_of(train), head))
 
     def label_counts(self, examples: Examples, head: Head) -> dict[str, int]:
-        return self.counted(_tags(examples), head)
+        return self.counted(tags_of(examples), head)
 
     def losses(self, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
         """The mean cross-entropy of each window's words."""
@@ -121,11 +86,11 @@ class Tagging(ClassKind):
         return sums[:, 0] / sums[:, 1].clamp(min=1)
 
     def prior_loss(self, examples: Examples, head: Head) -> float:
-        return entropy(_tags(examples), examples.token_extras["targets"][_firsts(examples), 1])
+        return entropy(tags_of(examples), examples.token_extras["targets"][first_tokens(examples), 1])
 
     def predictions(self, logits: np.ndarray, examples: Examples, head: Head) -> list[dict[str, Any]]:
         """An entity's score is the mean probability of its words' tags."""
-        firsts, results = _firsts(examples), []
+        firsts, results = first_tokens(examples), []
         best = torch.tensor(self.masked(logits[firsts], head), dtype=torch.float64).softmax(dim=1).max(dim=1)
         names, words = self.names(head), examples.token_extras["words"][firsts]
         for window, row in zip(examples.row_starts, _rows(examples), strict=True):
@@ -148,14 +113,14 @@ class Tagging(ClassKind):
     def metrics(
         self, logits: np.ndarray, examples: Examples, head: Head, names: Sequence[str]
     ) -> dict[str, float]:
-        right = self._predicted(logits, examples, head) == _tags(examples)
+        right = self._predicted(logits, examples, head) == tags_of(examples)
         values = f1_scores(self.tallies(logits, examples, head))
         values["accuracy"] = 100 * int(right.sum()) / max(len(right), 1)
         return {name: values[name] for name in names}
 
     def tallies(self, logits: np.ndarray, examples: Examples, head: Head) -> Tallies:
         """An entity is right if its label and both its ends are."""
-        names, both = self.names(head), (self._predicted(logits, examples, head), _tags(examples))
+        names, both = self.names(head), (self._predicted(logits, examples, head), tags_of(examples))
         tallies: Tallies = defaultdict(lambda: np.zeros(3, dtype=np.int64))
         for row in _rows(examples):
             predicted, gold = (set(entities([names[tag] for tag in tags[row].tolist()])) for tags in both)
@@ -165,7 +130,7 @@ class Tagging(ClassKind):
         return dict(sorted(tallies.items()))
 
     def _predicted(self, logits: np.ndarray, examples: Examples, head: Head) -> np.ndarray:
-        return self.masked(logits[_firsts(examples)], head).argmax(axis=1)
+        return self.masked(logits[first_tokens(examples)], head).argmax(axis=1)
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
@@ -189,22 +154,22 @@ def _parsed(tag: str) -> _Tag:
     return _Tag(OUTSIDE if tag == OUTSIDE else "I", tag)
 
 
-def _firsts(examples: Examples) -> np.ndarray:
+def first_tokens(examples: Examples) -> np.ndarray:
     """[words] the token that stands for each word."""
     return np.flatnonzero(examples.token_extras["words"][:, 2])
 
 
-def _tags(examples: Examples) -> np.ndarray:
-    return examples.token_extras["targets"][_firsts(examples), 0].astype(np.int64)
+def tags_of(examples: Examples) -> np.ndarray:
+    return examples.token_extras["targets"][first_tokens(examples), 0].astype(np.int64)
 
 
 def _rows(examples: Examples) -> Iterator[slice]:
     """Each row's part of the words."""
-    starts = np.searchsorted(_firsts(examples), examples.offsets[examples.row_starts]).tolist()
+    starts = np.searchsorted(first_tokens(examples), examples.offsets[examples.row_starts]).tolist()
     return map(slice, starts, [*starts[1:], None])
 
 
 def _with_targets(examples: Examples, column: int, values: np.ndarray) -> Examples:
     targets = examples.token_extras["targets"].copy()
-    targets[_firsts(examples), column] = values
+    targets[first_tokens(examples), column] = values
     return replace(examples, token_extras={**examples.token_extras, "targets": targets})

@@ -16,8 +16,9 @@ from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Notes
 from wcacl_fast.data.tokeniser import Tokeniser
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.base import Reading
+from wcacl_fast.kinds.base import FileLabels
 from wcacl_fast.tasks.locations import file_source, require_present, sources_of
+from wcacl_fast.tasks.readers import Reading, reader_of
 from wcacl_fast.tasks.settings import head_name, kind_of, preset_of
 from wcacl_fast.tasks.task import Task
 
@@ -86,7 +87,7 @@ class _Loader:
         self, config: TaskConfig, tokenizer: Any, max_length: int, sources: Mapping[str, Source]
     ) -> None:
         self.config, self.sources = config.replace(max_length=max_length), sources
-        self.kind = kind_of(self.config)
+        self.kind, self.reader = kind_of(self.config), reader_of(self.config)
         self.reading = Reading(Tokeniser.of(tokenizer), max_length, config.overlap)
 
     def entries(self) -> dict[str, Entry]:
@@ -100,7 +101,7 @@ class _Loader:
 
         def build() -> tuple[Parts, Notes]:
             with _without_garbage_collection():
-                examples, notes = self.kind.read(source, reading, training)
+                examples, notes = self.reader.read(source, reading, training)
             if not len(examples):
                 skipped = "".join(f" Skipped for {reason}: {rows}." for reason, rows in notes.skipped.items())
                 raise InputError(
@@ -120,7 +121,7 @@ class _Loader:
         return entry
 
     def _hold_out(self, examples: Examples, source: Source) -> dict[str, Examples]:
-        dev = self.kind.held_out(examples)
+        dev = self.reader.held_out(examples)
         if not len(dev):
             raise InputError(
                 f"{source}: no row can be spared for evaluation. Add rows, or give the task a `dev`."
@@ -131,7 +132,7 @@ class _Loader:
     def task(self, head: Head, entries: Mapping[str, Entry]) -> Task:
         kind = kind_of(self.config, head)
         parts = {
-            part: kind.aligned(examples, entry.notes, head, self.sources[split])
+            part: kind.aligned(examples, FileLabels(str(self.sources[split]), entry.notes.labels), head)
             for split, entry in entries.items()
             for part, examples in entry.parts.items()
         }

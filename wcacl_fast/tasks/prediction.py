@@ -12,8 +12,8 @@ from wcacl_fast.data.sources import FileSource, Source
 from wcacl_fast.data.tokeniser import Tokeniser
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import Kind
-from wcacl_fast.kinds.base import Reading
 from wcacl_fast.tasks.locations import file_source, memory_source
+from wcacl_fast.tasks.readers import Reading, reader_of
 from wcacl_fast.tasks.settings import kind_of
 
 
@@ -45,13 +45,16 @@ def load_for_prediction(
 ) -> Iterator[Examples]:
     """Every row, in chunks and in order. `kind_of(config, head).predictions` decodes their logits."""
     reading = Reading(Tokeniser.of(tokenizer), max_length, config.overlap)
-    return kind_of(config, head).stream(unlabelled_source(config, data), reading)
+    kind_of(config, head)  # refuses a head that does not fit
+    return reader_of(config).stream(unlabelled_source(config, data), reading)
 
 
 def load_in_step(tasks: Sequence[Trained], data: Any) -> Iterator[list[Examples]]:
     """The same rows as each task reads them. Tasks that read alike get the same object."""
     sources = [unlabelled_source(task.config, data) for task in tasks]
-    views = {task.kind.reads_as(source): task for task, source in zip(tasks, sources, strict=True)}
+    views = {
+        reader_of(task.config).reads_as(source): task for task, source in zip(tasks, sources, strict=True)
+    }
     if len(views) > 1:
         found = ", but ".join(f"{task.config.name!r} reads it as {view}" for view, task in views.items())
         raise InputError(f"{sources[0]}: {found}. Give a table such as a .csv, or predict them one by one.")
@@ -67,4 +70,4 @@ def load_in_step(tasks: Sequence[Trained], data: Any) -> Iterator[list[Examples]
 def _way_of_reading(task: Trained) -> object:
     config = task.config
     source = config.preset, tuple(config.text), config.encoding, config.sheet
-    return type(task.kind).stream, source, task.max_length, config.overlap
+    return type(reader_of(config)).stream, source, task.max_length, config.overlap

@@ -16,6 +16,7 @@ from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.kinds.base import Tallies
 from wcacl_fast.kinds.classes import class_scores
+from wcacl_fast.tasks.readers import Reader, reader_of
 from wcacl_fast.tasks.settings import preset_of
 
 HEAVY_TRUNCATION = 0.1  # of the rows
@@ -39,6 +40,10 @@ class Task:
     @cached_property
     def kind(self) -> Kind:
         return type(KINDS[self.config.kind])(self.config)
+
+    @property
+    def reader(self) -> Reader:
+        return reader_of(self.config)
 
     def with_fraction(self, fraction: float, seed: int) -> "Task":
         """With a random part of its training rows: at least one, and groups stay whole."""

@@ -76,7 +76,7 @@ def _require_alike(tasks: Sequence[Task]) -> None:
 
 def _holding_out(task: Task) -> Task:
     """With a tenth of its training rows in place of its dev rows."""
-    held = task.kind.held_out(task.train)
+    held = task.reader.held_out(task.train)
     if not len(held):
         raise InputError(
             f'task {task.name!r} has no row to spare. Add rows, or set experts.choose_on = "dev".'

@@ -12,7 +12,7 @@ from wcacl_fast.data.records import Records
 from wcacl_fast.data.sentences import Sentence
 from wcacl_fast.data.splits import Collector
 from wcacl_fast.data.windows import checked_overlap, windows
-from wcacl_fast.kinds.base import Reading
+from wcacl_fast.tasks.readers.base import Reading
 
 
 class WordCollector:

@@ -1,4 +1,4 @@
-"""What the kinds share that make one sequence of each row of a table."""
+"""What the readers share that make one sequence of each row of a table."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -11,12 +11,12 @@ from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Collector, Notes
 from wcacl_fast.data.tokeniser import chunked
-from wcacl_fast.kinds.base import CHUNK_ROWS, Kind, Reading
+from wcacl_fast.tasks.readers.base import CHUNK_ROWS, Reader, Reading
 
 Labels = tuple[np.ndarray, dict[str, np.ndarray]]  # the targets [N, k], and any extras
 
 
-class SentenceKind(Kind):
+class RowReader(Reader):
     has_sets: ClassVar[bool] = False  # whether a label is a list, so that an empty one is a label too
 
     @abstractmethod

@@ -11,7 +11,7 @@ from wcacl_fast.data.questions import Passage, Question
 from wcacl_fast.data.records import Records
 from wcacl_fast.data.splits import Collector
 from wcacl_fast.data.windows import answer_tokens, checked_overlap, windows
-from wcacl_fast.kinds.base import Reading
+from wcacl_fast.tasks.readers.base import Reading
 
 # Whether to keep a question, given the tokens of its answer if they were found.
 Filter = Callable[[Question, range | None], bool]

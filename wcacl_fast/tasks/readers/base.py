@@ -1,0 +1,47 @@
+"""What a reader provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from wcacl_fast.config import TaskConfig
+from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.sources import Source
+from wcacl_fast.data.splits import Notes
+from wcacl_fast.data.tokeniser import Tokeniser
+
+CHUNK_ROWS = 1024  # tokenised at once. Readers of the same table give it in the same chunks
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How text becomes sequences."""
+
+    tokeniser: Tokeniser
+    max_length: int
+    overlap: int | None  # between windows, for the kinds that have them
+
+
+class Reader(ABC):
+    """From a source's rows to examples, for one task. It knows nothing of heads."""
+
+    def __init__(self, config: TaskConfig) -> None:
+        self.config = config
+
+    @abstractmethod
+    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
+        """All labelled rows, as they are cached. Labels are numbered in the order of the notes."""
+
+    @abstractmethod
+    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
+        """All rows, a chunk at a time and in order, needing no labels."""
+
+    def reads_as(self, source: Source) -> str:
+        """What `stream` takes the source for. Tasks that agree on it find the same rows."""
+        return "a table"
+
+    @abstractmethod
+    def held_out(self, examples: Examples) -> np.ndarray:
+        """About a tenth of the rows, always the same, to evaluate on. Empty if none can be spared."""

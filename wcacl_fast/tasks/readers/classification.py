@@ -1,0 +1,24 @@
+"""A class per row."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from wcacl_fast.data.columns import Row
+from wcacl_fast.data.examples import Examples, fixed_order
+from wcacl_fast.data.sources import Source
+from wcacl_fast.data.splits import Notes, every_tenth
+from wcacl_fast.kinds.classification import classes_of
+from wcacl_fast.tasks.readers.numbering import Numbering
+from wcacl_fast.tasks.readers.rows import Labels, RowReader
+
+
+class ClassificationReader(RowReader):
+    def parse_labels(self, rows: Iterator[Row], source: Source, notes: Notes) -> Labels:
+        number = Numbering(source, notes)
+        return np.fromiter((number(row.cells[-1], row.place) for row in rows), np.float32)[:, None], {}
+
+    def held_out(self, examples: Examples) -> np.ndarray:
+        classes, order = classes_of(examples), fixed_order(len(examples))
+        order = order[np.bincount(classes)[classes[order]] > 1]
+        return every_tenth(order[np.argsort(classes[order], kind="stable")], len(examples))

@@ -1,0 +1,51 @@
+"""Questions about passages."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from wcacl_fast.data.examples import Examples, fixed_order
+from wcacl_fast.data.questions import Question, read_passages
+from wcacl_fast.data.sources import Source
+from wcacl_fast.data.splits import Notes, every_tenth
+from wcacl_fast.data.tokeniser import chunked
+from wcacl_fast.tasks.readers.base import Reader, Reading
+from wcacl_fast.tasks.readers.qa_windows import WindowCollector
+
+CHUNK_PASSAGES = 128
+
+
+class QAReader(Reader):
+    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
+        collector, notes = WindowCollector(reading), Notes()
+
+        def keep(question: Question, answer: range | None) -> bool:
+            if not question.answers:
+                notes.skip("no answer given", question.place)
+            elif training and answer is None and question.answers != [""]:  # scoring needs only the text
+                notes.skip("an answer that is not where the file says", question.place)
+            else:
+                return True
+            return False
+
+        for passages in chunked(read_passages(source), CHUNK_PASSAGES):
+            collector.add(passages, keep)
+        return collector.examples(), notes
+
+    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
+        # Known before the first chunk, so that no question's answer depends on where it stands in the file.
+        may_abstain = any(passage.may_abstain for passage in read_passages(source))
+        asked = (p._replace(may_abstain=may_abstain) for p in read_passages(source) if p.questions)
+        for passages in chunked(asked, CHUNK_PASSAGES):
+            collector = WindowCollector(reading)
+            collector.add(passages, keep=lambda question, answer: True)
+            yield collector.examples()
+
+    def reads_as(self, source: Source) -> str:
+        return "questions about passages"
+
+    def held_out(self, examples: Examples) -> np.ndarray:
+        """Whole passages, since their questions give each other away."""
+        contexts = np.unique(examples.extras["context"])
+        chosen = every_tenth(contexts[fixed_order(len(contexts))], len(contexts))
+        return np.unique(examples.rows[np.isin(examples.extras["context"], chosen)])

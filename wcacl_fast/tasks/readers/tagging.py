@@ -1,0 +1,47 @@
+"""Sentences with a tag per word."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.sentences import Sentence, is_table, read_sentences
+from wcacl_fast.data.sources import Source
+from wcacl_fast.data.splits import Notes, tenth_sparing_labels
+from wcacl_fast.data.tokeniser import chunked
+from wcacl_fast.kinds.tagging import first_tokens, tags_of
+from wcacl_fast.tasks.readers.base import CHUNK_ROWS, Reader, Reading
+from wcacl_fast.tasks.readers.numbering import Numbering
+from wcacl_fast.tasks.readers.tagging_windows import WordCollector
+
+
+class TaggingReader(Reader):
+    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
+        collector, notes = WordCollector(reading), Notes()
+        number = Numbering(source, notes)
+
+        def tagged() -> Iterator[Sentence]:
+            for sentence in read_sentences(source, labelled=True):
+                if sentence.tags:
+                    yield sentence
+                else:
+                    notes.skip("no tags", sentence.place)
+
+        for sentences in chunked(tagged(), CHUNK_ROWS):
+            collector.add(
+                sentences, [[number(tag, one.place) for tag in one.tags or ()] for one in sentences]
+            )
+        return collector.examples(), notes
+
+    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
+        for sentences in chunked(read_sentences(source, labelled=False), CHUNK_ROWS):
+            collector = WordCollector(reading)
+            collector.add(sentences)
+            yield collector.examples()
+
+    def reads_as(self, source: Source) -> str:
+        return super().reads_as(source) if is_table(source) else "text without a header"
+
+    def held_out(self, examples: Examples) -> np.ndarray:
+        windows = np.searchsorted(examples.offsets, first_tokens(examples), side="right") - 1
+        return tenth_sparing_labels(examples.rows[windows], tags_of(examples), examples.n_rows)

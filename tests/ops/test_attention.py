@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -70,6 +71,12 @@ def positions(target, kind, lengths, heads, size):
     return Disentangled(keys, queries, index.to(target.device, torch.int32), 2 + (kind == "disentangled"))
 
 
+def on_meta(inputs):
+    return tree_map_only(
+        torch.Tensor, lambda x: x.detach().to("meta").requires_grad_(x.requires_grad), inputs
+    )
+
+
 def with_options(target, tokens, case, p, window, kind):
     """Without a bias where the positions are rotary and there is no dropout, as in ModernBERT."""
     *rows, bias, offsets, heads, max_length, dropout = (
@@ -124,14 +131,28 @@ def test_the_gpu_paths_agree_with_the_cpu_kernel(cpu, monkeypatch, tokens, kind,
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("tokens", FUNCTIONS)
 def test_the_gpu_paths_never_read_a_value_on_the_host(cpu, monkeypatch, tokens, kind, window):
-    inputs = with_options(cpu, tokens, ([3, 101], 2, 6), 0.1, window, kind)
-    inputs = tree_map_only(
-        torch.Tensor, lambda x: x.detach().to("meta").requires_grad_(x.requires_grad), inputs
-    )
+    inputs = on_meta(with_options(cpu, tokens, ([3, 101], 2, 6), 0.1, window, kind))
     monkeypatch.setattr(FastPath, "pick", lambda path, like: path.fast)
     out = FUNCTIONS[tokens][0](*inputs)
     out.sum().backward()
     assert out.shape == (len(inputs[0]), 12)
+
+
+def test_flash_attention_gets_the_window_in_both_passes_but_never_for_a_lone_query(cpu, monkeypatch):
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments, named):
+            if "flash" in op.name():
+                windows.append((named.get("window_size_left"), named.get("window_size_right")))
+            return op(*arguments, **named)
+
+    windows = []
+    monkeypatch.setattr(gpu, "_fits_flash", lambda q: True)
+    monkeypatch.setattr(FastPath, "pick", lambda path, like: path.fast)
+    for tokens, (attend, _) in FUNCTIONS.items():
+        inputs = on_meta(with_options(cpu, tokens, ([3, 101], 2, 8), 0.1, 9, "rotary"))
+        with Spy():
+            attend(*inputs).sum().backward()
+    assert windows == [(9, 9)] * 2
 
 
 @pytest.mark.parametrize("attend", [attention_reference, _library_attention])

@@ -5,8 +5,11 @@ import torch
 from toy_models import assert_same, backend, gradients, random_batches, random_model, save
 
 from wcacl_fast.engine.runner import Runner
-from wcacl_fast.ops import compiled, dropout, gelu, layer_norm, native
+from wcacl_fast.ops import compiled, dropout, gelu, layer_norm, native, pre_norm
+from wcacl_fast.ops.attention import Rotary, attention
 from wcacl_fast.ops.compiled import Compiled
+from wcacl_fast.ops.geglu import geglu
+from wcacl_fast.ops.mode import using_kernels
 
 
 @pytest.fixture
@@ -46,6 +49,28 @@ def test_training_runs_no_kernel_that_was_not_checked(builds, monkeypatch, tmp_p
         monkeypatch.setattr(module, "_GPU", Compiled(module._GPU.name, module._GPU.reference))
     assert_same(gradient(), expected)
     assert builds == [True] * 5  # each op for training, and two of them for scoring
+
+
+@pytest.mark.filterwarnings("error:The fast")
+@pytest.mark.parametrize("is_frozen_below", [False, True])
+def test_a_pre_norm_layer_compiles_once_for_all_lengths(builds, monkeypatch, cpu, is_frozen_below):
+    def layer(x, weight):
+        offsets = torch.tensor([0, 3, len(x)], dtype=torch.int32)
+        stream, x = pre_norm.add_layer_norm(x, None, x * 2, weight, None, 1e-5, None)
+        rotary = Rotary.at(torch.arange(len(x)), 4, 100.0)
+        x = geglu(attention(x, None, offsets, 2, len(x), None, 2, rotary))
+        return x, pre_norm.layer_norm(stream, weight, None, 1e-5)
+
+    def compiled_layer(*arguments):
+        with using_kernels("compiled"):
+            return layer(*arguments)
+
+    for path in compiled.REGISTERED.values():
+        monkeypatch.setattr(path, "_trusted", {})
+    for rows in (7, 31):
+        x = cpu.random(rows, 24).requires_grad_(not is_frozen_below)
+        cpu.assert_same(compiled_layer, layer, x, cpu.random(24))
+    assert builds == [True] * 4
 
 
 def test_a_rate_is_a_constant_of_the_kernel_and_not_an_input_on_the_host(builds):

@@ -121,8 +121,9 @@ def _effects(function: Callable, arguments: tuple) -> list[Tensor]:
     leaves = [x for x in inputs if x.requires_grad]
     if not (leaves and torch.is_grad_enabled()):
         return outputs + inputs
-    varied = [torch.arange(y.numel(), device=y.device).sin().view(y.shape).to(y.dtype) for y in outputs]
-    return outputs + inputs + list(torch.autograd.grad(outputs, leaves, varied))
+    roots = [y for y in outputs if y.requires_grad]  # with frozen weights, not all do
+    varied = [torch.arange(y.numel(), device=y.device).sin().view(y.shape).to(y.dtype) for y in roots]
+    return outputs + inputs + list(torch.autograd.grad(roots, leaves, varied))
 
 
 def _copy(x: Tensor) -> Tensor:

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.harness import interleave, print_table, spread, write_report
-from wcacl_fast.engine.hardware import keep_freed_memory
+from bench.harness import interleave, print_table, spread, use_our_malloc_settings, write_report
 from wcacl_fast.ops import native
 from wcacl_fast.ops.attention import Disentangled, DistanceBias, Rotary, attention, first_token_attention
 from wcacl_fast.ops.dropout import Dropout, dropout
@@ -215,7 +214,7 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
     parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
-    keep_freed_memory()  # as in training; the peers, which allocate more, gain the most
+    use_our_malloc_settings()  # as in training; the peers, which allocate more, gain the most
     if torch.cuda.is_available():
         torch.set_default_device("cuda")
 

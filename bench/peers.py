@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from bench.harness import use_our_malloc_settings
 from bench.workload import ACCUMULATION, BATCH_SIZE, STEPS_PER_ROUND, Rows, Workload
 from wcacl_fast.engine import hardware
 
@@ -28,7 +29,7 @@ class StockModel(nn.Module):
         self.tasks, self.encoder = workload.tasks, workload.stock_encoder()
         if not torch.cuda.is_available():
             self.encoder.set_attn_implementation("eager")  # with dropout, a CPU's SDPA is slower
-        hardware.keep_freed_memory()  # our malloc settings
+        use_our_malloc_settings()
         outputs = torch.tensor([len(task.head.labels) for task in self.tasks])
         self.register_buffer("unused", torch.arange(outputs.max()) >= outputs[:, None])
         self.dropout, self.heads = (

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.harness import interleave, print_table, spread, write_report
-from wcacl_fast.engine.hardware import keep_freed_memory
+from bench.harness import interleave, print_table, spread, use_our_malloc_settings, write_report
 from wcacl_fast.ops import best_spans, blend_logits, blend_spans, native, reptile
 
 EXPERTS, WINDOWS, LENGTH, MAX_LENGTH = 3, 256, 384, 30
@@ -103,7 +102,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
     torch.manual_seed(0)
-    keep_freed_memory()  # as in training; the peers, which allocate more, gain the most
+    use_our_malloc_settings()  # as in training; the peers, which allocate more, gain the most
     if torch.cuda.is_available():
         torch.set_default_device("cuda")
 

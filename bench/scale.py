@@ -23,8 +23,8 @@ import torch
 
 from bench.harness import device_flag, print_table, write_report
 from wcacl_fast.config import Experiment
+from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import join
-from wcacl_fast.engine.setup import prepare
 
 ROOT = Path(__file__).parents[1]
 PLAIN, ONE, TWO = "plain", "stage 2, one rank", "stage 2"
@@ -44,9 +44,9 @@ def measure(options: argparse.Namespace) -> None:
     """One rank of one candidate."""
     tables = {"model": {"encoder": options.encoder}, "glue": {"path": str(options.glue)}}
     with join(deepspeed=options.ds_config is not None) as ranks:
-        setup = prepare(Experiment.model_validate(tables), ranks, options.ds_config)
-        loop = setup.loop(setup.network())
-        runner, ids, on_gpu = loop.runner, count(), ranks.device.type == "cuda"
+        prepared = prepare(Experiment.model_validate(tables), ranks, options.ds_config)
+        loop = prepared.loop()
+        feeder, ids, on_gpu = loop.feeder, count(), ranks.device.type == "cuda"
 
         def now() -> float:
             if on_gpu:
@@ -62,11 +62,11 @@ def measure(options: argparse.Namespace) -> None:
                 Path("/proc/self/clear_refs").write_text("5")
             scored, trained = ([loop._items(next(ids)) for _ in range(n)] for n in (SCORED, TRAINED))
             started = now()
-            runner.fetch([runner.score(scored)])
+            feeder.fetch([feeder.score(scored)])
             between = now()
-            losses = runner.learn(trained, 0, step)
-            loop.backend.step(setup.experiment.train.lr)
-            runner.fetch([losses])
+            losses = feeder.learn(trained, 0, step)
+            loop.backend.step(prepared.experiment.train.lr)
+            feeder.fetch([losses])
             tokens = sum(item.length for items in trained for item in items)
             steps.append({"tokens": tokens, "scoring": between - started, "training": now() - between})
         resident = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
@@ -74,7 +74,7 @@ def measure(options: argparse.Namespace) -> None:
         if ranks.leads:
             facts = {
                 "ranks": ranks.size,
-                "precision": setup.experiment.train.precision,
+                "precision": prepared.experiment.train.precision,
                 "peak_bytes": max(peaks),
             }
             options.report.write_text(json.dumps(facts | {"steps": steps[1:]}))

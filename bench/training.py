@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from bench import workload as workloads
-from bench.harness import print_table, spread, write_report
+from bench.harness import print_table, spread, use_our_malloc_settings, write_report
 from bench.peers import StepDone, paper_recipe, tuned_trainer
 from bench.workload import STEPS_PER_ROUND, Workload
 from wcacl_fast.engine import hardware
@@ -49,7 +49,7 @@ def ours(workload: Workload, steps: int, step_done: StepDone, scoring: str, grap
 
 def matrix_products(workload: Workload, steps: int, step_done: StepDone) -> None:
     """The machine's matrix rate: a layer's twelve products and nothing else. Its work is in FLOPs."""
-    hardware.keep_freed_memory()
+    use_our_malloc_settings()
     device, dtype = hardware.default_device(), hardware.DTYPES[workload.precision]
     hidden, wide = workload.config.hidden_size, workload.config.intermediate_size
     tokens, layers = (8192, 1) if device.type == "cuda" else (1216, workload.config.num_hidden_layers)

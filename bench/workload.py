@@ -14,6 +14,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoTokenizer, BertConfig, PretrainedConfig, PreTrainedModel
 
+from bench.harness import use_our_malloc_settings
 from wcacl_fast.batching.order import BatchOrder
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.data.examples import Examples, Head, offsets_of
@@ -22,9 +23,10 @@ from wcacl_fast.engine.backends.graphs import GraphedBackend
 from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.multitask import MultiTaskLoop
 from wcacl_fast.engine.ranks import single
-from wcacl_fast.model.families import family_of
-from wcacl_fast.model.packed import PackedEncoder
-from wcacl_fast.model.pretrained import Pretrained, load_pretrained
+from wcacl_fast.model.encoders import PACKED
+from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.pretrained import Pretrained
+from wcacl_fast.sampling.driver import Driver, Judge
 from wcacl_fast.tasks import Task, load_task, resolved
 
 BATCH_SIZE, ACCUMULATION, MAX_LENGTH = 8, 4, 512
@@ -82,6 +84,7 @@ class Workload:
 
     def loop(self, steps: int, scoring: str, graphs: bool = False) -> MultiTaskLoop:
         """The engine's own loop, with the paper's recipe."""
+        use_our_malloc_settings()
         experiment = Experiment(
             task=[task.config for task in self.tasks],
             train={"steps": steps, "epochs": 1, "precision": self.precision},
@@ -92,30 +95,24 @@ class Workload:
         arguments = network, experiment.train, single()
         backend = GraphedBackend(*arguments, MAX_LENGTH, targets=1) if graphs else PlainBackend(*arguments)
         loop = MultiTaskLoop(experiment, self.tasks, backend)
-        loop.strategy = _Script(loop.strategy, len(self.tasks))
+        loop.driver = _ScriptedDriver(loop.strategy, len(self.tasks))
         return loop
 
     def _pretrained(self) -> Pretrained:
         if self.encoder:
             return load_pretrained(self.encoder)
-        encoder = PackedEncoder(self.config, family_of(self.config), self.stock_encoder().state_dict())
-        return Pretrained(None, encoder, pooler=None, heads={})
+        encoder = PACKED[self.config.model_type](self.config, self.stock_encoder().state_dict())
+        return Pretrained(None, encoder, encoder.stock_classifier.pooler)
 
 
-class _Script:
-    """Takes a strategy's decisions for it. The loop still scores and waits as that strategy needs."""
+class _ScriptedDriver(Driver):
+    """Plays every round with the same batches, and has them scored only if the strategy needs that."""
 
-    def __init__(self, strategy: object, tasks: int) -> None:
-        self.strategy, self.tasks = strategy, tasks
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self.strategy, name)
-
-    def propose(self) -> np.ndarray:
-        return np.repeat(np.arange(self.tasks), SCORED)
-
-    def choose(self, ids: list[int], losses: object) -> tuple[int, np.ndarray]:
-        return 0, np.reshape(ids, (self.tasks, SCORED))[:, :TRAINED].flatten()
+    def play(self, judge: Judge) -> tuple[int, list[int]]:
+        ids = [[self.draw(task) for _ in range(SCORED)] for task in range(len(self.drawn))]
+        if self.strategy.needs == "proposals":
+            judge([id_ for own in ids for id_ in own])
+        return 0, [id_ for own in ids for id_ in own[:TRAINED]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,32 +6,34 @@ from itertools import count
 import torch
 
 from wcacl_fast.batching.order import BatchOrder
-from wcacl_fast.batching.packing import Item, pack
+from wcacl_fast.batching.packing import Item, Wanted, pack
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "adamax": torch.optim.Adamax}
 
 
-def meta_train(setup, drawn):
+def meta_train(prepared, drawn):
     """The fp32 weights after one meta-step per list of (task, queued batches) in `drawn`, with no dropout.
 
     In bf16 the gradients come from a rounded copy. Weight decay has to be 0 for `adamax`, where PyTorch
     does not decouple it.
     """
-    train, meta, network = setup.experiment.train, setup.experiment.meta, setup.network()
+    train, meta, network = prepared.experiment.train, prepared.experiment.meta, prepared.network()
     orders = [
-        BatchOrder(setup.experiment.seed, n, len(t.train), train.batch_size)
-        for n, t in enumerate(setup.tasks)
+        BatchOrder(prepared.experiment.seed, n, len(t.train), train.batch_size)
+        for n, t in enumerate(prepared.tasks)
     ]
-    numbers = [count() for _ in setup.tasks]
+    numbers = [count() for _ in prepared.tasks]
 
     def backward(model, number, queued):
-        task, head = setup.tasks[number], model.heads.index(setup.tasks[number].head.name)
+        task, head = prepared.tasks[number], model.heads.index(prepared.tasks[number].head.name)
         working = copy.deepcopy(model).to(torch.bfloat16 if train.precision == "bf16" else torch.float32)
         working.zero_grad()
         for _ in range(train.accumulation):
             rows = orders[number][queued.pop(0) if queued else next(numbers[number])]
-            batch = pack([Item(task.train, row, int(task.train.lengths[row]), head) for row in rows])
-            (working(batch, None, task.kind.per_token).losses.mean() / train.accumulation).backward()
+            items = [Item(task.train, row, int(task.train.lengths[row]), head) for row in rows]
+            (
+                working(pack(items, wanted=Wanted(task.kind.per_token)))[0].mean() / train.accumulation
+            ).backward()
         for master, rounded in zip(model.parameters(), working.parameters(), strict=True):
             master.grad = rounded.grad.float()
         torch.nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm or torch.inf)
@@ -64,9 +66,9 @@ def meta_train(setup, drawn):
     return {name: parameter.detach() for name, parameter in network.named_parameters()}
 
 
-def run_meta_loop(setup):
+def run_meta_loop(prepared):
     """The loop's own weights before and after, and the tasks that it drew in each meta-step."""
-    loop, drawn = setup.loop(setup.network()), []
+    loop, drawn = prepared.loop(), []
     start = {name: weights.clone() for name, weights in loop.backend.gather().items()}
     choose = loop._choose_tasks
 

@@ -10,9 +10,8 @@ from toy_models import random_model, save
 from toy_run import write_encoder
 
 from wcacl_fast.config.file import load_experiment
+from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
-from wcacl_fast.engine.setup import prepare
-from wcacl_fast.engine.training import fit
 
 
 def write_tasks(folder):
@@ -78,7 +77,7 @@ def quick_run(folder, tasks, family="bert", tokenizer=None, **settings):
         "task": tasks,
     }
     (folder / "quick.toml").write_text(tomli_w.dumps(experiment))
-    fit(prepare(load_experiment(folder / "quick.toml"), single()), folder / "run", False)
+    prepare(load_experiment(folder / "quick.toml"), single()).fit(folder / "run", False)
     return folder / "run"
 
 

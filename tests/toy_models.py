@@ -1,16 +1,19 @@
 """Small random encoders of each family, and random examples to run through them."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import transformers
 from toy_data import LETTERS
 
-from wcacl_fast.batching.packing import Item
+from wcacl_fast.batching.packing import Item, Wanted, pack
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head, offsets_of
 from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.model.pretrained import load_pretrained
+from wcacl_fast.kinds import KINDS
+from wcacl_fast.model.loading import load_pretrained
 
 PACKED = ("bert", "distilbert", "roberta")
 PADDED = ("mpnet", "electra")
@@ -80,6 +83,16 @@ def random_batches(seed=0, spans=True):
     """One batch for each head, of unequal sizes."""
     lengths = [[7, 1, 33], [64, 2], [17, 16, 15, 5], [9, 40]][: 3 + spans]
     return [random_items(own, head, seed) for head, own in enumerate(lengths)]
+
+
+def losses(model, items, key=None):
+    return model(pack(items, wanted=Wanted(per_token=True)), key)[0]
+
+
+def logits(model, batch, head):
+    """`head` is a `Head` of the model."""
+    wanted = Wanted(KINDS[head.kind].per_token, logits=(model.heads.index(head.name),))
+    return model(replace(batch, wanted=wanted))[0]
 
 
 def gradients(module):

@@ -1,10 +1,13 @@
 """Train, evaluate, predict and export from Python. Results are what the command line prints as JSON."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from wcacl_fast.config import (
     Experiment,
@@ -24,7 +27,7 @@ from wcacl_fast.workflows import train as training
 from wcacl_fast.workflows.export import export
 from wcacl_fast.workflows.loading import open_run
 from wcacl_fast.workflows.predict import write_predictions
-from wcacl_fast.workflows.saved_run import Names, SavedRun
+from wcacl_fast.workflows.trained_model import Names, TrainedModel
 
 __all__ = [
     "IN_MEMORY",
@@ -58,22 +61,22 @@ class Run:
 
     def evaluate(self, task: str | None = None, data: Any = None) -> dict[str, Any]:
         """On the run's dev rows, or for one task on `data`: a labelled file or `datasets.Dataset`."""
-        return self._saved.evaluate(task, data)
+        return self._model.evaluate(task, data)
 
     def predict(self, data: Any, task: Names = None) -> Iterator[dict[str, Any]]:
         """An answer per row of a file or a `datasets.Dataset`, in order; for a list of tasks, by name."""
-        return self._saved.predict(task, data)
+        return self._model.predict(task, data)
 
     def write_predictions(self, data: Any, out: _Path, task: Names = None, *, format: str = "jsonl") -> None:
         """As `wcacl predict --out`. The other formats are "squad" and "glue"."""
-        write_predictions(self._saved, task, data, Path(out), format)
+        write_predictions(self._model, task, data, Path(out), format)
 
     def export(self, out: _Path, task: Names = None, *, format: str = "transformers") -> None:
         """As `wcacl export`. The other format is "onnx"."""
-        export(self._saved, task, Path(out), format)
+        export(self._model, task, Path(out), format)
 
     @cached_property
-    def _saved(self) -> SavedRun:
+    def _model(self) -> TrainedModel:
         return open_run(self.path, self._overrides, self._blend)
 
 
@@ -110,6 +113,20 @@ def train(
         task.replace(**dict.fromkeys((data or {}).get(task.name, ()), IN_MEMORY)) for task in experiment.task
     ]
     experiment = file.overridden(experiment.replace(task=tasks))
-    with join(deepspeed=ds_config is not None) as ranks:
+    with _as_a_guest(), join(deepspeed=ds_config is not None) as ranks:
         deepspeed = None if ds_config is None else Path(ds_config)
         return Run(Path(out), training.train(experiment, Path(out), ranks, deepspeed, resume, data))
+
+
+@contextmanager
+def _as_a_guest() -> Iterator[None]:
+    """Training seeds PyTorch's generators, and ranks share out the threads. The caller gets both back."""
+    threads, gpus = (
+        torch.get_num_threads(),
+        [torch.cuda.current_device()] if torch.cuda.is_initialized() else [],
+    )
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        torch.set_num_threads(threads)

@@ -48,8 +48,11 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 
 def require_format(path: Path, found: object, version: int) -> None:
-    if found != version:
-        raise InputError(f"{path} has format {found}, and this release reads {version}. Upgrade wcacl-fast.")
+    """`version` is the newest. A reader takes all earlier ones too."""
+    if found not in range(1, version + 1):
+        raise InputError(
+            f"{path} has format {found}, and this release reads up to {version}. Upgrade wcacl-fast."
+        )
 
 
 def _flush(path: Path) -> None:

@@ -15,9 +15,8 @@ from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.backends.deepspeed.internals import import_deepspeed
 from wcacl_fast.engine.hardware import DTYPES
 from wcacl_fast.engine.loop import Loop
+from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.setup import prepare
-from wcacl_fast.engine.training import fit
 from wcacl_fast.errors import Interrupted
 
 ALONE = Ranks(torch.device("cpu"))
@@ -34,7 +33,7 @@ def allowing_fp16(function):
         with (
             mock.patch.object(cpu, "is_fp16_supported", lambda: True),
             mock.patch.object(cpu, "supported_dtypes", lambda: list(DTYPES.values())),
-            mock.patch("wcacl_fast.engine.training.require_resources"),
+            mock.patch("wcacl_fast.engine.placement.Placement.require_resources"),
         ):
             return function(ranks, *arguments, **options)
 
@@ -50,12 +49,12 @@ def run(ranks, experiment, out, config=None, overrides=(), stop_at=None):
         if loop.step == stop_at and ranks.rank == ranks.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    setup = prepare(load_experiment(experiment, overrides), ranks, config)
+    prepared = prepare(load_experiment(experiment, overrides), ranks, config)
     with (
         mock.patch.object(Loop, "advance", advance_and_signal),
         pytest.raises(Interrupted) if stop_at else nullcontext(),
     ):
-        fit(setup, out, resume=True)
+        prepared.fit(out, resume=True)
     return out
 
 

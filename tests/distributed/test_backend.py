@@ -14,7 +14,7 @@ from wcacl_fast.config import Experiment
 from wcacl_fast.engine.backends.base import WEIGHTS
 from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
 from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
-from wcacl_fast.engine.runner import Runner
+from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.errors import InputError
 from wcacl_fast.ops.mode import using_kernels
 
@@ -42,11 +42,11 @@ def make_backend(ranks, encoder, config, dropout=0.0, **train):
 
 def take_steps(backend, steps):
     """Passes vary in number and kind, scoring comes between them, and step 2 has a single example."""
-    runner, losses = Runner(backend, max_tokens=70), []
+    feeder, losses = Feeder(backend, max_tokens=70), []
     for step in steps:
         batches = toy_models.random_batches(step, spans=step % 2 == 1)
         batches = [batches[0][:1]] if step == 2 else batches
-        losses += runner.fetch([runner.score(batches), runner.learn(batches, 0, step)]).tolist()
+        losses += feeder.fetch([feeder.score(batches), feeder.learn(batches, 0, step)]).tolist()
         backend.step(LR)
     return losses
 
@@ -172,7 +172,7 @@ def poisoned_step(ranks, encoder, config, precision):
     backend = make_backend(ranks, encoder, config, precision=precision)
     take_steps(backend, [0])
     before = snapshot(backend)
-    with backend.network.heads.bias.register_hook(
+    with backend.network.heads.types.linear.bias.register_hook(
         lambda grad: grad + (torch.inf if ranks.rank == ranks.size - 1 else 0)
     ):
         take_steps(backend, [1])
@@ -200,8 +200,8 @@ def test_one_ranks_infinite_gradient_skips_the_step(on_ranks, ds_config, encoder
 def start_again(ranks, encoder, config):
     backend = make_backend(ranks, encoder, config, dropout=0.1, precision="bf16")
     first = trajectory(backend, range(2))
-    runner = Runner(backend, max_tokens=70)
-    runner.score(toy_models.random_batches())  # leaves weights gathered at stage 3
+    feeder = Feeder(backend, max_tokens=70)
+    feeder.score(toy_models.random_batches())  # leaves weights gathered at stage 3
     backend.scatter(first.start.__getitem__)
     backend.reset_optimizer()
     return first, trajectory(backend, range(2))

@@ -10,7 +10,7 @@ import torch
 import toy_run
 
 from tests.distributed.forked import Job, as_torchrun
-from wcacl_fast.engine import setup
+from wcacl_fast.engine import start as starting
 from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
 from wcacl_fast.engine.run import checkpoints
 
@@ -63,9 +63,9 @@ def test_the_others_notice_a_dead_rank(tmp_path, start, stage, victim):
 
 def spoil_the_second_ranks_file(path, rank):
     """As if that node had a copy of its own."""
-    load_task = setup.load_task
+    load_task = starting.load_task
     if rank == 1:
-        setup.load_task = lambda config, *rest: load_task(
+        starting.load_task = lambda config, *rest: load_task(
             config.replace(train=str(path)) if config.name == "colours" else config, *rest
         )
 

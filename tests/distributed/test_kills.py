@@ -15,20 +15,20 @@ import pytest
 import toy_run
 
 from tests.distributed.forked import Job, as_torchrun
-from wcacl_fast.engine import training
 from wcacl_fast.engine.loop import Loop
-from wcacl_fast.engine.run import checkpoints
+from wcacl_fast.engine.run import checkpoints, folder
 from wcacl_fast.engine.run import state as run_state
+from wcacl_fast.engine.start import Start
 
 KILLS = int(os.environ.get("WCACL_KILLS", 4))
 # A moment -> the function that has just returned, at most how often, and at most how many calls follow
 LANDMARKS = {
-    "starting": (training, "inputs_of", 1, 5000),
+    "starting": (Start, "checksum", 1, 5000),
     "restoring": (run_state, "newest_sound_checkpoint", 1, 500),
     "training": (Loop, "advance", 4, 10_000),
     "writing": (checkpoints, "save_file", 2, 1),
     "committing": (checkpoints, "save_file", 2, 150),  # flushing, renaming and pruning
-    "finishing": (training, "save_model", 1, 600),
+    "finishing": (folder, "save_model", 1, 600),
 }
 MOMENTS = ("training", "writing", "committing", "training", "restoring", "committing", "training", "starting")
 

@@ -11,8 +11,8 @@ from transformers import AutoModel
 
 from tests.distributed.runs import ALONE, allowing_fp16, assert_same_run, run
 from wcacl_fast.config.file import load_experiment
+from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.run.checkpoints import Checkpoint
-from wcacl_fast.engine.setup import prepare
 
 ROOT = Path(__file__).parents[2]
 STAGES = range(4)

@@ -6,8 +6,8 @@ from toy_run import lines, train, write_experiment
 from wcacl_fast.config import MetaConfig
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.meta import inner_steps
+from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
-from wcacl_fast.engine.setup import prepare
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_the_log_follows_the_papers_schedules(toy, tmp_path):
 
 def test_tasks_are_drawn_with_the_chances_that_are_logged(toy):
     setup = setup_of(toy, "meta.distribution=proportional", "meta.focus=shares", "meta.tasks_per_step=4000")
-    loop = setup.loop(setup.network())
+    loop = setup.loop()
     loop.step = 10
     expected = np.array([len(task.train) for task in setup.tasks]) * [1, 1.1**10, 1]
     drawn = np.bincount([task for task, _ in loop._choose_tasks()])

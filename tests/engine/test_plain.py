@@ -4,12 +4,12 @@ import json
 
 import pytest
 import torch
+import toy_models
 from toy_models import assert_same, backend, network, random_batches, random_model, save
 
-from wcacl_fast.batching.packing import pack
 from wcacl_fast.engine import hardware
 from wcacl_fast.engine.backends.base import WEIGHTS
-from wcacl_fast.engine.runner import Runner
+from wcacl_fast.engine.feeder import Feeder
 
 LR, DECAY, EPS = 1e-2, 0.1, 1e-3  # a large eps keeps rounding errors in zero gradients from being amplified
 OPTIMIZERS = {
@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 
 def train(plain, steps):
     for step in steps:
-        Runner(plain, max_tokens=120).learn(random_batches(step), seed=0, step=step)
+        Feeder(plain, max_tokens=120).learn(random_batches(step), seed=0, step=step)
         plain.step(LR)
 
 
@@ -38,7 +38,7 @@ def stock_weights(model, optimizer, max_grad_norm, steps):
     optimizer = OPTIMIZERS[optimizer](model.parameters())
     for step in range(steps):
         torch.stack(
-            [model(pack(items), None, True).losses.mean() for items in random_batches(step)]
+            [toy_models.losses(model, items).mean() for items in random_batches(step)]
         ).mean().backward()
         if max_grad_norm:
             assert torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm) > max_grad_norm
@@ -99,8 +99,8 @@ def test_a_restored_back_end_continues_bit_for_bit(folder, precision):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_scores_follow_the_weights(folder, precision):
     def scores(plain):
-        runner = Runner(plain, max_tokens=120)
-        return runner.fetch([runner.score(random_batches())]).tolist()
+        feeder = Feeder(plain, max_tokens=120)
+        return feeder.fetch([feeder.score(random_batches())]).tolist()
 
     trained, other = (backend(folder, precision=precision) for _ in range(2))
     assert (before := scores(trained)) == scores(other)

@@ -21,9 +21,9 @@ from toy_run import (
 )
 
 from wcacl_fast.engine.backends.plain import PlainBackend
+from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.engine.run import checkpoints
-from wcacl_fast.engine.runner import Runner
-from wcacl_fast.engine.training import _Run
+from wcacl_fast.engine.training import Training
 
 OFTEN = {"checkpoint_every": 3, "log_every": 1}
 
@@ -117,7 +117,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_used(toy, undisturbed,
 def test_a_checkpoint_of_a_later_release_is_refused_and_kept(toy, tmp_path, capsys):
     stop(toy, tmp_path, 2)
     later = tmp_path / "checkpoints/step-9.safetensors"
-    save_file({"anything": torch.zeros(1)}, later, {"format": "2"})
+    save_file({"anything": torch.zeros(1)}, later, {"format": "3"})
     assert wcacl("train", toy, "--out", tmp_path, "--resume") == 2
     assert "Upgrade" in capsys.readouterr().err and later.exists()
 
@@ -194,14 +194,14 @@ def test_running_out_of_memory_names_the_remedy_which_a_resumed_run_accepts(
 def test_a_loss_that_is_not_finite_names_its_task_and_keeps_the_checkpoint(
     toy, tmp_path, capsys, monkeypatch, scoring
 ):
-    learn = Runner.learn
+    learn = Feeder.learn
 
-    def spoiling(runner, batches, seed, step):
+    def spoiling(feeder, batches, seed, step):
         if step == 4:
-            runner.backend.network.heads.bias.data[-1] = torch.nan  # the head of the last task
-        return learn(runner, batches, seed, step)
+            feeder.backend.network.heads.types.linear.bias.data[-1] = torch.nan  # the head of the last task
+        return learn(feeder, batches, seed, step)
 
-    monkeypatch.setattr(Runner, "learn", spoiling)
+    monkeypatch.setattr(Feeder, "learn", spoiling)
     settings = "--set", f"sampler.scoring={scoring}", "--set", "task.shares.weight=100"
     assert wcacl("train", toy, "--out", tmp_path, *settings) == 1
     assert "the loss of task 'shares' is nan" in capsys.readouterr().err
@@ -210,14 +210,14 @@ def test_a_loss_that_is_not_finite_names_its_task_and_keeps_the_checkpoint(
 
 def test_tensorboard_shows_each_line_once_also_after_a_crash(tmp_path):
     toy = write_experiment(tmp_path, train={"tensorboard": True, "log_every": 1, "checkpoint_every": 4})
-    save = _Run._save
+    save = Training._save
 
     def crash_at_step_8(run):
         if run.loop.step == 8:
             raise SystemExit
         save(run)
 
-    with patch.object(_Run, "_save", crash_at_step_8), pytest.raises(SystemExit):
+    with patch.object(Training, "_save", crash_at_step_8), pytest.raises(SystemExit):
         train(toy, tmp_path / "run")
     train(toy, tmp_path / "run", resume=True)
     board, logged = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload(), lines(tmp_path / "run")

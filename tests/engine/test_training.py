@@ -8,9 +8,9 @@ from transformers import AutoModel, AutoTokenizer
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.multitask import linear_schedule
+from wcacl_fast.engine.predictor import Predictor
+from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
-from wcacl_fast.engine.runner import Runner
-from wcacl_fast.engine.setup import prepare
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +25,8 @@ def run(toy):
 
 
 def loop_of(toy, *overrides):
-    setup = prepare(load_experiment(toy, overrides), single())
-    return setup.loop(setup.network())
+    prepared = prepare(load_experiment(toy, overrides), single())
+    return prepared.loop()
 
 
 def test_it_learns_every_task(run):
@@ -159,9 +159,9 @@ def test_a_trained_starting_point_competes_for_the_best(toy, run, tmp_path, meas
 
 
 def test_a_test_file_is_scored_once_at_the_end(toy, tmp_path, monkeypatch):
-    sizes, logits = [], Runner.logits
+    sizes, logits = [], Predictor.logits
     monkeypatch.setattr(
-        Runner, "logits", lambda *given, **named: sizes.append(len(given[1])) or logits(*given, **named)
+        Predictor, "logits", lambda *given, **named: sizes.append(len(given[1])) or logits(*given, **named)
     )
     found = train(toy, tmp_path, f"task.moods.test={toy.parent / 'moods-train.csv'}", "train.eval_rows=10")
     assert sizes == [10] * 6 + [27]

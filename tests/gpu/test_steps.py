@@ -25,8 +25,8 @@ from wcacl_fast.config import TrainConfig
 from wcacl_fast.engine import hardware
 from wcacl_fast.engine.backends.graphs import GraphedBackend
 from wcacl_fast.engine.backends.plain import PlainBackend
+from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.runner import Runner
 from wcacl_fast.errors import InputError
 
 GPU = torch.device("cuda", 0)
@@ -57,8 +57,8 @@ def folder(tmp_path_factory):
 def one_step(plain, batches, step=0):
     """The scores, the training losses and the gradient, which is then cleared."""
     plain.load_state_dict(plain.state_dict() | {"loss_scale": 64.0})
-    runner = Runner(plain, max_tokens=150)
-    losses = runner.fetch([runner.score(batches), runner.learn(batches, seed=0, step=step)])
+    feeder = Feeder(plain, max_tokens=150)
+    losses = feeder.fetch([feeder.score(batches), feeder.learn(batches, seed=0, step=step)])
     gradient = gradients(plain.network)
     plain.step(lr=0.0)
     return losses, gradient
@@ -85,12 +85,12 @@ def test_a_step_equals_the_cpus_in_fp32(tmp_path, device, family, precision):
 def test_training_with_dropout_fits_a_few_batches(folder, device, precision):
     plain, batches = backend(folder, device, dropout=0.1, precision=precision), random_batches()
     plain.load_state_dict(plain.state_dict() | {"loss_scale": 64.0})
-    runner = Runner(plain, max_tokens=1000)
-    before = runner.fetch([runner.score(batches)])
+    feeder = Feeder(plain, max_tokens=1000)
+    before = feeder.fetch([feeder.score(batches)])
     for step in range(20):
-        runner.learn(batches, seed=0, step=step)
+        feeder.learn(batches, seed=0, step=step)
         plain.step(lr=2e-3)
-    assert runner.fetch([runner.score(batches)]).mean() < before.mean() / 2
+    assert feeder.fetch([feeder.score(batches)]).mean() < before.mean() / 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -123,11 +123,11 @@ def test_no_pass_or_step_reads_a_value_on_the_host(folder, precision):
     meta = torch.device("meta")
     plain = PlainBackend(network(folder, dropout=0.1).to(meta), TrainConfig(precision=precision), Ranks(meta))
     plain._compile()
-    runner = Runner(plain, max_tokens=1000)
-    pending = [runner.score(random_batches()), runner.learn(random_batches(), seed=0, step=0)]
+    feeder = Feeder(plain, max_tokens=1000)
+    pending = [feeder.score(random_batches()), feeder.learn(random_batches(), seed=0, step=0)]
     plain.step(lr=1e-3)
     with pytest.raises(NotImplementedError, match="meta tensor"):
-        runner.fetch(pending)
+        feeder.fetch(pending)
 
 
 @contextmanager

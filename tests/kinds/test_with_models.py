@@ -12,13 +12,13 @@ from toy_models import random_model, save
 from wcacl_fast import api
 from wcacl_fast.config import TaskConfig, TrainConfig
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.evaluation import evaluate, fp32_runner
+from wcacl_fast.engine.evaluation import evaluate
+from wcacl_fast.engine.predictor import Predictor
+from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
-from wcacl_fast.engine.setup import prepare
-from wcacl_fast.engine.training import fit
-from wcacl_fast.model.pretrained import load_pretrained
+from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.tasks import load_for_evaluation, load_for_prediction, load_task
-from wcacl_fast.workflows.saved_run import SavedRun
+from wcacl_fast.workflows.trained_model import TrainedModel
 
 TEXTS = [
     "My name is Wolfgang Grünewald and I live in Berlin.",
@@ -28,7 +28,7 @@ TEXTS = [
 
 
 def logits_of(pretrained, *heads):
-    return fp32_runner(pretrained.network(heads), TrainConfig(), single()).logits
+    return Predictor.in_fp32(pretrained.network(heads), TrainConfig(), single()).logits
 
 
 def test_a_squad_model_scores_what_it_scores_on_transformers(real_data):
@@ -88,10 +88,10 @@ def test_a_hub_models_classifier_answers_as_it_did(tmp_path, config, labels, set
 
 
 def test_one_run_learns_every_kind_and_a_later_one_adds_a_label(tmp_path):
-    results = fit(prepare(load_experiment(write_robust_experiment(tmp_path)), single()), tmp_path / "run")
+    results = prepare(load_experiment(write_robust_experiment(tmp_path)), single()).fit(tmp_path / "run")
     assert_none_is_starved(results)
 
-    run = SavedRun(tmp_path / "run")
+    run = TrainedModel(tmp_path / "run")
     assert run.evaluate()["average"] == pytest.approx(results["average"])
     (tmp_path / "new.csv").write_text("text\na z x b c\n")
     answers = {
@@ -111,7 +111,9 @@ def test_one_run_learns_every_kind_and_a_later_one_adds_a_label(tmp_path):
     head = load_task(config, LETTERS, 16, earlier.known_heads).head
     assert head.labels == ("false", "true", "a maybe")
     weights = earlier.network([head]).heads.split()[head].weight
-    torch.testing.assert_close(weights[:2], earlier.heads[earlier.known_heads["classification"]].weight)
+    torch.testing.assert_close(
+        weights[:2], earlier.heads[earlier.known_heads["classification"]].parts["weight"]
+    )
 
 
 def test_new_labels_leave_the_answers_for_the_old_ones_and_lookalikes_are_named(tmp_path, caplog):
@@ -131,4 +133,4 @@ def test_new_labels_leave_the_answers_for_the_old_ones_and_lookalikes_are_named(
     models = [load_pretrained(str(run.path)) for run in (earlier, later)]
     old, new = (model.known_heads["tagging"] for model in models)
     assert new.labels == (*old.labels, "B-A", "I-A")
-    assert torch.equal(models[1].heads[new].weight[:-2], models[0].heads[old].weight)
+    assert torch.equal(models[1].heads[new].parts["weight"][:-2], models[0].heads[old].parts["weight"])

@@ -8,8 +8,10 @@ import pytest
 import torch
 from toy_models import HEADS, random_items
 
-from wcacl_fast.batching.packing import pack
-from wcacl_fast.model.heads import Dense, Heads
+from wcacl_fast.batching.packing import Wanted, pack
+from wcacl_fast.model.heads import Heads
+from wcacl_fast.model.heads.base import HeadWeights
+from wcacl_fast.model.heads.pooling import PackedStates, Pooler, PoolerDesign
 
 
 def item(length, head, *targets):
@@ -21,10 +23,13 @@ def heads(dropouts=None):
     """The width is 1, and the pooler passes a positive number on unchanged."""
     rows = [[0, 1, 2], [3], [1, -1], [1, 2]]
     matrices = {
-        head: Dense(torch.tensor(row, dtype=torch.float32)[:, None], torch.zeros(len(row)))
+        head: HeadWeights(
+            "linear", {"weight": torch.tensor(row)[:, None].float(), "bias": torch.zeros(len(row))}
+        )
         for head, row in zip(HEADS, rows, strict=True)
     }
-    return Heads(matrices, Dense(torch.ones(1, 1), torch.zeros(1)), "relu", dropouts or {})
+    pooler = Pooler(PoolerDesign(activation="relu"), {"weight": torch.ones(1, 1), "bias": torch.zeros(1)})
+    return Heads(pooler, matrices, dropouts or {})
 
 
 def test_each_sequence_gets_the_loss_of_its_own_head():
@@ -32,21 +37,25 @@ def test_each_sequence_gets_the_loss_of_its_own_head():
     hidden = torch.tensor([math.log(2), 0.5, 9, math.log(3), 0, math.log(2), math.log(3)])[:, None]
     span = (math.log((1 + 2 + 3) / 1) + math.log((1 + 4 + 9) / 9)) / 2
     sentences = [math.log((1 + 2 + 4) / 4), (1.5 - 0.5) ** 2, math.log((3 + 1 / 3) * 3)]
-    assert heads()(hidden, batch, False, True).losses.tolist() == pytest.approx([*sentences, span])
+    assert heads().losses(
+        PackedStates(hidden, replace(batch, wanted=Wanted(per_token=True))), False
+    ).tolist() == pytest.approx([*sentences, span])
     first_tokens = hidden[batch.offsets[:-1]]
-    assert heads()(first_tokens, batch, False, False).losses.tolist() == pytest.approx([*sentences, 0])
+    assert heads().losses(
+        PackedStates(first_tokens, batch, first_only=True), False
+    ).tolist() == pytest.approx([*sentences, 0])
 
 
 def test_other_heads_get_a_gradient_of_zero():
     module = heads()
-    module(torch.tensor([[0.5]]), pack([item(1, 1, 0.5)]), False, False).losses.sum().backward()
-    assert module.weight.grad[:, 0].tolist() == [0, 0, 0, 2 * (1.5 - 0.5) * 0.5, 0, 0, 0, 0]
+    module.losses(PackedStates(torch.tensor([[0.5]]), pack([item(1, 1, 0.5)])), False).sum().backward()
+    assert module.types.linear.weight.grad[:, 0].tolist() == [0, 0, 0, 2 * (1.5 - 0.5) * 0.5, 0, 0, 0, 0]
 
 
 def test_each_head_has_its_own_dropout():
     torch.manual_seed(0)
     batch = pack([item(1, 1, 0)] * 2000 + [item(1, 2, 0)] * 100)
-    logits = heads({"stars": 0.25})(torch.ones(2100, 1), batch, True, False).sentence_logits[:, 0].detach()
-    assert logits[:2000].unique().tolist() == pytest.approx([0, 3 / 0.75])
-    assert (logits[:2000] == 0).float().mean() == pytest.approx(0.25, abs=0.03)
-    assert (logits[2000:] == 1).all()
+    losses = heads({"stars": 0.25}).losses(PackedStates(torch.ones(2100, 1), batch), True).detach()
+    assert losses[:2000].unique().tolist() == pytest.approx([0, (3 / 0.75) ** 2])
+    assert (losses[:2000] == 0).float().mean() == pytest.approx(0.25, abs=0.03)
+    assert losses[2000:].unique().tolist() == pytest.approx([math.log(1 + math.exp(-2))])

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import toy_models
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_models import (
@@ -18,13 +19,15 @@ from toy_models import (
     save,
 )
 
-from wcacl_fast.batching.packing import Shape, pack, round_shape
+from wcacl_fast.batching.packing import Shape, Wanted, pack, round_shape
 from wcacl_fast.batching.passes import plan_passes
 from wcacl_fast.engine.backends.base import Inference
 from wcacl_fast.engine.backends.graphs import bucket
+from wcacl_fast.engine.feeder import Feeder
+from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.runner import Runner
 from wcacl_fast.errors import InputError
+from wcacl_fast.kinds import KINDS
 from wcacl_fast.ops.mode import using_kernels
 
 LENGTHS = st.lists(st.integers(1, 64), max_size=80)
@@ -36,8 +39,8 @@ def folder(request, tmp_path_factory):
 
 
 def learned(plain, batches, max_tokens=10_000, step=0):
-    runner = Runner(plain, max_tokens)
-    return runner.fetch([runner.learn(batches, seed=0, step=step)]), gradients(plain.network)
+    feeder = Feeder(plain, max_tokens)
+    return feeder.fetch([feeder.learn(batches, seed=0, step=step)]), gradients(plain.network)
 
 
 @pytest.mark.parametrize("spans", [False, True])
@@ -45,7 +48,7 @@ def learned(plain, batches, max_tokens=10_000, step=0):
 @pytest.mark.parametrize("rounding", [None, partial(bucket, max_length=64, targets=2)], ids=["", "bucket"])
 def test_merged_passes_equal_one_pass_per_batch(folder, spans, max_tokens, rounding):
     batches, separate = random_batches(spans=spans), network(folder)
-    means = torch.stack([separate(pack(items), None, items[0].head == 3).losses.mean() for items in batches])
+    means = torch.stack([toy_models.losses(separate, items).mean() for items in batches])
     means.mean().backward()
 
     plain = backend(folder)
@@ -53,18 +56,17 @@ def test_merged_passes_equal_one_pass_per_batch(folder, spans, max_tokens, round
     losses, merged = learned(plain, batches, max_tokens)
     np.testing.assert_allclose(losses, means.tolist(), rtol=1e-5)
     assert_same(merged, gradients(separate))
-    runner = Runner(plain, max_tokens)
-    np.testing.assert_allclose(runner.fetch([runner.score(batches)]), means.tolist(), rtol=1e-5)
+    feeder = Feeder(plain, max_tokens)
+    np.testing.assert_allclose(feeder.fetch([feeder.score(batches)]), means.tolist(), rtol=1e-5)
 
 
 @pytest.mark.parametrize("head", [0, 3])
 def test_logits_come_back_in_the_order_of_the_examples(folder, head):
     items, plain = random_items([3, 50, 1, 20, 21], head), backend(folder)
     own = plain.network.heads.heads[head]
-    alone = [plain.infer(pack([item]), head == 3) for item in items]
-    expected = torch.cat([each.token_logits if head == 3 else each.sentence_logits for each in alone])
-    actual = Runner(plain, max_tokens=55).logits(items[0].examples, own)
-    np.testing.assert_allclose(actual, expected[:, : len(own.labels)], atol=1e-5)
+    expected = torch.cat([toy_models.logits(plain.network, pack([item]), own) for item in items]).detach()
+    actual = Predictor(Feeder(plain, max_tokens=55)).logits(items[0].examples, own)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -87,10 +89,10 @@ def test_dropout_depends_on_the_step_and_on_nothing_before_it(folder):
     assert (first != other).all()
 
 
-@pytest.mark.parametrize("every_token", [False, True])
-def test_a_pass_without_examples_gives_every_parameter_a_gradient_of_zero(folder, every_token):
-    model, batch = network(folder, dropout=0.1), pack([])
-    model(batch, torch.tensor(1), every_token).losses.backward(batch.weights)
+@pytest.mark.parametrize("per_token", [False, True])
+def test_a_pass_without_examples_gives_every_parameter_a_gradient_of_zero(folder, per_token):
+    model, batch = network(folder, dropout=0.1), pack([], wanted=Wanted(per_token))
+    model(batch, torch.tensor(1))[0].backward(batch.weights)
     assert not any(gradient.any() for gradient in gradients(model).values())
 
 
@@ -118,8 +120,8 @@ def test_passes_hold_every_sequence_once_and_keep_the_limit(lengths, ranks, max_
 def test_where_attention_pads_the_limit_counts_that(tmp_path, kernels, device, dtype, sizes):
     model = network(save(random_model("bert"), tmp_path)).to(device, dtype)
     with using_kernels(kernels):
-        runner = Runner(Inference(model, Ranks(torch.device(device))), max_tokens=100)
-    assert [len(indices) for indices in runner.plan([50] + [2] * 20)] == sizes
+        feeder = Feeder(Inference(model, Ranks(torch.device(device))), max_tokens=100)
+    assert [len(indices) for indices, _ in feeder.passes(random_items([50] + [2] * 20), Wanted())] == sizes
 
 
 @given(LENGTHS, st.sampled_from([round_shape, partial(bucket, max_length=64, targets=2)]))
@@ -136,3 +138,12 @@ def test_filling_sequences_are_weightless_and_of_a_valid_length(lengths, roundin
 def test_steps_of_glue_sizes_need_few_buckets():
     shapes = {bucket(Shape(tokens, 32, 100), max_length=512, targets=1) for tokens in range(300, 3000)}
     assert len(shapes) <= 14
+
+
+@pytest.mark.parametrize("head", range(4))
+def test_training_and_answers_read_the_same_logits(folder, head):
+    model, items = network(folder), random_items([3, 9, 1], head)
+    own, batch = model.heads.heads[head], pack(items)
+    kind, logits = KINDS[own.kind], toy_models.logits(model, batch, own)
+    targets = torch.nn.functional.pad(batch.targets, (0, max(kind.targets - batch.shape.targets, 0)))
+    torch.testing.assert_close(kind.losses(logits, targets, batch), toy_models.losses(model, items))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import toy_models
 from toy_data import LETTERS
 from toy_models import HEADS, PACKED, PADDED, assert_same, network, random_items, random_model, save
 from transformers import AutoModel, AutoTokenizer
@@ -9,7 +10,7 @@ from transformers import AutoModel, AutoTokenizer
 from wcacl_fast.batching.packing import pack
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
-from wcacl_fast.model.pretrained import load_pretrained
+from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.storage import save_model
 
 NLI = {0: "CONTRADICTION", 1: "NEUTRAL", 2: "ENTAILMENT"}
@@ -42,7 +43,7 @@ def test_a_classifiers_labels_are_matched_by_name(tmp_path, family):
     model = random_model(family, "AutoModelForSequenceClassification", id2label=NLI)
     head = Head("nli", "classification", ("entailment", "contradiction", "neutral"))
     batch, tokens = one_sequence()
-    logits = network(save(model, tmp_path), heads=[head])(batch, None, False).sentence_logits
+    logits = toy_models.logits(network(save(model, tmp_path), heads=[head]), batch, head)
     torch.testing.assert_close(logits, model(tokens).logits[:, [2, 0, 1]])
 
 
@@ -50,14 +51,14 @@ def test_a_classifier_with_other_labels_is_not_used(tmp_path, caplog):
     model = random_model("bert", "AutoModelForSequenceClassification", id2label=NLI)
     ours = network(save(model, tmp_path), heads=HEADS[:1])
     assert "'topic' gets a new head" in caplog.text
-    assert not ours.heads.bias.any()
+    assert not ours.heads.types.linear.bias.any()
 
 
 @pytest.mark.parametrize("family", ["distilbert", "electra"])
 def test_a_span_head_is_kept(tmp_path, family):
     model = random_model(family, "AutoModelForQuestionAnswering")
     batch, tokens = one_sequence()
-    logits = network(save(model, tmp_path), heads=HEADS[3:])(batch, None, True).token_logits
+    logits = toy_models.logits(network(save(model, tmp_path), heads=HEADS[3:]), batch, HEADS[3])
     expected = model(tokens)
     torch.testing.assert_close(logits.T, torch.cat([expected.start_logits, expected.end_logits]))
 
@@ -96,7 +97,6 @@ def test_a_padded_encoders_classifier_is_kept_or_named(tmp_path, caplog, family,
     model = random_model(family, f"AutoModelFor{unit}Classification", id2label=NLI)
     head = Head("nli", "tagging" if unit == "Token" else "classification", tuple(NLI.values()))
     batch, tokens = one_sequence()
-    outputs = network(save(model, tmp_path), heads=[head])(batch, None, unit == "Token")
-    logits = outputs.token_logits if unit == "Token" else outputs.sentence_logits
+    logits = toy_models.logits(network(save(model, tmp_path), heads=[head]), batch, head)
     assert torch.allclose(logits, model(tokens).logits.view(-1, 3), atol=1e-4) == kept
     assert ("is not used" in caplog.text) != kept

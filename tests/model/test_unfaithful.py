@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 from toy_run import signal_after, train, wcacl, write_encoder, write_experiment
 
-from wcacl_fast.model.pretrained import Pretrained, load_pretrained
+from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.pretrained import Pretrained
 
 
 def with_positions(folder, written):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from toy_models import assert_same, backend, gradients, random_batches, random_model, save
 
-from wcacl_fast.engine.runner import Runner
+from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.ops import compiled, dropout, gelu, layer_norm, native, pre_norm
 from wcacl_fast.ops.attention import Rotary, attention
 from wcacl_fast.ops.compiled import Compiled
@@ -38,9 +38,9 @@ def test_training_runs_no_kernel_that_was_not_checked(builds, monkeypatch, tmp_p
     def gradient():
         plain = backend(save(random_model("bert"), tmp_path), dropout=0.2)
         plain.network.encoder.recompute_activations()
-        runner = Runner(plain, max_tokens=100)
-        runner.score(random_batches())
-        runner.learn(random_batches(), seed=0, step=0)
+        feeder = Feeder(plain, max_tokens=100)
+        feeder.score(random_batches())
+        feeder.learn(random_batches(), seed=0, step=0)
         return gradients(plain.network)
 
     expected = gradient()

@@ -10,7 +10,7 @@ import torch
 from torch.profiler import profile
 from toy_models import assert_same, backend, random_batches, random_model, save
 
-from wcacl_fast.engine.runner import Runner
+from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.ops import best_spans, blend_logits, compiled, reptile
 from wcacl_fast.ops.mode import using_kernels
 
@@ -19,7 +19,7 @@ def work(folder):
     """The weights after a step, and the names of all operators that ran."""
     plain = backend(folder, optimizer="sgd")
     with profile() as profiler:
-        Runner(plain, max_tokens=1000).learn(random_batches(), seed=0, step=0)
+        Feeder(plain, max_tokens=1000).learn(random_batches(), seed=0, step=0)
         plain.step(lr=0.1)
         reptile.snapshot(*torch.ones(3, 4))
         blend_logits(torch.ones(1, 2), torch.ones(2, 1, 4))

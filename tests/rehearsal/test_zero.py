@@ -12,7 +12,7 @@ from reptile_reference import distance
 
 from tests.distributed.test_backend import LR, SGD, STAGES, make_backend, snapshot
 from wcacl_fast.engine.backends.deepspeed.order import FixedOrder, OrderGuard
-from wcacl_fast.engine.runner import Runner
+from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.errors import TrainingError
 from wcacl_fast.ops import compiled, mode
 
@@ -28,9 +28,9 @@ def encoder(tmp_path_factory):
 
 
 def trained(backend):
-    runner, start = Runner(backend, max_tokens=1000), snapshot(backend).weights
+    feeder, start = Feeder(backend, max_tokens=1000), snapshot(backend).weights
     for step, lengths in enumerate(STEPS):
-        runner.learn([toy_models.random_items(lengths, head=step % 4, seed=step)], 0, step)
+        feeder.learn([toy_models.random_items(lengths, head=step % 4, seed=step)], 0, step)
         backend.step(LR)
     return SimpleNamespace(start=start, weights=snapshot(backend).weights)
 
@@ -42,9 +42,14 @@ def alone(encoder):
 
 
 def error_of(actual, encoder):
-    """As a share of the distance that one plain process's weights moved."""
+    """As a share of the distance that one plain process moved: of all weights, or of the worst parameter."""
     expected = alone(encoder)
-    return distance(actual.weights, expected.weights) / distance(expected.start, expected.weights)
+    moved = distance(expected.start, expected.weights)
+    errors = [
+        (actual.weights[name] - weights).norm() / max((expected.start[name] - weights).norm(), moved / 100)
+        for name, weights in expected.weights.items()
+    ]
+    return max(distance(actual.weights, expected.weights) / moved, *errors)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.multitask import MultiTaskLoop
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError
-from wcacl_fast.model.pretrained import load_pretrained
+from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.tasks import load_task
 
 TRAIN = {"steps": 6, "epochs": 2, "optimizer": "adamw", "lr": 0.01, "precision": "fp32"}

@@ -6,7 +6,7 @@ import torch
 from toy_models import random_model, save
 from toy_run import contents, lines, results, signal_after, train, wcacl, weights, write_experiment
 
-from wcacl_fast.engine.runner import Runner
+from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.model.gate import train_gate
 from wcacl_fast.workflows.experts.table import bootstrap
 
@@ -111,8 +111,8 @@ def test_predict_gives_answers_offsets_scores_and_the_gates_weights(toy, run, ca
 
 
 def test_under_a_hard_gate_each_row_runs_through_one_expert(run, monkeypatch):
-    rows, logits = [], Runner.logits
-    monkeypatch.setattr(Runner, "logits", lambda *given: rows.append(given[1].n_rows) or logits(*given))
+    rows, logits = [], Predictor.logits
+    monkeypatch.setattr(Predictor, "logits", lambda *given: rows.append(given[1].n_rows) or logits(*given))
     assert wcacl("evaluate", run, "--blend", "hard") == 0
     assert sum(rows) == 2 * 19
 

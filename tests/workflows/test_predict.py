@@ -13,9 +13,9 @@ from toy_run import contents, wcacl
 from wcacl_fast import api
 from wcacl_fast.config.tasks import GLUE_TASKS
 from wcacl_fast.data.presets import PRESETS
-from wcacl_fast.model.packed import PackedEncoder
+from wcacl_fast.model.encoders.bert import Bert
 from wcacl_fast.tasks import load_for_prediction
-from wcacl_fast.workflows.saved_run import SavedRun
+from wcacl_fast.workflows.trained_model import TrainedModel
 
 TABLE_TASKS = ["classification", "regression", "multilabel", "tagging", "ranking"]
 TEXTS = ["a x", "", "b y z c d e f", "a x", "z " * 30, "  ", "f"]
@@ -53,7 +53,7 @@ def flags(names):
 
 def as_evaluated(run, name, file):
     """By the route that evaluation takes: a task at a time, and every row on its own."""
-    saved = SavedRun(run)
+    saved = TrainedModel(run)
     task = saved.task(name)
     return [
         row
@@ -91,8 +91,8 @@ def test_the_encoder_sees_each_text_once_and_chunks_keep_their_order(run, tmp_pa
         monkeypatch.setattr(f"wcacl_fast.tasks.readers.{module}.CHUNK_ROWS", 8)
     (tmp_path / "new.csv").write_text("text\n" + "".join(f"{'ab' * (n % 5)} {n}\n" for n in range(21)))
     expected = as_evaluated(run, "regression", tmp_path / "new.csv")
-    seen, forward = [], PackedEncoder.forward
-    monkeypatch.setattr(PackedEncoder, "forward", lambda *a: seen.append(a[1].shape.sequences) or forward(*a))
+    seen, forward = [], Bert.forward
+    monkeypatch.setattr(Bert, "forward", lambda *a: seen.append(a[1].shape.sequences) or forward(*a))
     rows = api.load_run(run).predict(tmp_path / "new.csv", TABLE_TASKS)
     first = next(rows)
     assert seen == [8]

@@ -30,6 +30,16 @@ class Shape(NamedTuple):
     targets: int = 1  # k
 
 
+class Wanted(NamedTuple):
+    """What a pass is to compute: by default, each sequence's loss. It is the same on every rank."""
+
+    per_token: bool = False  # whether a head that takes part reads every token
+    logits: tuple[int, ...] = ()  # instead, the logits of each of these heads, for all sequences
+    means: bool = False  # instead, the mean of each sequence's last states
+
+
+LOSSES = Wanted()
+
 Rounding = Callable[[Shape], Shape]
 
 
@@ -58,6 +68,7 @@ class Batch:
 
     buffer: Tensor
     shape: Shape
+    wanted: Wanted
     tokens: Tensor  # [T]
     segments: Tensor  # [T]
     positions: Tensor  # [T], from 0 in each sequence
@@ -69,13 +80,14 @@ class Batch:
     token_targets: Tensor  # [T, 2] float32, zeros unless the examples have them
 
     @classmethod
-    def view(cls, buffer: Tensor, shape: Shape) -> "Batch":
+    def view(cls, buffer: Tensor, shape: Shape, wanted: Wanted) -> "Batch":
         *parts, token_targets = buffer.split(_sizes(shape))
         tokens, segments, positions, owners, offsets, heads, weights, targets = parts
         targets = targets.view(torch.float32).view(shape.sequences, shape.targets)
         return cls(
             buffer,
             shape,
+            wanted,
             tokens,
             segments,
             positions,
@@ -90,7 +102,7 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         if self.buffer.device == device:
             return self
-        return Batch.view(self.buffer.to(device, non_blocking=True), self.shape)
+        return Batch.view(self.buffer.to(device, non_blocking=True), self.shape, self.wanted)
 
 
 def _sizes(shape: Shape) -> list[int]:
@@ -103,7 +115,9 @@ def _sizes(shape: Shape) -> list[int]:
     ]
 
 
-def pack(items: Sequence[Item], rounding: Rounding | None = None, pin: bool = False) -> Batch:
+def pack(
+    items: Sequence[Item], rounding: Rounding | None = None, pin: bool = False, wanted: Wanted = LOSSES
+) -> Batch:
     """With no items, the batch is one token of zero weight: a rank without examples still makes its pass."""
     lengths = [item.length for item in items]
     exact = Shape(
@@ -116,7 +130,7 @@ def pack(items: Sequence[Item], rounding: Rounding | None = None, pin: bool = Fa
     spare, fillers = shape.tokens - sum(lengths), shape.sequences - len(items)
     lengths += [(spare + filler) // fillers for filler in range(fillers)]
 
-    batch = Batch.view(torch.zeros(sum(_sizes(shape)), dtype=torch.int32, pin_memory=pin), shape)
+    batch = Batch.view(torch.zeros(sum(_sizes(shape)), dtype=torch.int32, pin_memory=pin), shape, wanted)
     tokens, segments, targets = batch.tokens.numpy(), batch.segments.numpy(), batch.targets.numpy()
     offsets = np.cumsum([0, *lengths])
     for row, (item, start) in enumerate(zip(items, offsets.tolist(), strict=False)):

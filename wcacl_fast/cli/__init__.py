@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from wcacl_fast.cli.parser import make_parser
 from wcacl_fast.cli.text import printable
+from wcacl_fast.engine.allocator import own_the_process
 from wcacl_fast.errors import Failure, InputError, Interrupted
 
 __all__ = ["main"]
@@ -26,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     from wcacl_fast.cli import commands
 
+    own_the_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does with what the locale cannot show
     log, handler = logging.getLogger("wcacl_fast"), _StandardError()

@@ -84,6 +84,8 @@ class TaskConfig(Section):
     """The folder of the preset's original files. Default for GLUE's tasks: the hub."""
     head: Name | None = None
     """A head of the model, or of another task, to use in place of one's own. Default: the preset's."""
+    head_type: Name | None = None
+    """How the head is built. `linear` is one matrix. Default: `linear`, or a trained head's own."""
     label_map: Annotated[dict[Name, Label], Field(min_length=1)] | None = None
     """For each of the task's labels, the head's. For `regression`: two points of a straight line."""
     metric: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)] | None = None

@@ -6,13 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.engine import hardware
-from wcacl_fast.engine.backends.base import Inference
-from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.runner import Runner
-from wcacl_fast.model.network import Network
 from wcacl_fast.tasks import Task
 
 Scores = dict[str, Any]  # `tasks`, `average` and `worst`, as in results.json
@@ -37,8 +31,3 @@ def sampled(splits: Mapping[str, Examples], rows: int | None) -> dict[str, Examp
 def summarise(tasks: Mapping[str, Mapping[str, Any]]) -> Scores:
     scores = [task["score"] for task in tasks.values()]
     return {"tasks": dict(tasks), "average": fmean(scores), "worst": min(scores)}
-
-
-def fp32_runner(network: Network, train: TrainConfig, ranks: Ranks) -> Runner:
-    """What is reported comes from the model as it is saved, so that loading it gives the same answers."""
-    return Runner(Inference(network.to(ranks.device), ranks), hardware.max_tokens(train, ranks.device))

@@ -1,8 +1,6 @@
 """What this machine can do."""
 
-import ctypes
 import os
-import platform
 
 import torch
 
@@ -14,7 +12,6 @@ from wcacl_fast.ops import mode
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _LIMITS_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 _WIDE = 768  # an encoder's hidden size
 _OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 
@@ -49,18 +46,8 @@ def max_tokens(train: TrainConfig, device: torch.device) -> int:
 def rounding(network: Network, device: torch.device) -> Rounding | None:
     """oneDNN compiles a kernel for every new matrix shape, which costs a small model more than filling."""
     encoder = network.encoder
-    small = not encoder.pads and encoder.config.hidden_size < _WIDE
+    small = encoder.packed and encoder.config.hidden_size < _WIDE
     return round_shape if device.type == "cpu" and small and mode.kernels() != mode.COMPILED else None
-
-
-def keep_freed_memory(of_any_size: bool = False) -> None:
-    """Or glibc returns each pass's activations to the system, and the next pass faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        if of_any_size:
-            mallopt(_M_MMAP_MAX, 0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

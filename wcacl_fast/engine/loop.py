@@ -13,9 +13,10 @@ from wcacl_fast.batching.packing import Item
 from wcacl_fast.config import Experiment
 from wcacl_fast.engine import hardware
 from wcacl_fast.engine.backends.base import Backend
-from wcacl_fast.engine.runner import Losses, Runner
+from wcacl_fast.engine.feeder import Feeder, Losses
 from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import TrainingError
+from wcacl_fast.sampling.driver import Driver
 from wcacl_fast.tasks import Task
 
 _FP16_PATIENCE = 20  # non-finite losses of a task in a row: in fp16 a single one can be a mere overflow
@@ -26,8 +27,7 @@ _MAX_SKIPPED_STEPS = 50
 class Tally:
     """One task's counts."""
 
-    drawn: int = 0  # batches, and so the number of the next one
-    trained: int = 0
+    trained: int = 0  # batches
     examples: int = 0
     tokens: int = 0
     scored_tokens: int = 0
@@ -37,14 +37,15 @@ class Tally:
 
 
 class Loop(ABC):
-    """Every rank runs the same loop and takes the same decisions. A batch's id is number * tasks + task."""
+    """Every rank runs the same loop and takes the same decisions."""
 
     steps: int
 
     def __init__(self, experiment: Experiment, tasks: Sequence[Task], backend: Backend) -> None:
         self.experiment, self.tasks, self.backend = experiment, tasks, backend
-        self.runner = Runner(backend, hardware.max_tokens(experiment.train, backend.device))
+        self.feeder = Feeder(backend, hardware.max_tokens(experiment.train, backend.device))
         self.strategy = strategy_for(experiment, tasks)
+        self.driver = Driver(self.strategy, len(tasks))
         self.step = 0
         self.updates = 0  # optimiser steps, which key dropout
         self.tallies = [Tally() for _ in tasks]
@@ -112,7 +113,8 @@ class Loop(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         self.settle()
-        tallies = [asdict(tally) for tally in self.tallies]
+        pairs = zip(self.driver.drawn, self.tallies, strict=True)
+        tallies = [{"drawn": drawn} | asdict(tally) for drawn, tally in pairs]
         return {
             "step": self.step,
             "updates": self.updates,
@@ -122,35 +124,31 @@ class Loop(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.updates = state["step"], state["updates"]
-        self.tallies = [Tally(**tally) for tally in state["tallies"]]
+        tallies = [dict(tally) for tally in state["tallies"]]
+        self.driver.drawn = [tally.pop("drawn") for tally in tallies]
+        self.tallies = [Tally(**tally) for tally in tallies]
         self.strategy.load_state_dict(state["strategy"])
-
-    def _draw(self, task: int) -> int:
-        self.tallies[task].drawn += 1
-        return (self.tallies[task].drawn - 1) * len(self.tasks) + task
 
     def _round(self) -> tuple[int, list[int]]:
         """The strategy's next task, and the batches that it has queued for it."""
-        while True:
-            tasks = self.strategy.propose().tolist()
-            ids, losses = [self._draw(task) for task in tasks], None
-            if self.strategy.needs == "proposals":
-                batches = [self._items(id_) for id_ in ids]
-                for task, items in zip(tasks, batches, strict=True):
-                    self.tallies[task].scored_tokens += sum(item.length for item in items)
-                losses = self._read(self.runner.score(batches))
-                if not all([self._is_finite(*pair) for pair in zip(tasks, losses, strict=True)]):  # noqa: C419
-                    self.strategy.skip()
-                    continue
-            elif self.strategy.observes:
-                self._read()
-            task, queue = self.strategy.choose(ids, losses)
-            return task, queue.tolist()
+        if self.strategy.observes:
+            self._read()
+        while (chosen := self.driver.play(self._judge)) is None:
+            pass  # `_is_finite` ends a run whose losses stay unusable
+        return chosen
+
+    def _judge(self, ids: list[int]) -> list[float] | None:
+        tasks, batches = self._batches(ids)
+        for task, items in zip(tasks, batches, strict=True):
+            self.tallies[task].scored_tokens += sum(item.length for item in items)
+        losses = self._read(self.feeder.score(batches))
+        finite = [self._is_finite(task, loss) for task, loss in zip(tasks, losses, strict=True)]
+        return losses if all(finite) else None
 
     def _train(self, ids: Sequence[int], lr: float) -> None:
         """One optimiser step. Its losses stay on the device until something needs them."""
-        tasks, batches = [id_ % len(self.tasks) for id_ in ids], [self._items(id_) for id_ in ids]
-        before = self.runner.score(batches) if self.strategy.needs == "trained" else None
+        tasks, batches = self._batches(ids)
+        before = self.feeder.score(batches) if self.strategy.needs == "trained" else None
         self._learn(tasks, batches)
         self.backend.step(lr)
         if before is not None:
@@ -158,7 +156,7 @@ class Loop(ABC):
 
     def _learn(self, tasks: list[int], batches: list[list[Item]]) -> None:
         """Leaves the batches' gradient with the back end."""
-        self._unread.append((tasks, self.runner.learn(batches, self.experiment.seed, self.updates)))
+        self._unread.append((tasks, self.feeder.learn(batches, self.experiment.seed, self.updates)))
         self.updates += 1
         for task, items in zip(tasks, batches, strict=True):
             self.tallies[task].trained += 1
@@ -167,14 +165,18 @@ class Loop(ABC):
 
     def _observe_gains(self, tasks: list[int], batches: list[list[Item]], before: Losses) -> None:
         """Tells the strategy each batch's loss before and after the step that has just trained it."""
-        losses = self._read(before, self.runner.score(batches))
+        losses = self._read(before, self.feeder.score(batches))
         for task, items, loss, after in zip(tasks, batches, losses, losses[len(tasks) :], strict=False):
             self.tallies[task].scored_tokens += 2 * sum(item.length for item in items)
             if math.isfinite(loss + after):
                 self.strategy.observe(task, loss, after)
 
+    def _batches(self, ids: Sequence[int]) -> tuple[list[int], list[list[Item]]]:
+        """Their tasks, and their sequences."""
+        return [self.driver.locate(id_)[0] for id_ in ids], [self._items(id_) for id_ in ids]
+
     def _items(self, id_: int) -> list[Item]:
-        number, task = divmod(id_, len(self.tasks))
+        task, number = self.driver.locate(id_)
         examples, rows = self.tasks[task].train, self._orders[task][number]
         pairs = zip(rows.tolist(), examples.lengths[rows].tolist(), strict=True)
         return [Item(examples, row, length, self._heads[task]) for row, length in pairs]
@@ -183,7 +185,7 @@ class Loop(ABC):
         """Takes in all unread training losses and returns those of `scores`, in one wait for the device."""
         if not (self._unread or scores):
             return []
-        values = self.runner.fetch([*(losses for _, losses in self._unread), *scores]).tolist()
+        values = self.feeder.fetch([*(losses for _, losses in self._unread), *scores]).tolist()
         trained = [task for tasks, _ in self._unread for task in tasks]
         self._unread.clear()
         for task, loss in zip(trained, values, strict=False):

@@ -69,7 +69,7 @@ class MetaLoop(Loop):
 
     def _next_batches(self, task: int, queued: list[int]) -> list[int]:
         count = self.experiment.train.accumulation
-        return [queued.pop(0) if queued else self._draw(task) for _ in range(count)]
+        return [queued.pop(0) if queued else self.driver.draw(task) for _ in range(count)]
 
     def _on_shards(self, kernel: Callable[..., object]) -> None:
         for shard, anchor, delta in zip(self.backend.shards, self._anchors, self._deltas, strict=True):

@@ -6,99 +6,50 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
-from wcacl_fast.engine import hardware
-from wcacl_fast.engine.evaluation import Scores, evaluate, fp32_runner
+from wcacl_fast.engine.evaluation import Scores, evaluate
+from wcacl_fast.engine.loop import Loop
+from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.run.folder import RESULTS_FORMAT, Results, RunFolder
 from wcacl_fast.engine.run.progress import meter
-from wcacl_fast.engine.run.signals import deferred_signals
 from wcacl_fast.engine.run.state import Standing, Weights, restore_state, save_state
 from wcacl_fast.engine.run.tensorboard import mirror
-from wcacl_fast.engine.runner import Runner
-from wcacl_fast.engine.setup import Setup, require_resources
-from wcacl_fast.errors import Interrupted, TrainingError
-from wcacl_fast.files import atomically
+from wcacl_fast.errors import Interrupted
 from wcacl_fast.model.network import Network
-from wcacl_fast.model.storage import save_model
 from wcacl_fast.tasks import HELD_OUT
 
 log = logging.getLogger(__name__)
 
 
-def fit(setup: Setup, out: Path, resume: bool = False) -> Results:
-    """Every rank calls this, and gets the same results."""
-    folder, ranks = RunFolder(out), setup.ranks
-    with claimed(setup, folder, resume, inputs_of(setup)) as finished:
-        if finished:
-            log.info("%s is already finished.", out)
-            return ranks.everyones(folder.results() if ranks.leads else None)[0]
-        with deferred_signals(ranks) as poll:
-            return _Run(setup, folder, poll).complete()
+class Training:
+    """Every rank makes one, and gets the same results."""
 
-
-@contextmanager
-def claimed(setup: Setup, folder: RunFolder, resume: bool, inputs: dict[str, Any]) -> Iterator[bool]:
-    """`RunFolder.claimed`, for work that this machine can do and this encoder may begin."""
-    require_resources(setup)
-    with setup.ranks.together():
-        if setup.ranks.leads and not folder.begun:
-            setup.pretrained.require_faithful()
-    with (
-        folder.claimed(setup.ranks, resume, setup.experiment, inputs) as finished,
-        _naming_the_limit_on_memory(setup),
-    ):
-        yield finished
-
-
-def inputs_of(setup: Setup, command: str = "train") -> dict[str, Any]:
-    """What decides a run's result besides its experiment."""
-    data = {f"task {task.name!r}": task.fingerprint for task in setup.tasks}
-    return {
-        "command": command,
-        "data": data,
-        "weights": setup.pretrained.checksum(),
-        "ds_config": setup.deepspeed.identity if setup.deepspeed else {},
-    }
-
-
-@contextmanager
-def _naming_the_limit_on_memory(setup: Setup) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not hardware.is_out_of_memory(error):
-            raise
-        device = setup.ranks.device
-        raise TrainingError(
-            f"{device} ran out of memory. Lower train.max_tokens, now "
-            f"{hardware.max_tokens(setup.experiment.train, device)}, or set train.activation_checkpointing; "
-            "then continue with --resume."
-        ) from error
-
-
-class _Run:
-    def __init__(self, setup: Setup, folder: RunFolder, poll: Callable[[], None]) -> None:
-        self.setup, self.folder, self.poll = setup, folder, poll
-        self.ranks, self.train = setup.ranks, setup.experiment.train
-        network = setup.network()
-        self.skeleton = _without_weights(network)
-        self.loop = setup.loop(network)
+    def __init__(
+        self,
+        network: Network,
+        make_loop: Callable[[Network], Loop],
+        folder: RunFolder,
+        poll: Callable[[], None],
+        starts_trained: bool,
+    ) -> None:
+        """`starts_trained` says that the network already does every task, and so competes for the best."""
+        self.skeleton = _without_trained_weights(network)
+        self.loop = make_loop(network)
+        self.folder, self.poll, self.starts_trained = folder, poll, starts_trained
+        self.ranks, self.train = self.loop.backend.ranks, self.loop.experiment.train
         self.backend = self.loop.backend
         self.standing, self.best = restore_state(folder, self.loop)
         self.last_scores: Scores | None = None  # of the last step's weights, in fp32
         self.standing.seconds += self.backend.startup_seconds
 
-    def complete(self) -> Results:
+    def complete(self, tokenizer: PreTrainedTokenizerBase) -> Results:
         loop, every = self.loop, self.train.checkpoint_every
         board = self.folder.tensorboard if self.train.tensorboard and self.ranks.leads else None
-        log.info("Training %s", self._description())
         try:
             with (
                 meter(loop.steps, loop.step, loop.total("tokens")) as self.meter,
@@ -113,7 +64,7 @@ class _Run:
                     if every and (loop.step % every == 0 or self._is_over()):
                         self._save()
                     self.poll()
-            return self._finish()
+            return self._finish(tokenizer)
         except Interrupted:
             self._save()
             log.info("Saved %s at step %d.", self.folder.path, loop.step)
@@ -142,18 +93,17 @@ class _Run:
 
     def _evaluation_is_due(self) -> bool:
         loop, every = self.loop, self.train.eval_every
-        if loop.step == 0:  # a starting point that already does every task competes for the best
-            trained = (self.setup.pretrained.has_trained(task.head) for task in loop.tasks)
-            return bool(loop.steps and self.train.keep_best) and all(trained)
+        if loop.step == 0:
+            return bool(loop.steps and self.train.keep_best) and self.starts_trained
         if loop.step == loop.steps:
             return True
         return loop.ends_epoch() if every is None else every > 0 and loop.step % every == 0
 
     def _evaluate(self) -> dict[str, Any]:
         if self.loop.step == self.loop.steps:
-            scores = self.last_scores = self._scores(self._runner_with(self.backend.gather()))
+            scores = self.last_scores = self._scores(self._predictor_with(self.backend.gather()))
         else:
-            scores = self._scores(self.loop.runner)
+            scores = self._scores(Predictor(self.loop.feeder, self.poll))
         log.info("step %d: dev average %.1f, worst %.1f", self.loop.step, scores["average"], scores["worst"])
         by_task = {name: task["score"] for name, task in scores["tasks"].items()}
         if self.train.keep_best:
@@ -170,31 +120,27 @@ class _Run:
             standing.evaluations_since_best = 0
             self.best = {name: weights.clone() for name, weights in self.backend.gather().items()}
 
-    def _scores(self, runner: Runner) -> Scores:
-        return evaluate(partial(runner.logits, poll=self.poll), self.setup.tasks, self.train.eval_rows)
+    def _scores(self, predictor: Predictor) -> Scores:
+        return evaluate(predictor.logits, self.loop.tasks, self.train.eval_rows)
 
     def _network_with(self, weights: Weights) -> Network:
         network = copy.deepcopy(self.skeleton)
         network.load_state_dict(weights, strict=False, assign=True)
         return network
 
-    def _runner_with(self, weights: Weights) -> Runner:
-        return fp32_runner(self._network_with(weights), self.train, self.ranks)
+    def _predictor_with(self, weights: Weights) -> Predictor:
+        return Predictor.in_fp32(self._network_with(weights), self.train, self.ranks, self.poll)
 
-    def _finish(self) -> Results:
+    def _finish(self, tokenizer: PreTrainedTokenizerBase) -> Results:
         weights = self.best or self.backend.gather()
         keeps_last = self.standing.best_step in (None, self.loop.step)
-        scores = (keeps_last and self.last_scores) or self._scores(self._runner_with(weights))
-        if tested := [replace(task, dev=task.test) for task in self.setup.tasks if task.test]:
-            scores["test"] = evaluate(partial(self._runner_with(weights).logits, poll=self.poll), tested)
+        scores = (keeps_last and self.last_scores) or self._scores(self._predictor_with(weights))
+        if tested := [replace(task, dev=task.test) for task in self.loop.tasks if task.test]:
+            scores["test"] = evaluate(self._predictor_with(weights).logits, tested)
         results = self.ranks.everyones(self._results(scores))[0]
         with self.ranks.together():
             if self.ranks.leads:
-                with self.folder.writing(), atomically(self.folder.model) as draft:
-                    try:
-                        save_model(self._network_with(weights), self.setup.pretrained.tokenizer, draft)
-                    except SafetensorError as error:
-                        raise OSError(error) from error
+                self.folder.save_model(self._network_with(weights), tokenizer)
                 self.folder.finish(results)
         return results
 
@@ -230,20 +176,11 @@ class _Run:
         yield
         self.standing.seconds += time.perf_counter() - started
 
-    def _description(self) -> str:
-        setup, ranks = self.setup, self.ranks
-        place = (
-            f"{ranks.size} rank(s) on {ranks.device.type} at ZeRO stage {setup.deepspeed.stage}"
-            if setup.deepspeed
-            else ranks.device
-        )
-        return (
-            f"{setup.experiment.model.encoder} on {len(setup.tasks)} task(s) for {self.loop.steps} steps "
-            f"({place}, {self.train.precision}) into {self.folder.path}"
-        )
 
-
-def _without_weights(network: Network) -> Network:
+def _without_trained_weights(network: Network) -> Network:
     """A copy that no back end will shard, cast or hook, to be given whole fp32 weights later."""
-    stand_ins = {id(p): nn.Parameter(torch.empty_like(p, device="meta")) for p in network.parameters()}
+    stand_ins = {
+        id(p): nn.Parameter(torch.empty_like(p, device="meta") if p.requires_grad else p.detach())
+        for p in network.parameters()
+    }
     return copy.deepcopy(network, stand_ins)

@@ -124,7 +124,7 @@ class CurriculumLoader:
         return {
             "format": checks.STATE_FORMAT,
             "tasks": self._names[:],
-            "drawn": self._rounds.drawn[:],
+            "drawn": self._rounds.driver.drawn[:],
             "trained": self._trained[:],
             "epoch": self._strategy_epoch,
             "held": sorted(self._rounds.held),
@@ -180,7 +180,7 @@ class CurriculumLoader:
             )
         if not self._ranks_compared:
             self._compare_ranks()
-        if self._measures_initial_losses and not any(self._rounds.drawn):
+        if self._measures_initial_losses and not any(self._rounds.driver.drawn):
             self._rounds.measure_initial_losses()
         length = self._length()
         if length and (sum(self._trained) + len(self._out)) // length > self._strategy_epoch:

@@ -2,46 +2,48 @@
 
 from typing import Any
 
-import numpy as np
-
 from wcacl_fast.errors import TrainingError
 from wcacl_fast.integrations.scoring import Scorer, usable
 from wcacl_fast.integrations.streams import Source
 from wcacl_fast.sampling import Strategy
+from wcacl_fast.sampling.driver import Driver
 
 _PATIENCE = 20  # rounds in a row with a non-finite score: in fp16 a single one can be a mere overflow
 
 
 class Rounds:
-    """A batch's id is its number within its task, times the number of tasks, plus its task."""
-
     def __init__(self, strategy: Strategy, names: list[str], sources: list[Source], score: Scorer) -> None:
         self._strategy, self._names, self._sources, self._score = strategy, names, sources, score
-        self.drawn = [0] * len(names)
+        self.driver = Driver(strategy, len(names))
         self.held: dict[int, Any] = {}  # by id: read, and neither trained nor dropped yet
+        self._unusable: tuple[str, float] = "", 0.0  # the task and the loss that last spoilt a round
 
     def play(self) -> list[int]:
         """The ids of the batches to train next."""
-        if self._strategy.needs == "proposals":
-            return self._play_scored()
-        # Unscored proposals are mere tickets. Only the chosen ones become batches, so no data is skipped.
-        task, tickets = self._strategy.choose(np.zeros_like(self._strategy.propose()))
-        return [self._draw(task) for _ in tickets]
+        for _ in range(_PATIENCE):
+            if chosen := self.driver.play(self._judge):
+                self._free_dropped()
+                return chosen[1]
+        name, loss = self._unusable
+        raise TrainingError(
+            f"The loss of task {name!r} is {loss}, and {_PATIENCE} rounds in a row have had such a loss. "
+            "Lower the learning rate, or check the task's data."
+        )
 
     def hold(self, id_: int) -> tuple[int, Any]:
         """Its task and its batch, which stays until `release`."""
         self.held[id_] = self._batch(id_)
-        return id_ % len(self._names), self.held[id_]
+        return self.driver.locate(id_)[0], self.held[id_]
 
     def release(self, id_: int) -> tuple[int, Any]:
-        return id_ % len(self._names), self.held.pop(id_)
+        return self.driver.locate(id_)[0], self.held.pop(id_)
 
     def new_epoch(self) -> None:
         self._strategy.new_epoch()
         self._free_dropped()
 
     def restore(self, drawn: list[int], held: list[int]) -> None:
-        self.drawn, self.held = drawn, {id_: self._batch(id_) for id_ in held}
+        self.driver.drawn, self.held = drawn, {id_: self._batch(id_) for id_ in held}
 
     def measure_initial_losses(self) -> None:
         """For `reuse`, where a guess below the real losses would starve every task not trained yet."""
@@ -54,33 +56,20 @@ class Rounds:
         ]
         self._strategy.load_state_dict(state | {"average_losses": averages})
 
-    def _play_scored(self) -> list[int]:
-        for _ in range(_PATIENCE):
-            tasks = self._strategy.propose().tolist()
-            names = [self._names[task] for task in tasks]
-            batches = {id_: self._batch(id_) for id_ in map(self._draw, tasks)}
-            losses = self._score(zip(names, batches.values(), strict=True)).tolist()
-            unusable = [pair for pair in zip(names, losses, strict=True) if not usable(*pair)]
-            if not unusable:
-                _, chosen = self._strategy.choose(list(batches), losses)
-                self.held |= batches
-                self._free_dropped()
-                return chosen.tolist()
-            self._strategy.skip()
-        name, loss = unusable[0]
-        raise TrainingError(
-            f"The loss of task {name!r} is {loss}, and {_PATIENCE} rounds in a row have had such a loss. "
-            "Lower the learning rate, or check the task's data."
-        )
-
-    def _draw(self, task: int) -> int:
-        self.drawn[task] += 1
-        return (self.drawn[task] - 1) * len(self._names) + task
+    def _judge(self, ids: list[int]) -> list[float] | None:
+        names = [self._names[self.driver.locate(id_)[0]] for id_ in ids]
+        batches = {id_: self._batch(id_) for id_ in ids}
+        losses = self._score(zip(names, batches.values(), strict=True)).tolist()
+        if unusable := [pair for pair in zip(names, losses, strict=True) if not usable(*pair)]:
+            self._unusable = unusable[0]
+            return None
+        self.held |= batches
+        return losses
 
     def _batch(self, id_: int) -> Any:
         if id_ in self.held:  # a generator cannot give it again
             return self.held[id_]
-        number, task = divmod(id_, len(self._names))
+        task, number = self.driver.locate(id_)
         return self._sources[task].read(number)
 
     def _free_dropped(self) -> None:

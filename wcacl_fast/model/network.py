@@ -3,27 +3,23 @@
 from torch import Tensor, nn
 
 from wcacl_fast.batching.packing import Batch
-from wcacl_fast.model.heads import Heads, Outputs
-from wcacl_fast.model.packed import PackedEncoder
-from wcacl_fast.model.padded import PaddedEncoder
+from wcacl_fast.model.encoders import Encoder
+from wcacl_fast.model.heads import Heads
+from wcacl_fast.model.heads.pooling import PackedStates
 
 
 class Network(nn.Module):
-    def __init__(self, encoder: PackedEncoder | PaddedEncoder, heads: Heads) -> None:
+    def __init__(self, encoder: Encoder, heads: Heads) -> None:
         super().__init__()
         self.encoder, self.heads = encoder, heads
 
-    def forward(self, batch: Batch, key: Tensor | None, every_token: bool) -> Outputs:
-        """`key`, an int64 scalar, decides the dropout masks; None turns dropout off.
-
-        Without `every_token`, the last layer computes first tokens alone and per-token heads get a loss of 0.
-        """
-        return self.heads(self.encoder(batch, key, every_token), batch, key is not None, every_token)
-
-    def parameter_groups(self) -> dict[bool, dict[str, nn.Parameter]]:
-        """By whether weight decay applies: it does to matrices, and not to biases and LayerNorm."""
-        parameters = dict(self.named_parameters())
-        return {
-            decays: {name: p for name, p in parameters.items() if (p.ndim > 1) == decays}
-            for decays in (True, False)
-        }
+    def forward(self, batch: Batch, key: Tensor | None = None) -> list[Tensor]:
+        """What `batch.wanted` asks for, in fp32. `key`, an int64 scalar, turns dropout on and seeds it."""
+        wanted = batch.wanted
+        first_only = self.heads.read_first_tokens_only and not (wanted.per_token or wanted.means)
+        states = PackedStates(self.encoder(batch, key, first_only), batch, first_only)
+        if wanted.means:
+            return [states.mean()]
+        if wanted.logits:
+            return self.heads.logits(states, wanted.logits)
+        return [self.heads.losses(states, training=key is not None)]

@@ -1,7 +1,9 @@
 """A run's `model/` folder: an ordinary `transformers` encoder and tokeniser, with the heads beside them."""
 
 import shutil
+from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 from safetensors import SafetensorError
@@ -12,13 +14,22 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import read_versioned, write_versioned
-from wcacl_fast.model.heads import Dense
+from wcacl_fast.model.encoders import Encoder
+from wcacl_fast.model.heads import LINEAR
+from wcacl_fast.model.heads.base import HeadWeights
+from wcacl_fast.model.heads.pooling import PoolerDesign, Weights
 from wcacl_fast.model.network import Network
 
 MODEL_FOLDER = "model"
 HEAD_NAMES = "heads.json"
 _HEAD_WEIGHTS = "heads.safetensors"
-_FORMAT = 1
+_FORMAT = 2  # 1 names neither the pooler's design nor the heads' types
+
+
+class StoredHeads(NamedTuple):
+    design: PoolerDesign
+    pooler: Weights
+    heads: dict[Head, HeadWeights]  # in their order
 
 
 def own_pooler(backbone: PreTrainedModel) -> nn.Linear | None:
@@ -38,23 +49,24 @@ def save_stock(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folde
 
 
 def save_model(network: Network, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    heads, backbone = network.heads, network.encoder.to_transformers()
-    pooler = Dense(heads.pooler_weight.detach(), heads.pooler_bias.detach())
-    if linear := own_pooler(backbone):
-        linear.weight, linear.bias = (nn.Parameter(part.clone()) for part in pooler)
+    pooler, heads = network.heads.pooler, network.heads.split()
+    backbone = network.encoder.to_transformers()
+    if not pooler.design.on_sentences:
+        backbone.pooler = None
+    elif linear := own_pooler(backbone):
+        linear.load_state_dict({part: x.clone() for part, x in pooler.weights().items()}, assign=True)
     save_stock(backbone, tokenizer, folder)
 
-    matrices = {"pooler": pooler} | {f"heads.{head.name}": dense for head, dense in heads.split().items()}
-    tensors = {
-        f"{name}.{part}": value for name, dense in matrices.items() for part, value in dense._asdict().items()
-    }
+    groups = {"pooler": pooler.weights()} | {f"heads.{head.name}": own.parts for head, own in heads.items()}
+    tensors = {f"{name}.{part}": x.detach() for name, parts in groups.items() for part, x in parts.items()}
     save_file(tensors, folder / _HEAD_WEIGHTS)
     _share(folder / _HEAD_WEIGHTS)
-    names = {
-        head.name: {"kind": head.kind, "labels": head.labels, "mean": head.mean, "deviation": head.deviation}
-        for head in heads.heads
+    entries = {
+        head.name: {key: getattr(head, key) for key in ("kind", "labels", "mean", "deviation")}
+        | {"type": own.type}
+        for head, own in heads.items()
     }
-    write_versioned(folder / HEAD_NAMES, _FORMAT, {"heads": names})
+    write_versioned(folder / HEAD_NAMES, _FORMAT, {"pooler": asdict(pooler.design), "heads": entries})
 
 
 def _share(weights: Path) -> None:
@@ -62,18 +74,28 @@ def _share(weights: Path) -> None:
     shutil.copymode(weights.with_name("config.json"), weights)
 
 
-def load_heads(folder: Path) -> tuple[Dense, dict[Head, Dense]]:
-    """The pooler, and the heads in their order."""
-    names = read_versioned(folder / HEAD_NAMES, _FORMAT)["heads"]
+def load_heads(folder: Path, encoder: Encoder) -> StoredHeads:
+    """`encoder` is the one in that folder."""
+    content = read_versioned(folder / HEAD_NAMES, _FORMAT)
     try:
         tensors = load_file(folder / _HEAD_WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"{folder / _HEAD_WEIGHTS} cannot be read: {error}. Restore it from a copy."
         ) from error
+    groups: dict[str, Weights] = {"pooler": {}}
+    for key in sorted(tensors, reverse=True):
+        name, _, part = key.rpartition(".")
+        groups.setdefault(name, {})[part] = tensors[key].clone()
 
-    def dense(name: str) -> Dense:
-        return Dense(tensors[f"{name}.weight"], tensors[f"{name}.bias"])
+    heads = {}
+    for name, entry in content["heads"].items():
+        head = Head(name, entry["kind"], tuple(entry["labels"]), entry["mean"], entry["deviation"])
+        heads[head] = HeadWeights(entry.get("type", LINEAR), groups[f"heads.{name}"])
+    design = PoolerDesign(**content["pooler"]) if "pooler" in content else _design_in_format_1(encoder)
+    return StoredHeads(design, groups["pooler"], heads)
 
-    heads = [Head(name, **entry | {"labels": tuple(entry["labels"])}) for name, entry in names.items()]
-    return dense("pooler"), {head: dense(f"heads.{head.name}") for head in heads}
+
+def _design_in_format_1(encoder: Encoder) -> PoolerDesign:
+    is_distilbert = encoder.packed and encoder.config.model_type == "distilbert"
+    return PoolerDesign(activation="relu" if is_distilbert else "tanh")

@@ -66,7 +66,8 @@ class Compiled:
 
 
 def inductor(graph: torch.fx.GraphModule, inputs: list) -> Callable:
-    return torch._dynamo.lookup_backend("inductor")(graph, inputs, config_patches=INDUCTOR_OPTIONS)
+    backend: Callable[..., Callable] = torch._dynamo.lookup_backend("inductor")
+    return backend(graph, inputs, config_patches=INDUCTOR_OPTIONS)
 
 
 def _is_misaligned(x: object) -> bool:

@@ -1,13 +1,14 @@
 """A linear layer without its bias, each of its three products on the library that is fastest at it."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wcacl_fast.ops import mode
+from wcacl_fast.ops.first_order import first_order_only
+from wcacl_fast.ops.in_place import ledger_for
 
 
 def linear_reference(x: Tensor, weight: Tensor) -> Tensor:
@@ -20,16 +21,6 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     if mode.kernels() == mode.REFERENCE:
         return linear_reference(x, weight)
     return _Linear.apply(x, weight) if torch.is_grad_enabled() else product(x, weight)
-
-
-@dataclass
-class InPlace:
-    """As `parameter.in_place`, lets a backward pass write to `parameter.grad` by itself.
-
-    Only the plain back end allows it: ZeRO has to see every gradient arrive.
-    """
-
-    overwrites: bool = False  # the gradient is still zero, and writing a product is faster than adding it
 
 
 @functools.cache
@@ -68,14 +59,16 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.leaf = weight if hasattr(weight, "in_place") and not _prefers_onednn(x) else None
+        ctx.ledger = None if _prefers_onednn(x) else ledger_for(weight)
+        ctx.leaf = weight if ctx.ledger else None  # under recomputation, the saved tensor is a stand-in
         return product(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        grad_x = product(grad, weight.T)
-        if ctx.leaf is None:
-            return grad_x, weight_gradient(grad, x, weight)
-        ctx.leaf.grad.addmm_(grad.T, x, beta=0 if ctx.leaf.in_place.overwrites else 1)
-        return grad_x, None
+        grad_x = product(grad, weight.T) if ctx.needs_input_grad[0] else None
+        if ctx.ledger:
+            ctx.leaf.grad.addmm_(grad.T, x, beta=0 if ctx.ledger.claim(ctx.leaf) else 1)
+            return grad_x, None
+        return grad_x, weight_gradient(grad, x, weight) if ctx.needs_input_grad[1] else None

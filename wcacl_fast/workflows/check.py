@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from wcacl_fast.config import Experiment
+from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
-from wcacl_fast.engine.setup import prepare
 from wcacl_fast.engine.strategy import strategy_for
 
 log = logging.getLogger(__name__)
@@ -13,9 +13,9 @@ log = logging.getLogger(__name__)
 
 def check(experiment: Experiment) -> dict[str, Any]:
     """It leaves the model and the tokens in their caches, where nodes with no network find them."""
-    setup = prepare(experiment, single())
-    setup.pretrained.require_faithful()
-    tasks = setup.tasks
+    prepared = prepare(experiment, single())
+    prepared.require_sound_start()
+    tasks = prepared.tasks
     strategy_for(experiment, tasks)
     warnings = [warning for task in tasks for warning in task.warnings()]
     for warning in warnings:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from wcacl_fast.engine.allocator import own_the_process
 from wcacl_fast.engine.ranks import Ranks, join
 from wcacl_fast.engine.run.signals import deferred_signals
 from wcacl_fast.errors import Failure, Interrupted, TrainingError
@@ -26,7 +27,7 @@ def run_jobs(jobs: dict[str, Job], at_once: int, ranks: Ranks, deepspeed: bool) 
     if at_once == 1:
         return {name: job(ranks) for name, job in jobs.items()}
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "wcacl_fast.engine.training"])  # imported once, not per job
+    context.set_forkserver_preload([__name__, "wcacl_fast.engine.preparation"])  # imported once, not per job
     waiting, free, results = deque(jobs), list(range(at_once)), {}
     running: dict[Any, tuple[str, int, Any]] = {}  # the end of a pipe -> its job's name, slot and process
     threads = max(torch.get_num_threads() // min(at_once, len(jobs)), 1)
@@ -64,6 +65,7 @@ def _work(job: Job, environment: dict[str, str], deepspeed: bool, pipe: Connecti
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    own_the_process()
     sys.stdout = sys.stderr
     logging.disable(logging.WARNING)  # the parent has read the same data, and given the same warnings
     with suppress(KeyboardInterrupt):

@@ -6,16 +6,16 @@ from pathlib import Path
 from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.workflows.experts.mixture import Mixture
-from wcacl_fast.workflows.saved_run import SavedRun
+from wcacl_fast.workflows.trained_model import TrainedModel
 
 _BLENDS = ("soft", "hard")
 
 
-def open_run(path: Path, overrides: Sequence[str] = (), blend: str | None = None) -> SavedRun:
+def open_run(path: Path, overrides: Sequence[str] = (), blend: str | None = None) -> TrainedModel:
     if blend not in (None, *_BLENDS):
         raise InputError(f"There is no blend {blend!r}. {suggest(str(blend), _BLENDS)}")
     if "gate" in RunFolder(path).results():
         return Mixture(path, overrides, blend or "soft")
     if blend:
         raise InputError(f"{path} holds one model, and no experts to blend. Leave out --blend.")
-    return SavedRun(path, overrides)
+    return TrainedModel(path, overrides)

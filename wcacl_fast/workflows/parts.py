@@ -7,28 +7,27 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from wcacl_fast.engine import training
+from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import RESULTS_FORMAT, Results, RunFolder
-from wcacl_fast.engine.setup import Setup
 from wcacl_fast.workflows.report import write_report
 
 
 def claimed(
-    setup: Setup, folder: RunFolder, resume: bool, command: str, **inputs: Any
+    prepared: Prepared, folder: RunFolder, resume: bool, command: str, **inputs: Any
 ) -> AbstractContextManager[bool]:
     """Yields whether the folder is finished. An unfinished one is continued even without `resume`."""
-    resume = resume or not setup.ranks.everyones(folder.finished)[0]
-    return training.claimed(setup, folder, resume, training.inputs_of(setup, command) | inputs)
+    resume = resume or not prepared.ranks.everyones(folder.finished)[0]
+    return prepared.claimed(folder, resume, command, **inputs)
 
 
-def fit_part(setup: Setup, out: Path) -> Results:
+def fit_part(prepared: Prepared, out: Path) -> Results:
     """Once finished it needs no checkpoints, and dozens of parts would fill a disk with them."""
-    results = training.fit(setup, out, resume=True)
-    with setup.ranks.together():
-        if setup.ranks.leads:
+    results = prepared.fit(out, resume=True)
+    with prepared.ranks.together():
+        if prepared.ranks.leads:
             RunFolder(out).drop_checkpoints()
-    ensure_report(RunFolder(out), setup.ranks)
+    ensure_report(RunFolder(out), prepared.ranks)
     return results
 
 

@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 
 from wcacl_fast.config import Experiment
+from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results, RunFolder
-from wcacl_fast.engine.setup import InMemory, prepare
-from wcacl_fast.engine.training import fit
+from wcacl_fast.engine.start import InMemory
 from wcacl_fast.workflows.parts import ensure_report
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,10 @@ def train(
     with ranks.together():  # before the data is read, which can take minutes
         if ranks.leads:
             RunFolder(out).require_available(resume)
-    setup = prepare(experiment, ranks, ds_config, in_memory)
-    for task in setup.tasks:
+    prepared = prepare(experiment, ranks, ds_config, in_memory)
+    for task in prepared.tasks:
         for warning in task.label_warnings():
             log.warning("%s", warning)
-    results = fit(setup, out, resume)
+    results = prepared.fit(out, resume)
     ensure_report(RunFolder(out), ranks)
     return results

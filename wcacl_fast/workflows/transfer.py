@@ -9,11 +9,13 @@ from typing import Any
 
 from wcacl_fast.config import Experiment, SamplerConfig, TransferConfig
 from wcacl_fast.data.examples import Head
-from wcacl_fast.engine.evaluation import evaluate, fp32_runner
+from wcacl_fast.engine.evaluation import evaluate
 from wcacl_fast.engine.multitask import count_steps
+from wcacl_fast.engine.predictor import Predictor
+from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results, RunFolder
-from wcacl_fast.engine.setup import Setup, prepare
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import read_versioned, write_versioned
 from wcacl_fast.tasks import Task
@@ -35,15 +37,15 @@ def transfer(
         RunFolder(run).results()
     settings = experiment.transfer or TransferConfig()
     model = experiment.model.replace(encoder=str(run.resolve()))
-    setup = prepare(experiment.replace(model=model, transfer=settings, meta=None), ranks, ds_config)
+    prepared = prepare(experiment.replace(model=model, transfer=settings, meta=None), ranks, ds_config)
     with ranks.together():
-        require_heads(setup.tasks, setup.pretrained.known_heads, settings)
-    tasks = [replace(task, dev=task.test or task.dev) for task in setup.tasks]
+        require_heads(prepared.tasks, prepared.known_heads, settings)
+    tasks = [replace(task, dev=task.test or task.dev) for task in prepared.tasks]
     folder = RunFolder(out)
-    with claimed(setup, folder, resume, "transfer") as finished:
+    with claimed(prepared, folder, resume, "transfer") as finished:
         if finished:
             return ranks.everyones(folder.results() if ranks.leads else None)[0]
-        trials, summaries = _Trials(setup, folder), {}
+        trials, summaries = _Trials(prepared, folder), {}
         for fraction in settings.fractions:
             repeats = range(settings.repeats if fraction else 1)
             summaries[f"{fraction:g}"] = _summary(
@@ -65,15 +67,15 @@ def require_heads(tasks: Sequence[Task], known: Mapping[str, Head], settings: Tr
 class _Trials:
     """Each is written down as it ends, so that an interruption costs one at most. No model is kept."""
 
-    def __init__(self, setup: Setup, folder: RunFolder) -> None:
-        self.setup, self.folder, self.path = setup, folder, folder.path / "trials.json"
-        ranks = setup.ranks
+    def __init__(self, prepared: Prepared, folder: RunFolder) -> None:
+        self.prepared, self.folder, self.path = prepared, folder, folder.path / "trials.json"
+        ranks = prepared.ranks
         with ranks.together():
             earlier = read_versioned(self.path, _TRIALS_FORMAT) if ranks.leads and self.path.exists() else {}
         self.done: dict[str, Trial] = ranks.everyones(earlier.get("trials", {}))[0]
 
     def result(self, task: Task, fraction: float, repeat: int) -> Trial:
-        key, ranks = f"{task.name} {fraction:g} {repeat}", self.setup.ranks
+        key, ranks = f"{task.name} {fraction:g} {repeat}", self.prepared.ranks
         if key not in self.done:
             self.done[key] = self._few_shot(task, fraction, repeat) if fraction else self._zero_shot(task)
             log.info("%s, %g%% of its rows: %.1f", task.name, 100 * fraction, self.done[key]["score"])
@@ -83,12 +85,11 @@ class _Trials:
         return self.done[key]
 
     def _zero_shot(self, task: Task) -> Trial:
-        train = self.setup.experiment.train
-        runner = fp32_runner(self.setup.network(), train, self.setup.ranks)
-        return evaluate(runner.logits, [task], train.eval_rows)["tasks"][task.name] | {"train_rows": 0}
+        scores = evaluate(self.prepared.untrained().logits, [task], self.prepared.experiment.train.eval_rows)
+        return scores["tasks"][task.name] | {"train_rows": 0}
 
     def _few_shot(self, task: Task, fraction: float, repeat: int) -> Trial:
-        experiment = self.setup.experiment
+        experiment = self.prepared.experiment
         seed, train = experiment.seed + repeat, experiment.train
         task = task.with_fraction(fraction, seed)
         experiment = experiment.replace(
@@ -96,12 +97,11 @@ class _Trials:
             train=train.replace(steps=max(count_steps(train, [task]), _LEAST_STEPS)),
             sampler=SamplerConfig(strategy="uniform"),
         )
-        setup = self.setup.afresh(experiment=experiment, tasks=[task])
-        loop = setup.loop(setup.network())
+        loop = self.prepared.variant(experiment, [task]).loop()
         while loop.step < loop.steps:
             loop.advance()
         loop.settle()
-        scores = evaluate(loop.runner.logits, [task], train.eval_rows)["tasks"][task.name]
+        scores = evaluate(Predictor(loop.feeder).logits, [task], train.eval_rows)["tasks"][task.name]
         return scores | {"train_rows": task.train.n_rows}
 
 

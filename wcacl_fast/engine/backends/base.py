@@ -11,8 +11,8 @@ from torch import Tensor
 from wcacl_fast.batching.packing import Batch, Rounding
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.model.heads import Outputs
 from wcacl_fast.model.network import Network
+from wcacl_fast.model.parameters import trained_parameters
 from wcacl_fast.ops.optimizer import Rule
 
 WEIGHTS = "weights"
@@ -37,29 +37,30 @@ class Inference:
 
     def __init__(self, network: Network, ranks: Ranks) -> None:
         self.network, self.ranks, self.device = network, ranks, ranks.device
-        self.forward: Callable[[Batch, Tensor | None, bool], Outputs] = network
+        self.forward: Callable[[Batch], list[Tensor]] = network
 
     @torch.no_grad()
-    def infer(self, batch: Batch, every_token: bool) -> Outputs:
-        return self.forward(batch.to(self.device), None, every_token)
+    def infer(self, batch: Batch) -> list[Tensor]:
+        return self.forward(batch.to(self.device))
 
-    def score(self, batch: Batch, every_token: bool) -> Tensor:
-        return self.infer(batch, every_token).losses
+    def score(self, batch: Batch) -> Tensor:
+        """The losses [S]."""
+        return self.infer(batch)[0]
 
 
 class Backend(Inference, ABC):
-    shards: list[Shard]
+    shards: list[Shard]  # of the trained parameters alone, as is all state
     moments: tuple[str, ...]
     partitioned = False  # whether ranks hold different shards
     startup_seconds = 0.0  # spent once, on compiling or on capturing graphs
 
     def __init__(self, network: Network, ranks: Ranks) -> None:
         super().__init__(network, ranks)
-        self.shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
+        self.shapes = {name: parameter.shape for name, parameter in trained_parameters(network).items()}
         self.key = torch.zeros((), dtype=torch.int64, device=self.device)
 
     @abstractmethod
-    def learn(self, batch: Batch, key: int, every_token: bool) -> Tensor:
+    def learn(self, batch: Batch, key: int) -> Tensor:
         """Adds the gradient of the batch's weighted losses to the step's, and returns the losses [S]."""
 
     @abstractmethod
@@ -114,9 +115,8 @@ class Backend(Inference, ABC):
     def _seed(self, key: int) -> Tensor:
         """Our kernels read the key from the device; PyTorch's draw from its generator."""
         on_gpu = self.device.type == "cuda"
-        (torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator).manual_seed(
-            key
-        )
+        generator = torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+        generator.manual_seed(key)
         return self.key.fill_(key)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from wcacl_fast.batching.packing import Batch, Shape, round_shape
+from wcacl_fast.batching.packing import Batch, Shape, Wanted, round_shape
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.ranks import Ranks
@@ -42,37 +42,37 @@ class GraphedBackend(PlainBackend):
             raise InputError("train.cuda_graphs excludes train.activation_checkpointing. Set one to false.")
         super().__init__(network, train, ranks)
         self.rounding = partial(bucket, max_length=max_length, targets=targets)
-        self._graphs: dict[tuple[str, Shape, bool], _Graph] = {}
+        self._graphs: dict[tuple[str, Shape, Wanted], _Graph] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(self.device)
 
     def _compile(self) -> None:
         """Left to the captures: an autograd node that outlived a pass on another stream would break them."""
 
-    def score(self, batch: Batch, every_token: bool) -> Tensor:
-        return self._graph(super().score, batch, every_token).replay(batch)
+    def score(self, batch: Batch) -> Tensor:
+        return self._graph(super().score, batch).replay(batch)
 
-    def learn(self, batch: Batch, key: int, every_token: bool) -> Tensor:
-        graph = self._graph(self._learn, batch, every_token)
+    def learn(self, batch: Batch, key: int) -> Tensor:
+        graph = self._graph(self._learn, batch)
         self._seed(key)  # after the capture, whose warm-up draws random numbers
         return graph.replay(batch)
 
-    def _graph(self, run: Callable[[Batch, bool], Tensor], batch: Batch, every_token: bool) -> _Graph:
-        name = run.__name__, batch.shape, every_token
+    def _graph(self, run: Callable[[Batch], Tensor], batch: Batch) -> _Graph:
+        name = run.__name__, batch.shape, batch.wanted
         if name not in self._graphs:
             torch.cuda.synchronize(self.device)
             started = time.perf_counter()
-            self._graphs[name] = self._capture(run, batch, every_token)
+            self._graphs[name] = self._capture(run, batch)
             self.startup_seconds += time.perf_counter() - started
         return self._graphs[name]
 
-    def _capture(self, run: Callable[[Batch, bool], Tensor], batch: Batch, every_token: bool) -> _Graph:
+    def _capture(self, run: Callable[[Batch], Tensor], batch: Batch) -> _Graph:
         with torch.cuda.stream(self._stream):
             static = batch.to(self.device)
             static.weights.zero_()  # so the warm-up adds nothing to the step's gradient
             for _ in range(_WARM_UP_PASSES):
-                run(static, every_token)
+                run(static)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):  # synchronises first
-            losses = run(static, every_token)
+            losses = run(static)
         return _Graph(graph, static, losses)

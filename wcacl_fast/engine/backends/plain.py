@@ -14,8 +14,9 @@ from wcacl_fast.engine.backends.base import WEIGHTS, Backend, Shard, rule_of
 from wcacl_fast.engine.hardware import DTYPES
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.model.network import Network
+from wcacl_fast.model.parameters import Treatment, parameter_groups
 from wcacl_fast.ops import dispatch
-from wcacl_fast.ops.linear import InPlace
+from wcacl_fast.ops.in_place import gradients_in_place
 from wcacl_fast.ops.optimizer import optimizer_step, squared_norm
 
 _ALIGNMENT = 64  # elements: every parameter starts on a cache line, and as tensor cores like it
@@ -25,19 +26,20 @@ _TYPICAL_PASS = Shape(tokens=1200, sequences=150, max_length=8)  # torch.compile
 
 
 class _Group:
-    """Parameters that share a weight decay and a dtype, moved into flat buffers."""
+    """Parameters that share a treatment and a dtype, moved into flat buffers."""
 
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
-        weight_decay: float,
+        treatment: Treatment,
         dtype: torch.dtype,
         moments: tuple[str, ...],
         device: torch.device,
     ) -> None:
         starts = [0, *accumulate(-(-p.numel() // _ALIGNMENT) * _ALIGNMENT for p in parameters.values())]
         state = {name: torch.zeros(starts[-1], device=device) for name in (WEIGHTS, *moments)}
-        self.weight_decay = weight_decay
+        self.weight_decay = treatment.weight_decay
+        self.factors = torch.tensor([treatment.rate, 1, 1], device=device)  # of the optimiser's controls
         self.weights, *self.moments = state.values()
         self.grad = torch.zeros_like(self.weights, dtype=dtype)
         self.copy = None if dtype == torch.float32 else torch.zeros_like(self.grad)
@@ -57,16 +59,17 @@ class PlainBackend(Backend):
         self.moments, self.scales_loss = self.rule.moments, dtype == torch.float16
 
         tables = {id(table) for table in network.encoder.tables()}
-        members: dict[tuple[float, torch.dtype], dict[str, nn.Parameter]] = {}
-        for decays, parameters in network.parameter_groups().items():
+        dtypes = {p: torch.float32 if id(p) in tables else dtype for p in network.parameters()}
+        members: dict[tuple[Treatment, torch.dtype], dict[str, nn.Parameter]] = {}
+        for treatment, parameters in parameter_groups(network, train).items():
             for name, parameter in parameters.items():
-                own_dtype = torch.float32 if id(parameter) in tables else dtype
-                members.setdefault((train.weight_decay * decays, own_dtype), {})[name] = parameter
+                members.setdefault((treatment, dtypes[parameter]), {})[name] = parameter
         self.groups = [_Group(members[key], *key, self.moments, self.device) for key in members]
         self.shards = [shard for group in self.groups for shard in group.shards]
-        self._in_place, self._gradient_is_zero = InPlace(), True
-        for parameter in network.parameters():
-            parameter.in_place = self._in_place  # type: ignore[attr-defined]
+        self._gradient_is_zero = True
+        for parameter, own_dtype in dtypes.items():
+            if not parameter.requires_grad:
+                parameter.data = parameter.data.to(self.device, own_dtype)
         network.to(self.device)  # its buffers
         self.publish()
 
@@ -84,25 +87,26 @@ class PlainBackend(Backend):
     def _compile(self) -> None:
         """Passes of zero weight, so that torch.compile's work is counted as start-up, and not as a step."""
         batch = pack([], lambda _: _TYPICAL_PASS)
-        self.learn(batch, key=0, every_token=False)
-        self.score(batch, every_token=False)
+        self.learn(batch, key=0)
+        self.score(batch)
         self._gradient_is_zero = True
 
-    def learn(self, batch: Batch, key: int, every_token: bool) -> Tensor:
+    def learn(self, batch: Batch, key: int) -> Tensor:
         self._seed(key)
-        self._in_place.overwrites, self._gradient_is_zero = self._gradient_is_zero, False
-        return self._learn(batch.to(self.device), every_token)
+        was_zero, self._gradient_is_zero = self._gradient_is_zero, False
+        return self._learn(batch.to(self.device), was_zero)
 
-    def _learn(self, batch: Batch, every_token: bool) -> Tensor:
-        losses = self.network(batch, self.key, every_token).losses
+    def _learn(self, batch: Batch, gradient_is_zero: bool = False) -> Tensor:
+        with gradients_in_place(gradient_is_zero):
+            [losses] = self.network(batch, self.key)
         losses.backward(batch.weights * self.loss_scale)
         return losses.detach()
 
     def step(self, lr: float) -> None:
         self._set_controls(lr)
         for group in self.groups:
-            state = group.weights, group.grad, group.moments
-            optimizer_step(self.rule, *state, self.controls, group.weight_decay, group.copy, clear_grad=True)
+            state = group.weights, group.grad, group.moments, self.controls * group.factors
+            optimizer_step(self.rule, *state, group.weight_decay, group.copy, clear_grad=True)
         self._gradient_is_zero = True
 
     def subtract_gradient(self, totals: Sequence[Tensor]) -> None:

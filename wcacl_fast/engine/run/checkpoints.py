@@ -16,7 +16,14 @@ from wcacl_fast.files import atomically, require_format
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 1
+_FORMAT = 2
+# Our names for the parameters that had others in format 1.
+_NAMES_IN_FORMAT_1 = {
+    "heads.pooler.weight": "heads.pooler_weight",
+    "heads.pooler.bias": "heads.pooler_bias",
+    "heads.types.linear.weight": "heads.weight",
+    "heads.types.linear.bias": "heads.bias",
+}
 _KEPT = 2  # the older one stands in if the newer is damaged
 _LEFTOVERS = (".step-*.partial", ".tmp*")  # of a save that was killed: our draft, and that of safetensors
 
@@ -35,6 +42,8 @@ class Checkpoint:
         return json.loads(self._header["state"])
 
     def read(self, group: str, name: str) -> Tensor:
+        if self._header["format"] == "1":
+            name = _NAMES_IN_FORMAT_1.get(name, name)
         return self._file.get_tensor(f"{group}/{name}")
 
     def verify(self) -> None:

@@ -9,12 +9,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+from transformers import PreTrainedTokenizerBase
+
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import flatten, leaves, load_experiment, to_toml
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError, TrainingError
-from wcacl_fast.files import read_versioned, write_text, write_versioned
-from wcacl_fast.model.storage import MODEL_FOLDER
+from wcacl_fast.files import atomically, read_versioned, write_text, write_versioned
+from wcacl_fast.model.network import Network
+from wcacl_fast.model.storage import MODEL_FOLDER, save_model
 
 Results = dict[str, Any]
 
@@ -117,6 +121,13 @@ class RunFolder:
     def rewind_log(self, size: int) -> None:
         with self.writing(), self.metrics.open("ab") as file:
             file.truncate(min(size, file.tell()))
+
+    def save_model(self, network: Network, tokenizer: PreTrainedTokenizerBase) -> None:
+        with self.writing(), atomically(self.model) as draft:
+            try:
+                save_model(network, tokenizer, draft)
+            except SafetensorError as error:
+                raise OSError(error) from error
 
     def finish(self, results: Results) -> None:
         with self.writing():

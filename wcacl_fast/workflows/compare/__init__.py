@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from wcacl_fast.config import Experiment
+from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results, RunFolder
-from wcacl_fast.engine.setup import prepare
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import read_versioned, write_versioned
 from wcacl_fast.workflows.compare.summary import summarise
@@ -42,10 +42,10 @@ def compare(
         if plan.jobs > 1 and ranks.size > 1:
             raise InputError("--jobs runs one process per job. Start it without a launcher, or leave it out.")
         variants = variants_of(experiment, plan.strategies, plan.vary)
-    setup, folder = prepare(experiment, ranks, ds_config), RunFolder(out)
+    prepared, folder = prepare(experiment, ranks, ds_config), RunFolder(out)
     with ranks.together():
-        require_runnable(variants, setup, plan.transfer)
-    with claimed(setup, folder, resume, "compare", seconds=plan.seconds):
+        require_runnable(variants, prepared, plan.transfer)
+    with claimed(prepared, folder, resume, "compare", seconds=plan.seconds):
         if plan.seconds:
             variants = _fitted_into(plan, variants, folder, ranks, ds_config)
         jobs: dict[str, Job] = {

@@ -11,12 +11,13 @@ from wcacl_fast.config import Experiment, SamplerConfig, TransferConfig
 from wcacl_fast.config.file import overridden
 from wcacl_fast.engine.evaluation import summarise
 from wcacl_fast.engine.multitask import count_steps
+from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results
-from wcacl_fast.engine.setup import Setup, max_length_of, prepare
 from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import InputError, suggest
-from wcacl_fast.tasks import head_name, load_task
+from wcacl_fast.tasks import head_name
 from wcacl_fast.workflows.parts import fit_part, folder_name
 from wcacl_fast.workflows.transfer import require_heads, transfer
 
@@ -76,26 +77,21 @@ def _variant(experiment: Experiment, described: str, varied: str) -> Variant:
     )
 
 
-def require_runnable(variants: Sequence[Variant], setup: Setup, targets: Experiment | None) -> None:
+def require_runnable(variants: Sequence[Variant], prepared: Prepared, targets: Experiment | None) -> None:
     """Finds now what would otherwise stop the comparison after hours."""
     for variant in variants:
         if variant.model_per_task and variant.experiment.meta:
             raise InputError(f"--strategies: {_SINGLE_TASK} has no meaning under [meta]. Leave it out.")
         if not variant.needs_a_log:
-            strategy_for(variant.experiment, setup.tasks)
+            strategy_for(variant.experiment, prepared.tasks)
     if targets:
-        _require_transferable(setup, targets, any(variant.model_per_task for variant in variants))
+        _require_transferable(prepared, targets, any(variant.model_per_task for variant in variants))
 
 
-def _require_transferable(setup: Setup, targets: Experiment, model_per_task: bool) -> None:
-    pretrained, positions = setup.pretrained, setup.pretrained.encoder.max_length
-    heads = pretrained.known_heads | {task.head.name: task.head for task in setup.tasks}
-    tasks = [
-        load_task(config, pretrained.tokenizer, max_length_of(config, targets, positions), heads)
-        for config in targets.tasks
-    ]
+def _require_transferable(prepared: Prepared, targets: Experiment, model_per_task: bool) -> None:
+    tasks, heads = prepared.targets(targets)
     require_heads(tasks, heads, targets.transfer or TransferConfig())
-    lenders = Counter(task.head.name for task in setup.tasks)
+    lenders = Counter(task.head.name for task in prepared.tasks)
     for task in tasks:
         if model_per_task and lenders[task.head.name] != 1:
             raise InputError(
@@ -106,8 +102,8 @@ def _require_transferable(setup: Setup, targets: Experiment, model_per_task: boo
 
 def count_steps_in(seconds: float, variant: Variant, ds_config: Path | None, ranks: Ranks) -> int:
     experiment = variant.with_steps(2**31).experiment
-    setup = prepare(_logging(experiment) if variant.needs_a_log else experiment, ranks, ds_config)
-    loop = setup.loop(setup.network())
+    prepared = prepare(_logging(experiment) if variant.needs_a_log else experiment, ranks, ds_config)
+    loop = prepared.loop()
     for _ in range(_WARM_UP_STEPS):
         loop.advance()
     loop.settle()
@@ -128,13 +124,13 @@ def run_variant(
         logged = home.with_name(f"{home.name}-log").resolve()
         fit_part(prepare(_logging(experiment), ranks, ds_config), logged)
         experiment = experiment.replace(sampler=experiment.sampler.replace(log=str(logged)))
-    setup = prepare(experiment, ranks, ds_config)
-    runs = _fit_each_task(setup, home) if variant.model_per_task else {home: fit_part(setup, home)}
+    prepared = prepare(experiment, ranks, ds_config)
+    runs = _fit_each_task(prepared, home) if variant.model_per_task else {home: fit_part(prepared, home)}
     outcome: Outcome = _merged(list(runs.values())) | {"runs": [str(run.relative_to(out)) for run in runs]}
     if targets:
         outcome["transfer"] = {}
         for run, results in runs.items():
-            served = _served_by(results, setup, targets) if variant.model_per_task else targets
+            served = _served_by(results, prepared, targets) if variant.model_per_task else targets
             if served.tasks:
                 transferred = transfer(served, run / "transfer", ranks, ds_config, resume=True, run=run)
                 for fraction, scores in transferred["settings"].items():
@@ -142,9 +138,9 @@ def run_variant(
     return outcome
 
 
-def _served_by(run: Results, setup: Setup, targets: Experiment) -> Experiment:
+def _served_by(run: Results, prepared: Prepared, targets: Experiment) -> Experiment:
     """The targets that use a head which this run has trained."""
-    heads = {task.name: task.head.name for task in setup.tasks}
+    heads = {task.name: task.head.name for task in prepared.tasks}
     own = {heads[name] for name in run["tasks"]}
     tasks = [task for task in targets.tasks if head_name(task, set(heads.values())) in own]
     return targets.replace(glue=None, task=tasks)
@@ -156,18 +152,21 @@ def _logging(experiment: Experiment) -> Experiment:
     return experiment.replace(train=train, sampler=SamplerConfig(strategy="uniform"))
 
 
-def _fit_each_task(setup: Setup, home: Path) -> dict[Path, Results]:
+def _fit_each_task(prepared: Prepared, home: Path) -> dict[Path, Results]:
     """The steps are shared out by size, so each model makes as many passes as under `proportional`."""
-    experiment, runs = setup.experiment, {}
-    steps, rows = count_steps(experiment.train, setup.tasks), sum(len(task.train) for task in setup.tasks)
-    for task in setup.tasks:
+    experiment, runs = prepared.experiment, {}
+    steps, rows = (
+        count_steps(experiment.train, prepared.tasks),
+        sum(len(task.train) for task in prepared.tasks),
+    )
+    for task in prepared.tasks:
         train = experiment.train.replace(
             steps=steps and max(round(steps * len(task.train) / rows), 1),
             keep_best=experiment.train.keep_best and "average",
         )
         alone = experiment.replace(train=train, glue=None, task=[task.config])
         run = home / folder_name(task.name)
-        runs[run] = fit_part(setup.afresh(experiment=alone, tasks=[task]), run)
+        runs[run] = fit_part(prepared.variant(alone, [task]), run)
     return runs
 
 

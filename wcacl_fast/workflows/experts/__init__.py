@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 
 from wcacl_fast.config import Experiment, ExpertsConfig, MetaConfig, SamplerConfig
-from wcacl_fast.engine.evaluation import fp32_runner, sampled
+from wcacl_fast.engine.evaluation import sampled
 from wcacl_fast.engine.meta import inner_steps
+from wcacl_fast.engine.predictor import Predictor
+from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results, RunFolder
-from wcacl_fast.engine.runner import Runner
-from wcacl_fast.engine.setup import Setup, prepare
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import atomically
 from wcacl_fast.kinds.blending import BLENDINGS, Experts
 from wcacl_fast.model.gate import Gate, train_gate
-from wcacl_fast.model.storage import save_model
 from wcacl_fast.tasks import HELD_OUT, Task
-from wcacl_fast.workflows.experts.mixture import GATE_FILE, expert_folder, gate_features, load_runner
+from wcacl_fast.workflows.experts.mixture import GATE_FILE, expert_folder, load_predictor
 from wcacl_fast.workflows.experts.table import BASE, FINE_TUNED, SYSTEMS, Part, gate_table, systems_table
 from wcacl_fast.workflows.parts import claimed, finish, fit_part
 
@@ -36,22 +36,24 @@ _TEMPERATURES = [2 ** (half / 2) for half in range(13)]  # 1 to 64
 
 def experts(experiment: Experiment, out: Path, ranks: Ranks, ds_config: Path | None, resume: bool) -> Results:
     settings, meta = experiment.experts or ExpertsConfig(), experiment.meta or MetaConfig()
-    setup = prepare(experiment.replace(experts=settings, meta=meta.replace(focus=None)), ranks, ds_config)
+    prepared = prepare(experiment.replace(experts=settings, meta=meta.replace(focus=None)), ranks, ds_config)
     with ranks.together():
-        _require_alike(setup.tasks)
+        _require_alike(prepared.tasks)
         tasks = (
-            [_holding_out(task) for task in setup.tasks] if settings.choose_on == "held-out" else setup.tasks
+            [_holding_out(task) for task in prepared.tasks]
+            if settings.choose_on == "held-out"
+            else prepared.tasks
         )
     folder = RunFolder(out)
-    with claimed(setup, folder, resume, "experts") as finished:
+    with claimed(prepared, folder, resume, "experts") as finished:
         if finished:
             return ranks.everyones(folder.results() if ranks.leads else None)[0]
         runs = {FINE_TUNED: Path(FINE_TUNED)} | {task.name: expert_folder(task.name) for task in tasks}
         trained = {
-            name: fit_part(setup.afresh(experiment=_recipe(setup.experiment, name), tasks=tasks), out / run)
+            name: fit_part(prepared.variant(_recipe(prepared.experiment, name), tasks), out / run)
             for name, run in runs.items()
         }
-        results = _gate_and_blend(setup, settings, tasks, folder, runs)
+        results = _gate_and_blend(prepared, settings, tasks, folder, runs)
         _add_training(results, [trained[task.name] for task in tasks])
         return finish(folder, ranks, results)
 
@@ -110,41 +112,40 @@ def _recipe(experiment: Experiment, name: str) -> Experiment:
 
 
 def _gate_and_blend(
-    setup: Setup, settings: ExpertsConfig, tasks: Sequence[Task], folder: RunFolder, runs: dict[str, Path]
+    prepared: Prepared,
+    settings: ExpertsConfig,
+    tasks: Sequence[Task],
+    folder: RunFolder,
+    runs: dict[str, Path],
 ) -> Results:
-    """`tasks` have the rows to choose on as their dev rows; the setup's own have those to report."""
-    train, ranks, network = setup.experiment.train, setup.ranks, setup.network()
-    with ranks.together():
-        if ranks.leads:
-            with folder.writing(), atomically(folder.model) as draft:
-                save_model(network, setup.pretrained.tokenizer, draft)
-    base = fp32_runner(network, train, ranks)
-    reported, trial = _parts(setup.tasks, train.eval_rows), _parts(tasks, train.eval_rows)
+    """`tasks` have the rows to choose on as their dev rows; the experiment's own have those to report."""
+    train, ranks, base = prepared.experiment.train, prepared.ranks, prepared.untrained(keep_in=folder)
+    reported, trial = _parts(prepared.tasks, train.eval_rows), _parts(tasks, train.eval_rows)
     log.info("Training the gate")
-    features = [gate_features(base, examples) for _, _, examples in trial]
+    features = [base.mean_states(examples) for _, _, examples in trial]
     gate = train_gate(
-        [gate_features(base, task.train.sample_rows(_GATE_ROWS)) for task in tasks],
+        [base.mean_states(task.train.sample_rows(_GATE_ROWS)) for task in tasks],
         [
             torch.cat([own for own, part in zip(features, trial, strict=True) if part[0] is task])
             for task in tasks
         ],
         settings.hidden,
-        setup.experiment.seed,
+        prepared.experiment.seed,
     )
 
     logits, trial_logits = {BASE: _logits(base, reported)}, []
     for name, run in runs.items():
         log.info("Scoring %s", run)
-        runner = load_runner(folder.path / run, train, ranks)
-        logits[name] = _logits(runner, reported)
+        predictor = load_predictor(folder.path / run, train, ranks)
+        logits[name] = _logits(predictor, reported)
         if name != FINE_TUNED and settings.temperature == "fit":
-            trial_logits.append(_logits(runner, trial))
+            trial_logits.append(_logits(predictor, trial))
     temperature = settings.temperature
     if temperature == "fit":
         temperature = _best_temperature(_together(trial_logits, trial), [gate(own) for own in features])
     _save(gate, temperature, folder, ranks)
 
-    scores = [gate(gate_features(base, examples)) for _, _, examples in reported]
+    scores = [gate(base.mean_states(examples)) for _, _, examples in reported]
     pairs = list(zip(_together([logits[task.name] for task in tasks], reported), scores, strict=True))
     logits["hard"] = [experts.blend(own, "hard") for experts, own in pairs]
     logits["even"] = [experts.blend(torch.zeros_like(own)) for experts, own in pairs]
@@ -166,8 +167,8 @@ def _parts(tasks: Sequence[Task], rows: int | None) -> list[Part]:
     return [(task, *split) for task in tasks for split in sampled(task.dev, rows).items()]
 
 
-def _logits(runner: Runner, parts: Sequence[Part]) -> list[np.ndarray]:
-    return [runner.logits(examples, task.head) for task, _, examples in parts]
+def _logits(predictor: Predictor, parts: Sequence[Part]) -> list[np.ndarray]:
+    return [predictor.logits(examples, task.head) for task, _, examples in parts]
 
 
 def _together(by_expert: Sequence[Sequence[np.ndarray]], parts: Sequence[Part]) -> list[Experts]:

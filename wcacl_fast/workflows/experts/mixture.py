@@ -8,20 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wcacl_fast.batching.packing import Item, pack
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.engine.evaluation import fp32_runner
+from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.ranks import Ranks, single
 from wcacl_fast.engine.run.folder import RunFolder
-from wcacl_fast.engine.runner import Runner
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.kinds.blending import BLENDINGS, Experts
 from wcacl_fast.model.gate import Gate
-from wcacl_fast.model.pretrained import load_pretrained
+from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.tasks import Trained
 from wcacl_fast.workflows.parts import folder_name
-from wcacl_fast.workflows.saved_run import Answer, SavedRun
+from wcacl_fast.workflows.trained_model import Answer, TrainedModel
 
 GATE_FILE = "gate.safetensors"
 
@@ -31,32 +29,19 @@ def expert_folder(name: str) -> Path:
     return Path("experts", folder_name(name))
 
 
-def load_runner(run: Path, train: TrainConfig, ranks: Ranks) -> Runner:
+def load_predictor(run: Path, train: TrainConfig, ranks: Ranks) -> Predictor:
     with ranks.together():
         network = load_pretrained(str(RunFolder(run).model)).network()
-    return fp32_runner(network, train, ranks)
+    return Predictor.in_fp32(network, train, ranks)
 
 
-@torch.no_grad()
-def gate_features(base: Runner, examples: Examples) -> Tensor:
-    """[rows, H]: the encoder's mean output over each row, or over the first window of a long one."""
-    encoder, ranks, firsts = base.backend.network.encoder, base.ranks, examples.row_starts
-    lengths = examples.lengths[firsts].tolist()
-    features = np.zeros((len(firsts), encoder.config.hidden_size), dtype=np.float32)
-    for rows in filter(None, base.plan(lengths)):
-        batch = pack([Item(examples, firsts[row], lengths[row], 0) for row in rows]).to(ranks.device)
-        sequences = encoder(batch, None, every_token=True).cpu().split([lengths[row] for row in rows])
-        features[rows] = [tokens.mean(dim=0).numpy() for tokens in sequences]
-    return torch.from_numpy(ranks.total(features))
-
-
-class Mixture(SavedRun):
+class Mixture(TrainedModel):
     def __init__(self, path: Path, overrides: Sequence[str] = (), blend: str = "soft") -> None:
         super().__init__(path, overrides)
         self.blend, self.gate = blend, Gate.load(path / GATE_FILE)
         self.names = list(self.results["gate"]["accuracy"])
         self._expert = cache(
-            lambda name: load_runner(path / expert_folder(name), self.experiment.train, single())
+            lambda name: load_predictor(path / expert_folder(name), self.experiment.train, single())
         )
 
     def logits(self, examples: Examples, head: Head) -> np.ndarray:
@@ -82,7 +67,7 @@ class Mixture(SavedRun):
         ]
 
     def _ask(self, examples: Examples, head: Head) -> tuple[Experts, Tensor]:
-        gate = self.gate(gate_features(self.runner, examples))
+        gate = self.gate(self.predictor.mean_states(examples))
         if self.blend == "soft":
             return Experts(
                 [self._expert(name).logits(examples, head) for name in self.names], examples, head

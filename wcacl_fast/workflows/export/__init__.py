@@ -8,12 +8,12 @@ from wcacl_fast.workflows.destinations import new_file_at, new_folder_at
 from wcacl_fast.workflows.experts.mixture import Mixture, expert_folder
 from wcacl_fast.workflows.export.onnx_file import write_onnx
 from wcacl_fast.workflows.export.stock import write_stock
-from wcacl_fast.workflows.saved_run import Names, SavedRun
+from wcacl_fast.workflows.trained_model import Names, TrainedModel
 
 _FORMATS = ("transformers", "onnx")
 
 
-def export(run: SavedRun, names: Names, out: Path, format: str) -> None:
+def export(run: TrainedModel, names: Names, out: Path, format: str) -> None:
     if format not in _FORMATS:
         raise InputError(f"There is no format {format!r}. {suggest(format, _FORMATS)}")
     if isinstance(run, Mixture):

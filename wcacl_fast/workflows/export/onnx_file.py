@@ -1,5 +1,6 @@
 """The shared encoder and the heads as one ONNX file, which also holds the labels and the tokeniser."""
 
+import copy
 import json
 import logging
 import warnings
@@ -9,41 +10,46 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import AutoModel
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.model.heads.pooling import PaddedStates
+from wcacl_fast.model.stock import quietly
 from wcacl_fast.tasks import Trained
-from wcacl_fast.workflows.export.probe import Probe, last_layer
-from wcacl_fast.workflows.saved_run import SavedRun
+from wcacl_fast.workflows.export.probe import Probe
+from wcacl_fast.workflows.trained_model import TrainedModel
 
 _FORMAT = 1
 _OPSET = 18
 _LARGEST = 2**31 - 2**26  # bytes of weights: a protobuf ends at 2 GiB, and the graph needs room too
 
 
-class _AllHeads(nn.Module):
-    def __init__(self, run: SavedRun, tasks: Sequence[Trained]) -> None:
+class _Exported(nn.Module):
+    """The run's own heads, on the encoder of `transformers`: it takes padded inputs, and can be traced."""
+
+    def __init__(self, run: TrainedModel, tasks: Sequence[Trained]) -> None:
         super().__init__()
-        self.encoder = AutoModel.from_pretrained(run.folder.model, attn_implementation="eager")
-        self.activation = run.runner.backend.network.heads.activation
-        self.pooler = nn.ParameterList(run.pretrained.pooler)
-        self.heads = nn.ModuleList(nn.ParameterList(last_layer(run, task)) for task in tasks)
-        self.per_token = [task.kind.per_token for task in tasks]
+        with quietly():
+            self.encoder = AutoModel.from_pretrained(run.folder.model, attn_implementation="eager")
+        self.heads = copy.deepcopy(run.predictor.network.heads).cpu()
+        self.numbers = [self.heads.index(task.head.name) for task in tasks]
+        self.readouts = [task.kind.readout(task.head) for task in tasks]
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> list[Tensor]:
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         hidden = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **types).last_hidden_state
-        pooled = self.activation(F.linear(hidden[:, 0], *self.pooler))
-        heads: Any = zip(self.heads, self.per_token, strict=True)
-        return [F.linear(hidden if per_token else pooled, *head) for head, per_token in heads]
+        logits = self.heads.logits(PaddedStates(hidden, attention_mask), self.numbers)
+        return [
+            own[..., list(readout.names)] * readout.scale + readout.shift
+            for own, readout in zip(logits, self.readouts, strict=True)
+        ]
 
 
-def write_onnx(run: SavedRun, tasks: Sequence[Trained], path: Path) -> None:
+def write_onnx(run: TrainedModel, tasks: Sequence[Trained], path: Path) -> None:
     if not (find_spec("onnxscript") and find_spec("onnxruntime")):
         raise InputError(
             "--format onnx needs ONNX Script and ONNX Runtime. Run `pip install wcacl-fast[onnx]`."
@@ -51,7 +57,7 @@ def write_onnx(run: SavedRun, tasks: Sequence[Trained], path: Path) -> None:
     import onnx_ir.passes.common
     import onnxruntime
 
-    module, probe = _AllHeads(run, tasks).eval(), Probe(run)
+    module, probe = _Exported(run, tasks).eval(), Probe(run)
     if (size := sum(parameter.nbytes for parameter in module.parameters())) > _LARGEST:
         raise _refusal(run, f"its weights take {size / 2**30:.2f} GiB, and one file holds 2")
     # Traced on another shape than the probe's, which then shows that neither size was fixed.
@@ -66,10 +72,12 @@ def write_onnx(run: SavedRun, tasks: Sequence[Trained], path: Path) -> None:
         raise _refusal(run, "it answers differently in ONNX Runtime")
 
 
-def _traced(run: SavedRun, module: nn.Module, inputs: dict[str, Tensor], tasks: Sequence[Trained]) -> Any:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the operators of absent libraries
+def _traced(run: TrainedModel, module: nn.Module, inputs: dict[str, Tensor], tasks: Sequence[Trained]) -> Any:
+    chatter = logging.getLogger("torch.onnx")  # it lists the operators of absent libraries
+    level = chatter.level
+    chatter.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), quietly():
             program = torch.onnx.export(
                 module,
                 kwargs=inputs,
@@ -80,6 +88,8 @@ def _traced(run: SavedRun, module: nn.Module, inputs: dict[str, Tensor], tasks: 
             )
     except torch.onnx.OnnxExporterError as error:
         raise _refusal(run, str(error.__cause__ or error).strip().splitlines()[0].rstrip(".")) from error
+    finally:
+        chatter.setLevel(level)
     assert program
     return program.model
 
@@ -109,7 +119,7 @@ def _described(task: Trained) -> dict[str, Any]:
     }
 
 
-def _refusal(run: SavedRun, cause: str) -> InputError:
+def _refusal(run: TrainedModel, cause: str) -> InputError:
     return InputError(
         f"{run.folder.path}: this {run.pretrained.encoder.config.model_type} encoder cannot be exported to "
         f"ONNX: {cause}. Export its tasks one by one, without --format."

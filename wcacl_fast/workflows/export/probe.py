@@ -1,4 +1,4 @@
-"""What both formats share: a task's own last layer, and a batch on which to compare export and run."""
+"""A batch on which to compare an export with its run."""
 
 import numpy as np
 import torch
@@ -6,25 +6,17 @@ from torch import Tensor
 
 from wcacl_fast.data.splits import Collector
 from wcacl_fast.data.tokeniser import Tokeniser
-from wcacl_fast.model.heads import Dense
 from wcacl_fast.tasks import Trained
-from wcacl_fast.workflows.saved_run import SavedRun
+from wcacl_fast.workflows.trained_model import TrainedModel
 
 _PAIRS = [("Which way is the old harbour?", "Go left at the mill, 20 yards on."), ("Yes", "No"), ("a b", "c")]
 _TOLERANCE = 1e-3  # of a logit
 
 
-def last_layer(run: SavedRun, task: Trained) -> Dense:
-    """With only the task's labels, and in its units."""
-    readout, (weight, bias) = task.kind.readout(task.head), run.pretrained.heads[task.head]
-    rows = list(readout.names)
-    return Dense(weight[rows] * readout.scale, (bias[rows].double() * readout.scale + readout.shift).float())
-
-
 class Probe:
     """Pairs of texts of unequal lengths, so that padding and token types both matter."""
 
-    def __init__(self, run: SavedRun) -> None:
+    def __init__(self, run: TrainedModel) -> None:
         tokenizer, collector = run.pretrained.tokenizer, Collector()
         for sequence in Tokeniser.of(tokenizer).encode(_PAIRS, run.pretrained.encoder.max_length):
             collector.add(sequence)

@@ -11,10 +11,10 @@ from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.tasks import Trained
 from wcacl_fast.workflows.destinations import file_at
 from wcacl_fast.workflows.predict import glue
-from wcacl_fast.workflows.saved_run import Names, SavedRun
+from wcacl_fast.workflows.trained_model import Names, TrainedModel
 
 
-def write_predictions(run: SavedRun, names: Names, data: Any, out: Path | None, format: str) -> None:
+def write_predictions(run: TrainedModel, names: Names, data: Any, out: Path | None, format: str) -> None:
     """Without `out`, to standard output."""
     if format not in _FORMATS:
         raise InputError(f"There is no format {format!r}. {suggest(format, _FORMATS)}")
@@ -28,11 +28,11 @@ def write_predictions(run: SavedRun, names: Names, data: Any, out: Path | None, 
             file.writelines(_FORMATS[format](run, names, data))
 
 
-def _json_lines(run: SavedRun, names: Names, data: Any) -> Iterator[str]:
+def _json_lines(run: TrainedModel, names: Names, data: Any) -> Iterator[str]:
     return (json.dumps(row) + "\n" for row in run.predict(names, data))
 
 
-def _squad(run: SavedRun, names: Names, data: Any) -> Iterator[str]:
+def _squad(run: TrainedModel, names: Names, data: Any) -> Iterator[str]:
     """One object, from each question's id to its answer."""
     task = _only(run, names, "squad")
     if task.kind.name != "qa":
@@ -49,11 +49,11 @@ def _squad(run: SavedRun, names: Names, data: Any) -> Iterator[str]:
     yield "\n}\n" if seen else "{}\n"
 
 
-def _glue(run: SavedRun, names: Names, data: Any) -> Iterator[str]:
+def _glue(run: TrainedModel, names: Names, data: Any) -> Iterator[str]:
     return glue.lines(run, _only(run, names, "glue"), data)
 
 
-def _only(run: SavedRun, names: Names, format: str) -> Trained:
+def _only(run: TrainedModel, names: Names, format: str) -> Trained:
     task, *others = run.tasks(names)
     if others:
         raise InputError(f"A file of --format {format} holds the answers of one task. Give --task once.")

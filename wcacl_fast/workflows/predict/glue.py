@@ -15,7 +15,7 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import Trained
 from wcacl_fast.tasks.prediction import unlabelled_source
 from wcacl_fast.workflows.destinations import file_at
-from wcacl_fast.workflows.saved_run import Names, SavedRun
+from wcacl_fast.workflows.trained_model import Names, TrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ _WNLI = TaskConfig(name="WNLI", train="train.tsv", text=["sentence1", "sentence2
 _WNLI_MAJORITY = "0"
 
 
-def write_archive(run: SavedRun, names: Names, folder: Path, out: Path | None) -> None:
+def write_archive(run: TrainedModel, names: Names, folder: Path, out: Path | None) -> None:
     """All eleven files, or those of the named tasks."""
     if out is None:
         raise InputError("GLUE's submission is a ZIP archive. Name it, as in --out submission.zip.")
@@ -70,7 +70,7 @@ def write_archive(run: SavedRun, names: Names, folder: Path, out: Path | None) -
         log.warning("%s lacks %s, which the leaderboard also needs.", out, ", ".join(absent))
 
 
-def lines(run: SavedRun, task: Trained, data: Any) -> Iterator[str]:
+def lines(run: TrainedModel, task: Trained, data: Any) -> Iterator[str]:
     scores = _checked_name(task) == "STS-B"
     answers = (row["prediction"] for row in run.predict(task.config.name, data))
     cells = (f"{min(max(answer, 0), 5):.3f}" if scores else answer for answer in answers)
@@ -114,7 +114,9 @@ def _checked_name(task: Trained) -> str:
     return name
 
 
-def _require_complete(run: SavedRun, folder: Path, sets: Mapping[str, _TestSet], trained: set[str]) -> None:
+def _require_complete(
+    run: TrainedModel, folder: Path, sets: Mapping[str, _TestSet], trained: set[str]
+) -> None:
     files = [each.file for each in sets.values() if not (folder / each.file).is_file()]
     tasks = list(dict.fromkeys(each.task for each in sets.values() if each.task not in (*trained, "WNLI")))
     lacks = [f"{folder} lacks {', '.join(files)} (from gluebenchmark.com)"] * bool(files)

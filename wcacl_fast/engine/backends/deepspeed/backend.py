@@ -13,16 +13,18 @@ from torch import Tensor
 
 from wcacl_fast.batching.packing import Batch, pack
 from wcacl_fast.config import TrainConfig
+from wcacl_fast.engine.allocator import keep_freed_memory
 from wcacl_fast.engine.backends.base import WEIGHTS, Backend, Shard, rule_of
 from wcacl_fast.engine.backends.deepspeed import internals
 from wcacl_fast.engine.backends.deepspeed.internals import import_deepspeed
 from wcacl_fast.engine.backends.deepspeed.order import FixedOrder, OrderGuard
 from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings
-from wcacl_fast.engine.hardware import DTYPES, keep_freed_memory
+from wcacl_fast.engine.hardware import DTYPES
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.ranks.faults import cause_of, network_fault
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
+from wcacl_fast.model.parameters import parameter_groups
 from wcacl_fast.ops import dispatch
 from wcacl_fast.ops.optimizer import FusedOptimizer
 
@@ -49,7 +51,7 @@ class ZeroBackend(Backend):
         # An empty step makes the optimiser create its state, and stage 3 record the order in which to
         # prefetch. A first pass without gradients would spoil that record for good.
         fresh = self.state_dict()
-        self.learn(pack([]), key=0, every_token=False)
+        self.learn(pack([]), key=0)
         self.step(lr=0.0)
         self.load_state_dict(fresh)
 
@@ -70,10 +72,10 @@ class ZeroBackend(Backend):
                 self.shards.append(Shard(names[id(parameter)], offset, views))
                 self._places.append((master, slice(start, start + size)))
 
-    def learn(self, batch: Batch, key: int, every_token: bool) -> Tensor:
+    def learn(self, batch: Batch, key: int) -> Tensor:
         batch = batch.to(self.device)
         with self._order.recording():
-            losses = self.engine(batch, self._seed(key), every_token).losses
+            [losses] = self.engine(batch, self._seed(key))
         # DeepSpeed averages over the ranks, and the weights already make a mean over all of them.
         loss = losses @ batch.weights * self.ranks.size
         self.engine.backward(self._order.imposed_on(loss), scale_wrt_gas=False)
@@ -82,7 +84,7 @@ class ZeroBackend(Backend):
 
     def step(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["rate"]
         self.engine.step()
         applied = self.engine.was_step_applied()
         self.steps, self.skipped = self.steps + applied, 0 if applied else self.skipped + 1
@@ -150,8 +152,8 @@ def _release(engine: Any) -> None:
 
 def _optimizer(network: Network, train: TrainConfig, settings: DeepSpeedSettings) -> torch.optim.Optimizer:
     groups = [
-        {"params": list(parameters.values()), "weight_decay": train.weight_decay * decays}
-        for decays, parameters in network.parameter_groups().items()
+        {"params": list(parameters.values()), **treatment._asdict()}
+        for treatment, parameters in parameter_groups(network, train).items()
     ]
     if settings.optimizer is None:
         return FusedOptimizer(groups, rule_of(train), train.lr)

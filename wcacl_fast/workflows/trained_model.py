@@ -13,16 +13,16 @@ import numpy as np
 
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sources import FileSource
-from wcacl_fast.engine.evaluation import evaluate, fp32_runner
+from wcacl_fast.engine.evaluation import evaluate
+from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.ranks import single
 from wcacl_fast.engine.run.folder import Results, RunFolder
-from wcacl_fast.engine.runner import Runner
-from wcacl_fast.engine.setup import max_length_of
+from wcacl_fast.engine.start import max_length_of
 from wcacl_fast.errors import InputError, suggest
-from wcacl_fast.model.pretrained import Pretrained, load_pretrained
+from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.pretrained import Pretrained
 from wcacl_fast.tasks import Trained, head_name, load_for_evaluation, load_in_step
 from wcacl_fast.tasks.locations import sources_of
-from wcacl_fast.workflows.shared_pass import shared_logits
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ Names = str | Sequence[str] | None  # of tasks. None stands for the only one
 _SECONDS_BETWEEN_NEWS = 30
 
 
-class SavedRun:
+class TrainedModel:
     def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
         self.folder = RunFolder(path)
         self.results = self.folder.results()
@@ -46,8 +46,8 @@ class SavedRun:
         return load_pretrained(str(self.folder.model))
 
     @cached_property
-    def runner(self) -> Runner:
-        return fp32_runner(self.pretrained.network(), self.experiment.train, single())
+    def predictor(self) -> Predictor:
+        return Predictor.in_fp32(self.pretrained.network(), self.experiment.train, single())
 
     def own_files(self) -> list[Path]:
         """The files and folders that make up the run, and those that it learnt from."""
@@ -101,11 +101,11 @@ class SavedRun:
         return (dict(zip(keys, answers, strict=True)) for answers in rows)
 
     def logits(self, examples: Examples, head: Head) -> np.ndarray:
-        return self.runner.logits(examples, head)
+        return self.predictor.logits(examples, head)
 
     def answers(self, tasks: Sequence[Trained], chunks: Sequence[Examples]) -> list[list[Answer]]:
         """Each task's, to its own reading of the same rows."""
-        logits = shared_logits(self.runner, chunks, [task.head for task in tasks])
+        logits = self.predictor.shared_logits(chunks, [task.head for task in tasks])
         return [
             task.kind.predictions(own, chunk, task.head)
             for task, own, chunk in zip(tasks, logits, chunks, strict=True)

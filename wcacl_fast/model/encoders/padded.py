@@ -9,10 +9,11 @@ from transformers import PreTrainedModel
 
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.errors import InputError
+from wcacl_fast.model.encoders.base import Encoder
 
 
-class PaddedEncoder(nn.Module):
-    pads = True
+class PaddedEncoder(Encoder):
+    packed = False
 
     def __init__(self, backbone: PreTrainedModel) -> None:
         super().__init__()
@@ -25,8 +26,7 @@ class PaddedEncoder(nn.Module):
         first_position = getattr(getattr(backbone, "embeddings", None), "padding_idx", -1) + 1
         self.max_length = getattr(self.config, "max_position_embeddings", 512) - first_position
 
-    def forward(self, batch: Batch, key: Tensor | None, every_token: bool) -> Tensor:
-        """[T, H], or [S, H] for the first tokens alone. Without a `key` there is no dropout."""
+    def forward(self, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:
         if self.backbone.training != (key is not None):
             self.backbone.train(key is not None)
         places = batch.owners.long(), batch.positions.long()
@@ -42,15 +42,14 @@ class PaddedEncoder(nn.Module):
         if self.takes_segments:
             inputs["token_type_ids"] = padded(batch.segments)
         hidden = self.backbone(**inputs).last_hidden_state
-        return hidden[places] if every_token else hidden[:, 0]
+        return hidden[:, 0] if first_only else hidden[places]
 
     def pads_on(self, device: torch.device) -> bool:
         return True
 
     def recompute_activations(self) -> None:
-        enable = getattr(
-            self.backbone, "activation_checkpointing_enable", None
-        )  # its name changed within 5.x
+        # Its name changed within 5.x.
+        enable = getattr(self.backbone, "activation_checkpointing_enable", None)
         try:
             (enable or self.backbone.gradient_checkpointing_enable)({"use_reentrant": False})
         except ValueError as error:
@@ -59,8 +58,9 @@ class PaddedEncoder(nn.Module):
                 "Set it to false, and lower train.max_tokens instead."
             ) from error
 
-    def tables(self) -> list[Tensor]:
-        return []
+    def layer_list(self) -> nn.ModuleList | None:
+        lists = (module for module in self.backbone.modules() if isinstance(module, nn.ModuleList))
+        return next((each for each in lists if len(each) == self.config.num_hidden_layers), None)
 
     def to_transformers(self) -> PreTrainedModel:
         model = copy.deepcopy(self.backbone)

@@ -1,0 +1,24 @@
+"""Settings of `malloc`. They hold for the whole process, and cannot be undone."""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+
+_owns_the_process = False
+
+
+def own_the_process() -> None:
+    """For the command line and its workers. Elsewhere we are a guest, and leave `malloc` as it is."""
+    global _owns_the_process
+    _owns_the_process = True
+
+
+def keep_freed_memory(of_any_size: bool = False) -> None:
+    """Or glibc returns each pass's activations to the system, and the next pass faults them in again."""
+    if _owns_the_process and platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        if of_any_size:
+            mallopt(_M_MMAP_MAX, 0)

@@ -1,0 +1,84 @@
+"""Feeds sequences to a back end: merged into few passes, and shared between ranks by token count."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wcacl_fast.batching.packing import Batch, Item, Rounding, Wanted, pack
+from wcacl_fast.batching.passes import Pass, plan_passes
+from wcacl_fast.engine import hardware
+from wcacl_fast.engine.allocator import keep_freed_memory
+from wcacl_fast.engine.backends.base import Backend, Inference
+from wcacl_fast.kinds import KINDS
+
+
+class Losses(NamedTuple):
+    """The losses of some batches, still on the device and still spread over the ranks."""
+
+    sizes: list[int]  # of the batches
+    places: list[int]  # of this rank's sequences among all
+    values: list[Tensor]  # of this rank's sequences, pass by pass
+
+
+class Feeder:
+    """Making one is collective, as is every method."""
+
+    def __init__(self, backend: Inference, max_tokens: int) -> None:
+        self.backend, self.ranks, self.max_tokens = backend, backend.ranks, max_tokens
+        self.rounding = backend.rounding or hardware.rounding(backend.network, backend.device)
+        if backend.device.type == "cpu":
+            keep_freed_memory()
+        self._per_token = [KINDS[head.kind].per_token for head in backend.network.heads.heads]
+        # A rank whose fast attention failed its check pads alone, but all have to cut their passes alike.
+        self._pads = bool(self.ranks.most(int(backend.network.encoder.pads_on(backend.device))))
+
+    def passes(
+        self, items: Sequence[Item], wanted: Wanted, rounding: Rounding | None = None
+    ) -> Iterator[tuple[Pass, Batch]]:
+        """This rank's. Packing and the pinned copy overlap with earlier passes, still queued on a GPU."""
+        plans = plan_passes([item.length for item in items], self.ranks.size, self.max_tokens, self._pads)
+        pin = self.backend.device.type == "cuda"
+        for indices in plans[self.ranks.rank]:
+            yield indices, pack([items[index] for index in indices], rounding, pin, wanted)
+
+    def score(self, batches: Sequence[Sequence[Item]]) -> Losses:
+        return self._losses(batches, lambda batch, _: self.backend.score(batch))
+
+    def learn(self, batches: Sequence[Sequence[Item]], seed: int, step: int) -> Losses:
+        """Leaves the gradient of the mean of the batches' mean losses with the back end."""
+        backend = self.backend
+        assert isinstance(backend, Backend)
+
+        def learn(batch: Batch, number: int) -> Tensor:
+            position = f"{seed} {step} {self.ranks.rank} {number}".encode()
+            key = int.from_bytes(hashlib.blake2b(position, digest_size=8).digest()) >> 1
+            return backend.learn(batch, key)
+
+        weighted = [
+            [item._replace(weight=1 / len(items) / len(batches)) for item in items] for items in batches
+        ]
+        return self._losses(weighted, learn)
+
+    def fetch(self, pending: Sequence[Losses]) -> np.ndarray:
+        """Each batch's mean loss, in order and equal on every rank. Only this waits for the device."""
+        sizes = np.array([size for losses in pending for size in losses.sizes])
+        starts = np.cumsum([0, *(sum(losses.sizes) for losses in pending)])
+        places = [
+            start + place for losses, start in zip(pending, starts, strict=False) for place in losses.places
+        ]
+        everyones = np.zeros(starts[-1])
+        everyones[places] = torch.cat([value for losses in pending for value in losses.values]).cpu().numpy()
+        return np.add.reduceat(self.ranks.total(everyones), np.cumsum(sizes) - sizes) / sizes
+
+    def _losses(self, batches: Sequence[Sequence[Item]], run: Callable[[Batch, int], Tensor]) -> Losses:
+        items = [item for items in batches for item in items]
+        wanted = Wanted(per_token=any(self._per_token[items[0].head] for items in batches))
+        losses = Losses([len(items) for items in batches], [], [])
+        for number, (indices, batch) in enumerate(self.passes(items, wanted, self.rounding)):
+            losses.places.extend(indices)
+            losses.values.append(run(batch, number)[: len(indices)])
+        return losses

@@ -1,0 +1,91 @@
+"""Where a run is computed: on which ranks, and by which back end."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from wcacl_fast.config import Experiment, TrainConfig
+from wcacl_fast.engine import hardware
+from wcacl_fast.engine.backends.base import Backend
+from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings
+from wcacl_fast.engine.backends.graphs import GraphedBackend
+from wcacl_fast.engine.backends.plain import PlainBackend
+from wcacl_fast.engine.loop import Loop
+from wcacl_fast.engine.meta import MetaLoop
+from wcacl_fast.engine.multitask import MultiTaskLoop, count_steps
+from wcacl_fast.engine.ranks import Ranks
+from wcacl_fast.errors import InputError, TrainingError
+from wcacl_fast.model.network import Network
+from wcacl_fast.tasks import Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Placement:
+    ranks: Ranks
+    deepspeed: DeepSpeedSettings | None = None
+
+    def __str__(self) -> str:
+        if self.deepspeed is None:
+            return str(self.ranks.device)
+        return f"{self.ranks.size} rank(s) on {self.ranks.device.type} at ZeRO stage {self.deepspeed.stage}"
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What changes the result and is not in the experiment."""
+        return self.deepspeed.identity if self.deepspeed else {}
+
+    def loop(self, experiment: Experiment, tasks: Sequence[Task], network: Network) -> Loop:
+        backend = self._backend(experiment.train, tasks, network)
+        if experiment.meta:
+            if self.deepspeed and self.deepspeed.schedule(1):
+                log.warning("%s: `scheduler` has no effect under [meta].", self.deepspeed.path)
+            return MetaLoop(experiment, tasks, backend)
+        schedule = self.deepspeed.schedule(count_steps(experiment.train, tasks)) if self.deepspeed else None
+        return MultiTaskLoop(experiment, tasks, backend, schedule)
+
+    def require_resources(self, train: TrainConfig, packed: bool) -> None:
+        """Only before training, so that an experiment for GPUs can be checked on a login node."""
+        on_gpu = self.ranks.device.type == "cuda"
+        if train.cuda_graphs and (not on_gpu or self.deepspeed or not packed):
+            raise InputError(
+                "train.cuda_graphs needs a GPU, an encoder that runs without padding, and no --ds_config. "
+                "Set it to false."
+            )
+        if train.tensorboard and not find_spec("tensorboard"):
+            raise InputError("train.tensorboard needs TensorBoard. Run `pip install tensorboard`.")
+        if train.precision == "fp16" and not on_gpu:
+            raise InputError('train.precision is "fp16", which needs a GPU. Set it to "auto".')
+        if train.precision == "bf16" and not hardware.has_bf16(self.ranks.device):
+            log.warning('This hardware only emulates bf16: train.precision = "auto" would be faster.')
+
+    @contextmanager
+    def naming_the_limit_on_memory(self, train: TrainConfig) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not hardware.is_out_of_memory(error):
+                raise
+            device = self.ranks.device
+            raise TrainingError(
+                f"{device} ran out of memory. Lower train.max_tokens, now "
+                f"{hardware.max_tokens(train, device)}, or set train.activation_checkpointing; then continue "
+                "with --resume."
+            ) from error
+
+    def _backend(self, train: TrainConfig, tasks: Sequence[Task], network: Network) -> Backend:
+        if train.activation_checkpointing:
+            network.encoder.recompute_activations()
+        if self.deepspeed:
+            from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
+
+            return ZeroBackend(network, train, self.ranks, self.deepspeed)
+        if train.cuda_graphs:
+            longest = max(int(task.train.lengths.max()) for task in tasks)
+            targets = max(task.train.targets.shape[1] for task in tasks)
+            return GraphedBackend(network, train, self.ranks, longest, targets)
+        return PlainBackend(network, train, self.ranks)

@@ -1,0 +1,62 @@
+"""From an experiment to all that a run needs. A mistake in the input shows here, before any step."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from wcacl_fast.config import Experiment
+from wcacl_fast.engine import hardware
+from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
+from wcacl_fast.engine.placement import Placement
+from wcacl_fast.engine.prepared import Prepared
+from wcacl_fast.engine.ranks import Ranks
+from wcacl_fast.engine.ranks.variables import naming_lost_variables
+from wcacl_fast.engine.start import InMemory, Start
+from wcacl_fast.errors import InputError
+from wcacl_fast.tasks import Task
+
+log = logging.getLogger(__name__)
+
+_META_DEFAULTS = {"log_every": 1, "checkpoint_every": 10}  # a meta-step is a dozen steps
+
+
+def prepare(
+    experiment: Experiment, ranks: Ranks, ds_config: Path | None = None, in_memory: InMemory | None = None
+) -> Prepared:
+    deepspeed = None
+    if ds_config:
+        with ranks.together():
+            experiment, deepspeed = read_ds_config(ds_config, experiment, ranks)
+    for turn in (ranks.leads, not ranks.leads):  # one rank downloads and fills the cache for all
+        with ranks.together(), naming_lost_variables():
+            if turn:
+                start = Start(experiment.model)
+                tasks = start.load_tasks(experiment, start.known_heads, in_memory)
+    _require_same_data(tasks, ranks)
+    return Prepared(_filled_in(experiment, start, tasks, ranks), tasks, start, Placement(ranks, deepspeed))
+
+
+def _require_same_data(tasks: Sequence[Task], ranks: Ranks) -> None:
+    """Nodes may hold copies of their own. Ranks that then draw different batches hang, or go wrong."""
+    own = {task.name: task.fingerprint for task in tasks}
+    first = ranks.everyones(own)[0]
+    with ranks.together():
+        if differing := [name for name in first | own if first.get(name) != own.get(name)]:
+            raise InputError(
+                f"task {differing[0]!r} has other data than on rank 0. Give every node the same files."
+            )
+
+
+def _filled_in(experiment: Experiment, start: Start, tasks: Sequence[Task], ranks: Ranks) -> Experiment:
+    train = experiment.train
+    if train.precision == "auto":
+        train = train.replace(precision=hardware.best_precision(ranks.device))
+    if experiment.meta:
+        unset: Mapping[str, int] = {
+            key: value for key, value in _META_DEFAULTS.items() if key not in train.model_fields_set
+        }
+        train = train.replace(**unset)
+        if train.steps:
+            log.warning("train.steps has no effect under [meta], which takes meta.steps meta-steps.")
+    own = tasks[len(tasks) - len(experiment.task) :]  # GLUE's come first
+    return experiment.replace(model=start.filled_in(), train=train, task=[task.config for task in own])

@@ -1,0 +1,106 @@
+"""An experiment whose encoder and data are loaded, and what workflows can do with one."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from wcacl_fast.config import Experiment
+from wcacl_fast.data.examples import Head
+from wcacl_fast.engine.loop import Loop
+from wcacl_fast.engine.placement import Placement
+from wcacl_fast.engine.predictor import Predictor
+from wcacl_fast.engine.run.folder import Results, RunFolder
+from wcacl_fast.engine.run.signals import deferred_signals
+from wcacl_fast.engine.start import Start
+from wcacl_fast.engine.training import Training
+from wcacl_fast.model.network import Network
+from wcacl_fast.tasks import Task
+
+log = logging.getLogger(__name__)
+
+
+class Prepared:
+    """Get one from `prepare`. Every rank makes the same calls. Training uses it up; `variant` gives more."""
+
+    def __init__(
+        self, experiment: Experiment, tasks: Sequence[Task], start: Start, placement: Placement
+    ) -> None:
+        self.experiment = experiment  # with every default filled in
+        self.tasks, self.ranks = tasks, placement.ranks
+        self._start, self._placement = start, placement
+
+    @property
+    def known_heads(self) -> dict[str, Head]:
+        """Those that the starting point comes with."""
+        return self._start.known_heads
+
+    def variant(self, experiment: Experiment, tasks: Sequence[Task]) -> "Prepared":
+        """For one more run from the same starting point."""
+        with self.ranks.together():
+            start = self._start.again()
+        return Prepared(experiment, tasks, start, self._placement)
+
+    def targets(self, other: Experiment) -> tuple[list[Task], dict[str, Head]]:
+        """Another experiment's tasks as this one's finished model would read them, and that model's heads."""
+        heads = self.known_heads | {task.head.name: task.head for task in self.tasks}
+        return self._start.load_tasks(other, heads), heads
+
+    def require_sound_start(self) -> None:
+        self._start.require_faithful()
+
+    def network(self) -> Network:
+        return self._start.network(self.experiment, self.tasks)
+
+    def loop(self) -> Loop:
+        return self._placement.loop(self.experiment, self.tasks, self.network())
+
+    def untrained(self, keep_in: RunFolder | None = None) -> Predictor:
+        """The starting point under this experiment's heads. It can be kept as a folder's model."""
+        network = self.network()
+        with self.ranks.together():
+            if keep_in and self.ranks.leads:
+                keep_in.save_model(network, self._start.tokenizer)
+        return Predictor.in_fp32(network, self.experiment.train, self.ranks)
+
+    def fit(self, out: Path, resume: bool = False) -> Results:
+        folder, ranks, train = RunFolder(out), self.ranks, self.experiment.train
+        with self.claimed(folder, resume, "train") as finished:
+            if finished:
+                log.info("%s is already finished.", out)
+                return ranks.everyones(folder.results() if ranks.leads else None)[0]
+            with deferred_signals(ranks) as poll:
+                training = Training(
+                    self.network(),
+                    lambda network: self._placement.loop(self.experiment, self.tasks, network),
+                    folder,
+                    poll,
+                    starts_trained=self._start.has_trained(self.tasks),
+                )
+                log.info(
+                    "Training %s on %d task(s) for %d steps (%s, %s) into %s",
+                    *(self.experiment.model.encoder, len(self.tasks), training.loop.steps),
+                    *(self._placement, train.precision, out),
+                )
+                return training.complete(self._start.tokenizer)
+
+    @contextmanager
+    def claimed(self, folder: RunFolder, resume: bool, command: str, **more: Any) -> Iterator[bool]:
+        """Begins or reopens the folder, and yields whether it is finished. `more` must not change either."""
+        train, placement = self.experiment.train, self._placement
+        placement.require_resources(train, self._start.packed)
+        with self.ranks.together():
+            if self.ranks.leads and not folder.begun:
+                self.require_sound_start()
+        inputs = {
+            "command": command,
+            "data": {f"task {task.name!r}": task.fingerprint for task in self.tasks},
+            "weights": self._start.checksum(),
+            "ds_config": placement.identity,
+        }
+        with (
+            folder.claimed(self.ranks, resume, self.experiment, inputs | more) as finished,
+            placement.naming_the_limit_on_memory(train),
+        ):
+            yield finished

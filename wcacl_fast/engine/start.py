@@ -1,0 +1,72 @@
+"""An experiment's starting point, and its tasks and its network as that starting point shapes them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from wcacl_fast.config import Experiment, ModelConfig, TaskConfig
+from wcacl_fast.data.examples import Head
+from wcacl_fast.errors import InputError
+from wcacl_fast.kinds import KINDS, Kind
+from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.network import Network
+from wcacl_fast.tasks import Task, load_task, resolved
+
+InMemory = Mapping[str, Mapping[str, Any]]  # a task's name -> a split's name -> a `datasets.Dataset`
+
+
+class Start:
+    def __init__(self, model: ModelConfig) -> None:
+        self._model = model
+        self._pretrained = pretrained = load_pretrained(model.encoder, model.dropout)
+        self.tokenizer, self.known_heads = pretrained.tokenizer, pretrained.known_heads
+        self.packed = pretrained.encoder.packed
+
+    def again(self) -> "Start":
+        """With weights of its own, since a network trains those of its start."""
+        return Start(self._model)
+
+    def filled_in(self) -> ModelConfig:
+        longest = min(Kind.default_max_length, self._pretrained.encoder.max_length)
+        return self._model.replace(max_length=self._model.max_length or longest)
+
+    def checksum(self) -> int:
+        return self._pretrained.checksum()
+
+    def require_faithful(self) -> None:
+        self._pretrained.require_faithful()
+
+    def has_trained(self, tasks: Sequence[Task]) -> bool:
+        return all(self._pretrained.has_trained(task.head) for task in tasks)
+
+    def load_tasks(
+        self, experiment: Experiment, heads: Mapping[str, Head], in_memory: InMemory | None = None
+    ) -> list[Task]:
+        """A task may borrow one of `heads`, or that of a task before it."""
+        configs, heads, tasks = experiment.tasks, dict(heads), []
+        lengths = [max_length_of(each, experiment, self._pretrained.encoder.max_length) for each in configs]
+        for config, max_length in zip(configs, lengths, strict=True):
+            task = load_task(config, self.tokenizer, max_length, heads, (in_memory or {}).get(config.name))
+            self._pretrained.type_for(task.head, config.head_type)  # refuses one that cannot be
+            heads[task.head.name] = task.head
+            tasks.append(task)
+        return tasks
+
+    def network(self, experiment: Experiment, tasks: Sequence[Task]) -> Network:
+        everywhere = experiment.model.dropout
+        dropouts = {
+            task.head.name: (task.config.dropout or 0.0) if everywhere is None else everywhere
+            for task in tasks
+        }
+        types = {task.head.name: task.config.head_type for task in tasks if task.config.head_type}
+        return self._pretrained.network([task.head for task in tasks], dropouts, experiment.seed, types)
+
+
+def max_length_of(task: TaskConfig, experiment: Experiment, positions: int) -> int:
+    asked = task.max_length or experiment.model.max_length
+    if asked and asked > positions:
+        key = f"task.{task.name}.max_length" if task.max_length else "model.max_length"
+        raise InputError(
+            f"{key} is {asked}, but {experiment.model.encoder} has {positions} positions. "
+            f"Set it to {positions} or less."
+        )
+    return asked or min(KINDS[resolved(task).kind].default_max_length, positions)

@@ -1,0 +1,18 @@
+"""The encoders: a file for each architecture that runs without padding, and the padded route for the rest."""
+
+from wcacl_fast.model.encoders.base import Encoder
+from wcacl_fast.model.encoders.bert import Bert
+from wcacl_fast.model.encoders.distilbert import DistilBert
+from wcacl_fast.model.encoders.packed import PackedEncoder
+from wcacl_fast.model.encoders.padded import PaddedEncoder
+from wcacl_fast.model.encoders.roberta import Roberta
+
+__all__ = ["PACKED", "Encoder", "PackedEncoder", "PaddedEncoder"]
+
+# By the `model_type` of `transformers`.
+PACKED: dict[str, type[PackedEncoder]] = {
+    "bert": Bert,
+    "distilbert": DistilBert,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
+}

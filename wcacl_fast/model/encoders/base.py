@@ -1,0 +1,51 @@
+"""What the rest of the package asks of any encoder."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
+
+from wcacl_fast.batching.packing import Batch
+from wcacl_fast.model.heads.pooling import PoolerDesign
+
+
+class StockClassifier(NamedTuple):
+    """How the family's sequence classifier in `transformers` is built, and what it calls its modules."""
+
+    dense: str  # the pooler's linear layer
+    output: str = "classifier"
+    norm: str | None = None  # the pooler's LayerNorm
+    pooler: PoolerDesign = PoolerDesign()
+
+
+class Encoder(nn.Module, ABC):
+    packed: ClassVar[bool]  # whether it runs without padding
+    config: PretrainedConfig
+    max_length: int
+    stock_classifier: StockClassifier | None = None
+
+    @abstractmethod
+    def forward(self, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:
+        """[T, H], or with `first_only` each sequence's first token, [S, H]. No `key` means no dropout."""
+
+    @abstractmethod
+    def pads_on(self, device: torch.device) -> bool:
+        """Whether a pass there takes memory as if every sequence were as long as its longest."""
+
+    @abstractmethod
+    def recompute_activations(self) -> None:
+        """From now on, keeps only each layer's input for the backward pass."""
+
+    @abstractmethod
+    def layer_list(self) -> nn.ModuleList | None:
+        """From the lowest up. None if the layers have no weights of their own."""
+
+    @abstractmethod
+    def to_transformers(self) -> PreTrainedModel:
+        """With these weights. A pooler that it may have is the caller's to fill."""
+
+    def tables(self) -> list[Tensor]:
+        """Parameters that are only looked up, and so need no 16-bit copy."""
+        return []

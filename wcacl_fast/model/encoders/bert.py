@@ -1,0 +1,124 @@
+"""BERT. Its relatives subclass it, and say how they differ."""
+
+from typing import ClassVar, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PretrainedConfig
+
+from wcacl_fast.batching.packing import Batch
+from wcacl_fast.model.encoders.base import StockClassifier
+from wcacl_fast.model.encoders.packed import PackedEncoder, StockWeights, dropout_at, require_settings
+from wcacl_fast.ops.attention import attention, first_token_attention
+from wcacl_fast.ops.dropout import dropout
+from wcacl_fast.ops.gelu import bias_gelu
+from wcacl_fast.ops.layer_norm import residual_layer_norm
+from wcacl_fast.ops.linear import linear
+from wcacl_fast.ops.lookup import lookup
+
+
+class Names(NamedTuple):
+    """What `transformers` calls the list of layers, and the modules of a layer."""
+
+    layers: str = "encoder.layer"
+    qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
+    merge: str = "attention.output.dense"
+    merge_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    down: str = "output.dense"
+    down_norm: str = "output.LayerNorm"
+
+
+class Settings(NamedTuple):
+    heads: int
+    eps: float
+    dropout: float  # on the embeddings, and after the feed-forward block
+    attention_dropout: float  # on attention's weights
+    merge_dropout: float  # on attention's output
+    first_position: int = 0
+
+
+class Embeddings(nn.Module):
+    def __init__(self, weights: StockWeights, settings: Settings) -> None:
+        super().__init__()
+        self.settings, weights = settings, weights.under("embeddings")
+        self.words = weights.take("word_embeddings.weight")
+        self.positions = weights.take_if_present("position_embeddings.weight")
+        self.segments = weights.take_if_present("token_type_embeddings.weight")
+        self.norm_weight, self.norm_bias = weights.weight_and_bias("LayerNorm")
+
+    def forward(self, batch: Batch, key: Tensor | None) -> Tensor:
+        x = lookup(self.words, batch.tokens)
+        if self.positions is not None:
+            x = x + lookup(self.positions, batch.positions + self.settings.first_position)
+        if self.segments is not None:
+            x = x + lookup(self.segments, batch.segments)
+        x = F.layer_norm(x, x.shape[1:], self.norm_weight.float(), self.norm_bias.float(), self.settings.eps)
+        return dropout(x.to(self.norm_weight.dtype), dropout_at(0, self.settings.dropout, key))
+
+    def tables(self) -> list[Tensor]:
+        return [table for table in (self.words, self.positions, self.segments) if table is not None]
+
+
+class Layer(nn.Module):
+    """No product adds its bias: the kernel after it does."""
+
+    def __init__(self, weights: StockWeights, names: Names, settings: Settings, index: int) -> None:
+        super().__init__()
+        weights = weights.under(f"{names.layers}.{index}")
+        self.qkv_weight, self.qkv_bias = weights.weight_and_bias(*names.qkv)
+        self.merge_weight, self.merge_bias = weights.weight_and_bias(names.merge)
+        self.merge_norm_weight, self.merge_norm_bias = weights.weight_and_bias(names.merge_norm)
+        self.up_weight, self.up_bias = weights.weight_and_bias(names.up)
+        self.down_weight, self.down_bias = weights.weight_and_bias(names.down)
+        self.down_norm_weight, self.down_norm_bias = weights.weight_and_bias(names.down_norm)
+        self.heads, self.eps = settings.heads, settings.eps
+        rates = settings.attention_dropout, settings.merge_dropout, settings.dropout
+        self.dropouts = list(enumerate(rates, start=1 + len(rates) * index))  # (site, rate)
+
+    def forward(self, x: Tensor, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:
+        """[T, H] -> [T, H], or [S, H] with `first_only`."""
+        on_attention, on_merge, on_down = (dropout_at(site, rate, key) for site, rate in self.dropouts)
+        layout = batch.offsets, self.heads, batch.shape.max_length
+        if first_only:
+            q_weight, kv_weight = self.qkv_weight.split([x.shape[1], 2 * x.shape[1]])
+            kv, x = linear(x, kv_weight), x.index_select(0, batch.offsets[:-1])
+            context = first_token_attention(linear(x, q_weight), kv, self.qkv_bias, *layout, on_attention)
+        else:
+            context = attention(linear(x, self.qkv_weight), self.qkv_bias, *layout, on_attention)
+        merged = linear(context, self.merge_weight)
+        x = residual_layer_norm(
+            merged, self.merge_bias, x, self.merge_norm_weight, self.merge_norm_bias, self.eps, on_merge
+        )
+        down = linear(bias_gelu(linear(x, self.up_weight), self.up_bias), self.down_weight)
+        return residual_layer_norm(
+            down, self.down_bias, x, self.down_norm_weight, self.down_norm_bias, self.eps, on_down
+        )
+
+
+class Bert(PackedEncoder):
+    names: ClassVar[Names] = Names()
+    stock_classifier = StockClassifier(dense="bert.pooler.dense")
+
+    def build(self, config: PretrainedConfig, weights: StockWeights) -> None:
+        require_settings(config, position_embedding_type="absolute")
+        settings = self.settings_of(config)
+        self.max_length = config.max_position_embeddings - settings.first_position
+        self.embeddings = self.make_embeddings(weights, settings)
+        self.layers = nn.ModuleList(
+            self.make_layer(weights, settings, index) for index in range(config.num_hidden_layers)
+        )
+
+    def settings_of(self, config: PretrainedConfig) -> Settings:
+        require_settings(config, hidden_act="gelu")
+        rate, on_attention = config.hidden_dropout_prob, config.attention_probs_dropout_prob
+        return Settings(config.num_attention_heads, config.layer_norm_eps, rate, on_attention, rate)
+
+    def make_embeddings(self, weights: StockWeights, settings: Settings) -> nn.Module:
+        return Embeddings(weights, settings)
+
+    def make_layer(self, weights: StockWeights, settings: Settings, index: int) -> nn.Module:
+        return Layer(weights, self.names, settings, index)
+
+    def forward(self, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:
+        return self.through_layers(self.embeddings(batch, key), batch, key, first_only)

@@ -1,0 +1,107 @@
+"""Everything above the encoder: a pooler, and a head for each task. `Heads` is all of that together."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from wcacl_fast.data.examples import Head
+from wcacl_fast.kinds import KINDS
+from wcacl_fast.model.heads.base import HeadType, HeadWeights
+from wcacl_fast.model.heads.linear import LinearHeads
+from wcacl_fast.model.heads.pooling import Features, PackedStates, Pooler, States
+
+LINEAR = "linear"
+# By a task's `head_type`.
+HEAD_TYPES: dict[str, type[HeadType]] = {
+    LINEAR: LinearHeads,
+}
+
+
+class Heads(nn.Module):
+    """A head's number is its place in `heads`."""
+
+    rates: Tensor  # [heads]: of dropout
+    places: Tensor  # [types, heads]: each head's place among those of a type, or 0 if it is of another
+    objectives: Tensor  # [heads]: each head's place in `_objectives`
+
+    def __init__(
+        self, pooler: Pooler, heads: Mapping[Head, HeadWeights], dropouts: Mapping[str, float]
+    ) -> None:
+        super().__init__()
+        self.pooler, self.heads = pooler, list(heads)
+        self._type_of = {head: weights.type for head, weights in heads.items()}
+        members = {
+            name: {head: weights.parts for head, weights in heads.items() if weights.type == name}
+            for name in self._type_of.values()
+        }
+        self.types = nn.ModuleDict({name: HEAD_TYPES[name](own) for name, own in members.items()})
+        pairs = [(self._type_of[head], head.kind) for head in heads]
+        self._objectives = list(dict.fromkeys(pairs))
+        constants = {
+            "rates": [dropouts.get(head.name, 0.0) for head in heads],
+            "places": [[list(own).index(h) if h in own else 0 for h in heads] for own in members.values()],
+            "objectives": [self._objectives.index(pair) for pair in pairs],
+        }
+        for name, values in constants.items():
+            self.register_buffer(name, torch.tensor(values), persistent=False)
+
+    @property
+    def read_first_tokens_only(self) -> bool:
+        """Whether that is all that the heads on whole sentences need of the encoder."""
+        by_type = (HEAD_TYPES[name].reads_all_states for name in self.types)
+        return self.pooler.design.pooling == "first" and not any(by_type)
+
+    def index(self, name: str) -> int:
+        return [head.name for head in self.heads].index(name)
+
+    def split(self) -> dict[Head, HeadWeights]:
+        """A copy of each head's weights."""
+
+        def copied(head: Head, name: str) -> HeadWeights:
+            of_type = self.types[name]
+            assert isinstance(of_type, HeadType)
+            return HeadWeights(
+                name, {part: x.detach().clone() for part, x in of_type.weights_of(head).items()}
+            )
+
+        return {head: copied(head, name) for head, name in self._type_of.items()}
+
+    def logits(self, states: States, numbers: Sequence[int]) -> list[Tensor]:
+        """Of each of these heads, for all sequences or all tokens."""
+        heads = [self.heads[number] for number in numbers]
+        features = self.pooler(states, any(KINDS[head.kind].per_token for head in heads))
+        return [self.types[self._type_of[head]](features, head) for head in heads]
+
+    def losses(self, states: PackedStates, training: bool) -> Tensor:
+        """[S], each under its own head. Unless `Wanted.per_token`, heads on every token have a loss of 0."""
+        batch, numbers = states.batch, states.batch.heads.long()
+        features = self.pooler(states, batch.wanted.per_token)
+        if training:
+            features = _dropped(features, self.rates.float()[numbers, None], batch.owners)
+        logits = {
+            name: of_type(features, places[numbers])
+            for (name, of_type), places in zip(self.types.items(), self.places, strict=True)
+        }
+        # Keeps every module in the graph even if no loss reads it, so that ZeRO-3 gathers it on every rank.
+        losses = torch.stack([mixed.sentences[:, 0] for mixed in logits.values()]).sum(0) * 0
+        objectives = self.objectives[numbers]
+        for number, (name, kind_name) in enumerate(self._objectives):
+            kind = KINDS[kind_name]
+            if (own_logits := logits[name].tokens if kind.per_token else logits[name].sentences) is not None:
+                own = objectives == number
+                targets = F.pad(batch.targets * own[:, None], (0, max(kind.targets - batch.shape.targets, 0)))
+                losses = torch.where(own, kind.losses(own_logits, targets, batch), losses)
+        return losses
+
+
+def _dropped(features: Features, rates: Tensor, owners: Tensor) -> Features:
+    """`rates` [S, 1] are those of each sequence's head."""
+
+    def drop(x: Tensor, rates: Tensor) -> Tensor:
+        return x * ((torch.rand_like(x) >= rates) / (1 - rates))
+
+    sentences = drop(features.sentences, rates)
+    tokens = None if features.tokens is None else drop(features.tokens, rates[owners])
+    return Features(sentences, tokens, features.states)

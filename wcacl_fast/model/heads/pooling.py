@@ -1,0 +1,113 @@
+"""From the encoder's last states to the features that all heads share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from wcacl_fast.batching.packing import Batch
+
+Pooling = Literal["first", "mean"]
+Weights = dict[str, Tensor]  # of a pooler or a head, by part
+Normal = Callable[..., Tensor]  # normal(*shape): random first weights, of the encoder's usual size
+
+
+class PackedStates(NamedTuple):
+    tokens: Tensor  # [T, H], or [S, H] with `first_only`
+    batch: Batch
+    first_only: bool = False
+
+    def first(self) -> Tensor:
+        """[S, H]."""
+        return self.tokens if self.first_only else self.tokens.index_select(0, self.batch.offsets[:-1])
+
+    def mean(self) -> Tensor:
+        """[S, H], summed in fp32."""
+        tokens, batch = self.tokens.float(), self.batch
+        sums = tokens.new_zeros(batch.shape.sequences, tokens.shape[1]).index_add(0, batch.owners, tokens)
+        return sums / batch.offsets.diff()[:, None]
+
+
+class PaddedStates(NamedTuple):
+    """The same for an exported model, whose inputs are padded on the right."""
+
+    tokens: Tensor  # [S, L, H]
+    mask: Tensor  # [S, L]
+
+    def first(self) -> Tensor:
+        return self.tokens[:, 0]
+
+    def mean(self) -> Tensor:
+        real = self.mask[..., None].to(self.tokens.dtype)
+        return (self.tokens * real).sum(1) / real.sum(1)
+
+
+States = PackedStates | PaddedStates
+
+
+class Features(NamedTuple):
+    """fp32 in any precision, but for `states`."""
+
+    sentences: Tensor  # [S, H]
+    tokens: Tensor | None  # shaped as the states' tokens, if a head reads every token
+    states: States
+
+
+@dataclass(frozen=True)
+class PoolerDesign:
+    """A pooler pools, and may then apply a layer: a linear map, an activation, and perhaps a LayerNorm."""
+
+    pooling: Pooling = "first"
+    on_sentences: bool = True  # where the layer is applied
+    on_tokens: bool = False
+    activation: str = "tanh"  # a name of `transformers`
+    bias: bool = True
+    norm_eps: float | None = None  # None: no LayerNorm
+    norm_bias: bool = False
+
+    @property
+    def parts(self) -> list[str]:
+        """The names of its weights."""
+        present = {
+            "weight": True,
+            "bias": self.bias,
+            "norm_weight": self.norm_eps is not None,
+            "norm_bias": self.norm_bias,
+        }
+        return [part for part in present if present[part] and (self.on_sentences or self.on_tokens)]
+
+    def fresh(self, width: int, normal: Normal) -> Weights:
+        vectors = {"bias": torch.zeros, "norm_weight": torch.ones, "norm_bias": torch.zeros}
+        return {
+            part: vectors[part](width) if part in vectors else normal(width, width) for part in self.parts
+        }
+
+
+class Pooler(nn.Module):
+    def __init__(self, design: PoolerDesign, weights: Weights) -> None:
+        super().__init__()
+        self.design, self._activation = design, ACT2FN[design.activation].forward
+        for part in design.parts:
+            self.register_parameter(part, nn.Parameter(weights[part].clone()))
+
+    def forward(self, states: States, per_token: bool) -> Features:
+        design = self.design
+        sentences = states.first() if design.pooling == "first" else states.mean()
+        sentences, tokens = (self._layer(sentences) if design.on_sentences else sentences).float(), None
+        if per_token:
+            tokens = (self._layer(states.tokens) if design.on_tokens else states.tokens).float()
+        return Features(sentences, tokens, states)
+
+    def weights(self) -> Weights:
+        return {part: getattr(self, part) for part in self.design.parts}
+
+    def _layer(self, x: Tensor) -> Tensor:
+        own = self.weights()
+        x = self._activation(F.linear(x.to(own["weight"].dtype), own["weight"], own.get("bias")))
+        if self.design.norm_eps is None:
+            return x
+        return F.layer_norm(x, x.shape[-1:], own["norm_weight"], own.get("norm_bias"), self.design.norm_eps)

@@ -1,0 +1,102 @@
+"""Opens a starting point: a model on the hub, a folder, or an earlier run."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from wcacl_fast.data.examples import CLASSIFIER, Head
+from wcacl_fast.model.encoders import PACKED, Encoder, PackedEncoder, PaddedEncoder
+from wcacl_fast.model.encoders.base import StockClassifier
+from wcacl_fast.model.encoders.packed import UnsupportedVariant
+from wcacl_fast.model.heads import LINEAR
+from wcacl_fast.model.heads.base import HeadWeights
+from wcacl_fast.model.heads.pooling import Weights
+from wcacl_fast.model.pretrained import Pretrained
+from wcacl_fast.model.stock import SEQUENCES, TOKENS, StockModel, read_stock
+from wcacl_fast.model.storage import HEAD_NAMES, MODEL_FOLDER, load_heads, own_pooler
+
+log = logging.getLogger(__name__)
+
+_QA_HEAD = Head("qa", "qa", ("start", "end"))
+
+
+def load_pretrained(name: str, dropout: float | None = None) -> Pretrained:
+    """`dropout`, if given, replaces every rate of the encoder."""
+    folder = Path(name, MODEL_FOLDER) if Path(name, MODEL_FOLDER, HEAD_NAMES).is_file() else Path(name)
+    stock = read_stock(str(folder) if folder.is_dir() else name, PACKED, dropout)
+    pooler_name = _name_of_own_pooler(stock)  # before the padded route takes it out
+    encoder = _encoder(name, stock, PACKED)
+    if (folder / HEAD_NAMES).is_file():
+        return Pretrained(stock.tokenizer, encoder, *load_heads(folder, encoder), is_a_run=True)
+
+    layout = encoder.stock_classifier or StockClassifier(dense=pooler_name)
+    pooler = _pooler(stock, layout) or _pooler(stock, layout._replace(dense=pooler_name))
+    heads = {_QA_HEAD: span} if (span := _last_layer(stock, "qa_outputs")) else {}
+    classifier = _classifier(stock, encoder, pools=bool(pooler_name))
+    return Pretrained(stock.tokenizer, encoder, layout.pooler, pooler, heads, classifier)
+
+
+def _encoder(name: str, stock: StockModel, packed: Mapping[str, type[PackedEncoder]]) -> Encoder:
+    backbone, reason = stock.model.base_model, f"only {', '.join(packed)} models run without padding"
+    if architecture := packed.get(backbone.config.model_type):
+        try:
+            return architecture(backbone.config, backbone.state_dict())
+        except UnsupportedVariant as variant:
+            reason = str(variant)
+    log.warning("%s runs padded, which is slower: %s.", name, reason)
+    return PaddedEncoder(backbone)
+
+
+def _name_of_own_pooler(stock: StockModel) -> str:
+    """Empty if the encoder has none."""
+    linear = own_pooler(stock.model.base_model)
+    return next((name for name, module in stock.model.named_modules() if module is linear), "")
+
+
+def _pooler(stock: StockModel, layout: StockClassifier) -> Weights | None:
+    names = {
+        "weight": f"{layout.dense}.weight",
+        "bias": f"{layout.dense}.bias",
+        "norm_weight": f"{layout.norm}.weight",
+        "norm_bias": f"{layout.norm}.bias",
+    }
+    return _copied(stock, {part: names[part] for part in layout.pooler.parts})
+
+
+def _last_layer(stock: StockModel, module: str) -> HeadWeights | None:
+    parts = _copied(stock, {"weight": f"{module}.weight", "bias": f"{module}.bias"})
+    return HeadWeights(LINEAR, parts) if parts else None
+
+
+def _copied(stock: StockModel, names: Mapping[str, str]) -> Weights | None:
+    """None unless all are there. Copies let go of the file that the whole model is mapped from."""
+    if any(name not in stock.weights for name in names.values()):
+        return None
+    return {part: stock.weights[name].clone() for part, name in names.items()}
+
+
+def _classifier(stock: StockModel, encoder: Encoder, pools: bool) -> tuple[Head, HeadWeights] | None:
+    if stock.purpose not in (SEQUENCES, TOKENS):
+        return None
+    config, layout, tags = encoder.config, encoder.stock_classifier, stock.purpose == TOKENS
+    if not (layout or (_adds_one_matrix(stock) and (tags or pools))):
+        log.warning(
+            "The classifier of this %s model is built unlike ours, and is not used.", config.model_type
+        )
+        return None
+    if (matrix := _last_layer(stock, layout.output if layout and not tags else "classifier")) is None:
+        return None
+    labels = tuple(config.id2label[row] for row in range(len(matrix.parts["bias"])))
+    if tags:
+        kind = "tagging"
+    elif config.problem_type == "multi_label_classification":
+        kind = "multilabel"
+    else:
+        kind = "classification" if len(labels) > 1 else "regression"
+    return Head(CLASSIFIER, kind, labels), matrix
+
+
+def _adds_one_matrix(stock: StockModel) -> bool:
+    model = stock.model
+    added = {name for name, _ in model.named_parameters() if not name.startswith(model.base_model_prefix)}
+    return added == {"classifier.weight", "classifier.bias"}

@@ -1,0 +1,91 @@
+"""Reading a model of `transformers`, from the hub or from a folder, with whatever head it has."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import transformers
+from huggingface_hub import utils as hub
+from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from wcacl_fast.errors import InputError
+from wcacl_fast.model.encoders import PackedEncoder
+
+SEQUENCES, TOKENS, SPANS = "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"
+
+
+class StockModel(NamedTuple):
+    model: PreTrainedModel
+    weights: dict[str, Tensor]  # without those that its files lack
+    purpose: str | None  # SEQUENCES, TOKENS or SPANS, if it was trained for one of them
+    tokenizer: PreTrainedTokenizerBase
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Loading reports unused weights, which alarms for no reason, and draws random ones for missing heads.
+
+    The process may be someone else's, so it gets back its logging and its generator.
+    """
+    verbosity, had_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    hub_had_bars = not hub.are_progress_bars_disabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers.logging.enable_progress_bar()
+        if hub_had_bars == hub.are_progress_bars_disabled():
+            (hub.enable_progress_bars if hub_had_bars else hub.disable_progress_bars)()
+
+
+def read_stock(name: str, packed: Mapping[str, type[PackedEncoder]], dropout: float | None) -> StockModel:
+    """`dropout`, if given, replaces every rate of the encoder."""
+    try:
+        with quietly():
+            config = _config(name, dropout)
+            architecture = (config.architectures or [""])[0]
+            purpose = next((each for each in (SEQUENCES, TOKENS, SPANS) if architecture.endswith(each)), None)
+            auto = f"AutoModel{purpose}" if purpose else packed.get(config.model_type, PackedEncoder).loads_as
+            model, report = getattr(transformers, auto).from_pretrained(
+                name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+            missing = set(report["missing_keys"])
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        _require_whole(model, missing, tokenizer)
+    except Exception as error:  # the hub's client and the readers of each file share no base class
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise InputError(
+            f"model.encoder: cannot load {name!r}: {cause}. Check the name and the network, or give a folder "
+            "that holds an encoder and its tokeniser."
+        ) from error
+    weights = {key: value for key, value in model.state_dict().items() if key not in missing}
+    return StockModel(model, weights, purpose, tokenizer)
+
+
+def _config(name: str, dropout: float | None) -> PretrainedConfig:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    only_generates = (
+        type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    )
+    if only_generates or config.is_encoder_decoder or getattr(config, "is_decoder", False):
+        raise ValueError(f"this {config.model_type} model generates text, and is not an encoder")
+    if dropout is not None:
+        rates = [key for key, value in vars(config).items() if "drop" in key and type(value) in (int, float)]
+        config.update({key: dropout for key in rates if "layerdrop" not in key})
+    return config
+
+
+def _require_whole(model: PreTrainedModel, missing: set[str], tokenizer: PreTrainedTokenizerBase) -> None:
+    """`transformers` makes up for missing weights, or a missing vocabulary, without failing."""
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    if absent := sorted(key for key in missing if key.startswith(prefix) and "pooler" not in key):
+        raise ValueError(f"its weights lack {absent[0]}")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("it has no tokeniser files")

@@ -8,6 +8,7 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from bench.harness import interleave, print_table, spread, use_our_malloc_settings, write_report
 from wcacl_fast.ops import native
@@ -30,7 +31,7 @@ Candidates = dict[str, Callable[[], object]]
 
 
 def forward_and_backward(function: Callable, inputs: list[Tensor]) -> Callable[[], object]:
-    upstream = torch.randn_like(function(*inputs))
+    upstream = tree_map(torch.randn_like, function(*inputs))
     return lambda: torch.autograd.grad(function(*inputs), inputs, upstream)
 
 
@@ -120,11 +121,12 @@ def modernbert_cases(dtype: torch.dtype, compiling: bool) -> Iterator[tuple[str,
 
         return compare(lambda qkv: attention(qkv, *options), [(DOCUMENT, 3 * WIDTH)], stock)
 
-    def ours(x: Tensor, stream: Tensor, weight: Tensor) -> Tensor:
-        return add_layer_norm(x, None, stream, weight, None, 1e-5, None)[1]
+    def ours(x: Tensor, stream: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return add_layer_norm(x, None, stream, weight, None, 1e-5, None)
 
-    def stock_norm(x: Tensor, stream: Tensor, weight: Tensor) -> Tensor:
-        return F.layer_norm(x + stream.float(), (WIDTH,), weight.float(), None, 1e-5).to(dtype)
+    def stock_norm(x: Tensor, stream: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + stream.float()
+        return total, F.layer_norm(total, (WIDTH,), weight.float(), None, 1e-5).to(dtype)
 
     def stock_geglu(x: Tensor) -> Tensor:
         inputs, gate = x.chunk(2, 1)

@@ -62,7 +62,7 @@ class Disentangled(NamedTuple):
 
     keys: Tensor | None  # [R, H] in the dtype of q: content to position
     queries: Tensor | None  # the same: position to content
-    index: Tensor  # int32 [D], by distance, from 0 to R - 1
+    index: Tensor  # type: ignore[assignment]  # int32 [D], by distance, from 0 to R - 1
     scale_factor: int
 
     @property

@@ -1,5 +1,6 @@
 """The manual's commands run, its settings exist, and its links lead somewhere."""
 
+import ast
 import re
 import runpy
 import shlex
@@ -17,12 +18,17 @@ from wcacl_fast.workflows.compare.variants import variants_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+LAUNCHED = {
+    "wcacl": [],
+    "wcacl_fast": [],
+    "wcacl_fast/train.py": ["train"],
+}  # and the words that each implies
 
 
 def blocks(page):
     """(the prose before it, language, code) of each fenced block."""
-    return re.findall(r"(.*?)^```(\w*)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+    parts = re.split(r"^```(\w*)\n(.*?)^```$", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    return list(zip(parts[:-1:3], parts[1::3], parts[2::3], strict=True))
 
 
 def commands(code):
@@ -59,41 +65,119 @@ def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, caps
     follow("python.md")
 
 
-@every_page
-def test_commands_have_real_flags_files_and_keys(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    shown = [words for _, language, code in blocks(page) if language == "sh" for words in commands(code)]
+def each(name, find):
+    """A case for each thing that `find` finds on any page. Finding none at all is an error."""
+    cases = [
+        pytest.param(found, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, found in enumerate(find(page))
+    ]
+    return pytest.mark.parametrize(name, cases)
+
+
+def code_in(*languages):
+    return lambda page: [code for _, language, code in blocks(page) if language in languages]
+
+
+def mentions(page):
+    """Commands within a sentence or a table, which may leave out arguments."""
+    spans = re.findall(r"`((?:wcacl|deepspeed|torchrun|srun|mpirun|make|python) [^`]+)`", page.read_text())
+    return [shlex.split(span) for span in spans]
+
+
+def whole_commands(page):
+    """Those of the shell blocks, and the mentions that name an experiment or a run."""
+    in_blocks = [words for code in code_in("sh", "bash")(page) for words in commands(code)]
+    return in_blocks + [words for words in mentions(page) if re.search(r" (configs|runs)/", " ".join(words))]
+
+
+def our_arguments(shown):
+    """What follows our program's name, whichever launcher comes before it."""
     for words in shown:
-        if words[0] == "wcacl":
-            given = make_parser().parse_args(words[1:])
-            if (path := getattr(given, "experiment", None)) and path.parts[0] == "configs":
-                experiment = load_experiment(path, given.overrides)
-                if given.command == "compare":
-                    assert variants_of(experiment, given.strategies, given.vary)
+        if start := next((word for word in words if word in LAUNCHED), None):
+            given = LAUNCHED[start] + words[words.index(start) + 1 :]
+            if given and given[0] != "COMMAND":
+                yield [word for word in given if word != "..."]
 
 
-@every_page
-def test_settings_are_valid(page):
-    for _, language, code in blocks(page):
-        if language == "toml":
-            table = tomllib.loads(code)
-            tasks = [
-                {"name": f"task {number}"}
-                | ({} if task.keys() & {"preset", "dataset"} else {"train": "a"})
-                | task
-                for number, task in enumerate(table.get("task", [{}]))
-            ]
-            Experiment.model_validate(table | {"task": tasks})
+def scripts(page):
+    """The repository's file that a `python` command runs, and the flags that it is given."""
+    for words in whole_commands(page) + mentions(page):
+        if found := re.search(r"python (?:-m (bench\.\w+)|(\S+\.py))(.*)", " ".join(words)):
+            yield found[2] or f"{found[1].replace('.', '/')}.py", re.findall(r"--[\w-]+", found[3])
 
 
-@every_page
-def test_links_lead_somewhere(page):
+def make_targets(page):
+    return [words[1] for words in whole_commands(page) + mentions(page) if words[0] == "make"]
+
+
+def our_imports(page):
+    nodes = [node for code in code_in("python")(page) for node in ast.walk(ast.parse(code))]
+    imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    return [line for line in imports if "wcacl_fast" in line]
+
+
+@each("arguments", lambda page: our_arguments(mentions(page)))
+def test_mentioned_commands_and_flags_exist(arguments, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        make_parser().parse_args([arguments[0], "--help"])
+    flags = re.findall(r"--[\w-]+", capsys.readouterr().out)
+    assert [word for word in arguments if word.startswith("--") and word not in flags] == []
+
+
+@each("arguments", lambda page: our_arguments(whole_commands(page)))
+def test_commands_have_real_flags_files_and_keys(arguments, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    given = make_parser().parse_args(arguments)
+    if getattr(given, "ds_config", None):
+        assert given.ds_config.is_file()
+    if (path := getattr(given, "experiment", None)) and path.parts[0] == "configs":
+        experiment = load_experiment(path, given.overrides)
+        if given.command == "compare":
+            assert variants_of(experiment, given.strategies, given.vary)
+
+
+@each("script", scripts)
+def test_scripts_exist_and_have_their_flags(script):
+    path, flags = script
+    source = (ROOT / path).read_text()
+    if "add_arguments(" in source:
+        source += (ROOT / "bench" / "workload.py").read_text()
+    assert [flag for flag in flags if f'"{flag}"' not in source] == []
+
+
+@each("target", make_targets)
+def test_make_has_the_target(target):
+    assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+@each("line", our_imports)
+def test_python_examples_import_real_names(line):
+    exec(line, {})
+
+
+@each("code", code_in("toml"))
+def test_settings_are_valid(code):
+    table = tomllib.loads(code)
+    tasks = [
+        {"name": f"task {number}"} | ({} if task.keys() & {"preset", "dataset"} else {"train": "a"}) | task
+        for number, task in enumerate(table.get("task", [{}]))
+    ]
+    Experiment.model_validate(table | {"task": tasks})
+
+
+def links(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        linked = page.parent / target if target else page
-        assert linked.exists(), target
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+        yield page.parent / target if target else page, anchor
+
+
+@each("link", links)
+def test_links_lead_somewhere(link):
+    linked, anchor = link
+    assert linked.exists()
+    if anchor:
+        titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)

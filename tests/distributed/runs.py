@@ -49,7 +49,7 @@ def run(ranks, experiment, out, config=None, overrides=(), stop_at=None):
         if loop.step == stop_at and ranks.rank == ranks.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    prepared = prepare(load_experiment(experiment, overrides), ranks, config)
+    prepared = prepare(load_experiment(experiment, overrides), ranks, config, out=out)
     with (
         mock.patch.object(Loop, "advance", advance_and_signal),
         pytest.raises(Interrupted) if stop_at else nullcontext(),

@@ -24,6 +24,11 @@ class ModelConfig(Section):
     """Tokens per example. Default: 512, or 384 for `qa`, or the encoder's positions if they are fewer."""
     dropout: BelowOne | None = None
     """Sets every dropout. Default: the encoder's own rates, and each task's for its head."""
+    pooling: Literal["first", "mean", "auto"] = "first"
+    """What a text's heads read: its first token, the mean of its tokens, or with `auto` whichever a
+    sentence-transformers encoder was trained with. An encoder that has trained heads keeps its own."""
+    pretrained: bool = True
+    """`false` takes only the encoder's architecture and tokeniser, with random weights drawn from `seed`."""
 
 
 class TrainConfig(Section):
@@ -39,6 +44,11 @@ class TrainConfig(Section):
     """All three decouple their weight decay. SGD has no momentum."""
     lr: Positive = 5e-5
     """The peak learning rate."""
+    layer_decay: Fraction = 1.0
+    """The top layer learns at `lr`, and each layer below it, then the embeddings, at this times the rate of
+    the one above. 0 freezes all but the top layer."""
+    head_lr_factor: Positive = 1.0
+    """The heads and their pooler learn at this times `lr`."""
     warmup: Fraction = 0.1
     """The part of the steps over which the rate rises. It then falls linearly to zero."""
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.999]

@@ -11,6 +11,7 @@ from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.ranks.variables import naming_lost_variables
+from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.engine.start import InMemory, Start
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import Task
@@ -21,8 +22,16 @@ _META_DEFAULTS = {"log_every": 1, "checkpoint_every": 10}  # a meta-step is a do
 
 
 def prepare(
-    experiment: Experiment, ranks: Ranks, ds_config: Path | None = None, in_memory: InMemory | None = None
+    experiment: Experiment,
+    ranks: Ranks,
+    ds_config: Path | None = None,
+    in_memory: InMemory | None = None,
+    out: Path | None = None,
 ) -> Prepared:
+    """`out` is the folder that the work is for. What an earlier release began there goes on as it began."""
+    with ranks.together():
+        is_old = bool(ranks.leads and out and RunFolder(out).format == 1)
+    is_old = ranks.everyones(is_old)[0]
     deepspeed = None
     if ds_config:
         with ranks.together():
@@ -30,7 +39,7 @@ def prepare(
     for turn in (ranks.leads, not ranks.leads):  # one rank downloads and fills the cache for all
         with ranks.together(), naming_lost_variables():
             if turn:
-                start = Start(experiment.model)
+                start = Start(experiment.model, experiment.seed, as_in_format_1=is_old)
                 tasks = start.load_tasks(experiment, start.known_heads, in_memory)
     _require_same_data(tasks, ranks)
     return Prepared(_filled_in(experiment, start, tasks, ranks), tasks, start, Placement(ranks, deepspeed))

@@ -9,28 +9,38 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.network import Network
+from wcacl_fast.model.parameters import freeze
 from wcacl_fast.tasks import Task, load_task, resolved
 
 InMemory = Mapping[str, Mapping[str, Any]]  # a task's name -> a split's name -> a `datasets.Dataset`
 
 
 class Start:
-    def __init__(self, model: ModelConfig) -> None:
-        self._model = model
-        self._pretrained = pretrained = load_pretrained(model.encoder, model.dropout)
+    def __init__(self, model: ModelConfig, seed: int, as_in_format_1: bool = False) -> None:
+        self._model, self._arguments = model, (model, seed, as_in_format_1)
+        self._pretrained = pretrained = load_pretrained(
+            model.encoder,
+            model.dropout,
+            pooling=model.pooling if "pooling" in model.model_fields_set else None,
+            random_seed=None if model.pretrained else seed,
+            as_in_format_1=as_in_format_1,
+        )
         self.tokenizer, self.known_heads = pretrained.tokenizer, pretrained.known_heads
         self.packed = pretrained.encoder.packed
 
     def again(self) -> "Start":
         """With weights of its own, since a network trains those of its start."""
-        return Start(self._model)
+        return Start(*self._arguments)
 
     def filled_in(self) -> ModelConfig:
         longest = min(Kind.default_max_length, self._pretrained.encoder.max_length)
-        return self._model.replace(max_length=self._model.max_length or longest)
+        return self._model.replace(
+            max_length=self._model.max_length or longest, pooling=self._pretrained.design.pooling
+        )
 
     def checksum(self) -> int:
-        return self._pretrained.checksum()
+        """Random weights follow from the seed, though not to the last bit on every CPU."""
+        return self._pretrained.checksum() if self._model.pretrained else 0
 
     def require_faithful(self) -> None:
         self._pretrained.require_faithful()
@@ -58,7 +68,8 @@ class Start:
             for task in tasks
         }
         types = {task.head.name: task.config.head_type for task in tasks if task.config.head_type}
-        return self._pretrained.network([task.head for task in tasks], dropouts, experiment.seed, types)
+        network = self._pretrained.network([task.head for task in tasks], dropouts, experiment.seed, types)
+        return freeze(network, experiment.train)
 
 
 def max_length_of(task: TaskConfig, experiment: Experiment, positions: int) -> int:

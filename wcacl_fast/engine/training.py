@@ -154,6 +154,7 @@ class Training:
         train: dict[str, float] = {"steps": loop.step}
         train |= {count: loop.total(count) for count in ("examples", "tokens", "scored_tokens")}
         train |= {"seconds": standing.seconds, "startup_seconds": standing.startup_seconds}
+        train["packed"] = self.skeleton.encoder.packed
         if self.train.keep_best:
             train["best_step"] = standing.best_step or 0
         if any(HELD_OUT in task.dev for task in loop.tasks):

@@ -2,38 +2,73 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from wcacl_fast.data.examples import CLASSIFIER, Head
+from wcacl_fast.errors import InputError
 from wcacl_fast.model.encoders import PACKED, Encoder, PackedEncoder, PaddedEncoder
 from wcacl_fast.model.encoders.base import StockClassifier
 from wcacl_fast.model.encoders.packed import UnsupportedVariant
 from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.heads.base import HeadWeights
-from wcacl_fast.model.heads.pooling import Weights
+from wcacl_fast.model.heads.pooling import Pooling, Weights
 from wcacl_fast.model.pretrained import Pretrained
+from wcacl_fast.model.sentence_pooling import sentence_pooling
 from wcacl_fast.model.stock import SEQUENCES, TOKENS, StockModel, read_stock
 from wcacl_fast.model.storage import HEAD_NAMES, MODEL_FOLDER, load_heads, own_pooler
 
 log = logging.getLogger(__name__)
 
 _QA_HEAD = Head("qa", "qa", ("start", "end"))
+_PACKED_IN_FORMAT_1 = ("bert", "distilbert", "roberta", "xlm-roberta")
 
 
-def load_pretrained(name: str, dropout: float | None = None) -> Pretrained:
-    """`dropout`, if given, replaces every rate of the encoder."""
+def load_pretrained(
+    name: str,
+    dropout: float | None = None,
+    *,
+    pooling: Pooling | Literal["auto"] | None = None,
+    random_seed: int | None = None,
+    as_in_format_1: bool = False,
+) -> Pretrained:
+    """`dropout`, if given, replaces every rate of the encoder. With a `random_seed`, the weights are new.
+
+    `pooling` defaults to that of the model's own heads. `as_in_format_1` is for continuing a run of that
+    format: it ran the newer families padded, under a tanh pooler, and its checkpoints hold their weights so.
+    """
     folder = Path(name, MODEL_FOLDER) if Path(name, MODEL_FOLDER, HEAD_NAMES).is_file() else Path(name)
-    stock = read_stock(str(folder) if folder.is_dir() else name, PACKED, dropout)
+    source = str(folder) if folder.is_dir() else name
+    packed = {each: PACKED[each] for each in (_PACKED_IN_FORMAT_1 if as_in_format_1 else PACKED)}
+    stock = read_stock(source, packed, dropout, random_seed)
     pooler_name = _name_of_own_pooler(stock)  # before the padded route takes it out
-    encoder = _encoder(name, stock, PACKED)
-    if (folder / HEAD_NAMES).is_file():
-        return Pretrained(stock.tokenizer, encoder, *load_heads(folder, encoder), is_a_run=True)
+    encoder = _encoder(name, stock, packed)
+    if (folder / HEAD_NAMES).is_file() and random_seed is None:
+        stored = load_heads(folder, encoder)
+        if pooling not in (None, "auto", own := stored.design.pooling):
+            raise InputError(
+                f"model.pooling is {pooling!r}, but the heads of {name} were trained with {own!r}. Remove the "
+                "key, or start from the encoder that that run started from."
+            )
+        return Pretrained(stock.tokenizer, encoder, *stored, is_a_run=True)
 
     layout = encoder.stock_classifier or StockClassifier(dense=pooler_name)
     pooler = _pooler(stock, layout) or _pooler(stock, layout._replace(dense=pooler_name))
     heads = {_QA_HEAD: span} if (span := _last_layer(stock, "qa_outputs")) else {}
     classifier = _classifier(stock, encoder, pools=bool(pooler_name))
-    return Pretrained(stock.tokenizer, encoder, layout.pooler, pooler, heads, classifier)
+    trained_with = layout.pooler.pooling if classifier and stock.purpose == SEQUENCES else None
+    if pooling == "auto":
+        pooling = trained_with or sentence_pooling(source)
+    design = replace(layout.pooler, pooling=pooling or trained_with or "first")
+    if trained_with not in (None, design.pooling):
+        log.warning(
+            "The classifier of %s was trained with model.pooling = %r, and is not used.", name, trained_with
+        )
+        classifier = None
+    if design.pooling == "mean" and not (layout.can_average and pooler):  # no new layer comes between
+        design, pooler = replace(design, on_sentences=False), None
+    return Pretrained(stock.tokenizer, encoder, design, pooler, heads, classifier)
 
 
 def _encoder(name: str, stock: StockModel, packed: Mapping[str, type[PackedEncoder]]) -> Encoder:

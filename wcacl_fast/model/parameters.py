@@ -5,12 +5,20 @@ from typing import NamedTuple
 from torch import nn
 
 from wcacl_fast.config import TrainConfig
+from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
 
 
 class Treatment(NamedTuple):
     weight_decay: float
     rate: float  # times the schedule's
+
+
+def freeze(network: Network, train: TrainConfig) -> Network:
+    """Those parameters whose rate is 0. Call it before a back end takes the network."""
+    for parameter, rate in _rates(network, train).items():
+        parameter.requires_grad_(rate > 0)
+    return network
 
 
 def trained_parameters(network: Network) -> dict[str, nn.Parameter]:
@@ -29,4 +37,17 @@ def parameter_groups(network: Network, train: TrainConfig) -> dict[Treatment, di
 
 
 def _rates(network: Network, train: TrainConfig) -> dict[nn.Parameter, float]:
-    return dict.fromkeys(network.parameters(), 1.0)
+    encoder, decay = network.encoder, train.layer_decay
+    rates = dict.fromkeys(network.heads.parameters(), train.head_lr_factor)
+    if decay == 1:
+        return rates | dict.fromkeys(encoder.parameters(), 1.0)
+    if (layers := encoder.layer_list()) is None:
+        raise InputError(
+            f"train.layer_decay: the layers of this {encoder.config.model_type} encoder have no weights of "
+            "their own to give a rate to. Remove the key."
+        )
+    for name, parameter in encoder.named_parameters():  # what is in no layer lies below all, or above
+        rates[parameter] = decay ** len(layers) if "embed" in name else 1.0
+    for depth, layer in enumerate(reversed(layers)):
+        rates |= dict.fromkeys(layer.parameters(), decay**depth)
+    return rates

@@ -44,18 +44,21 @@ def quietly() -> Iterator[None]:
             (hub.enable_progress_bars if hub_had_bars else hub.disable_progress_bars)()
 
 
-def read_stock(name: str, packed: Mapping[str, type[PackedEncoder]], dropout: float | None) -> StockModel:
-    """`dropout`, if given, replaces every rate of the encoder."""
+def read_stock(
+    name: str, packed: Mapping[str, type[PackedEncoder]], dropout: float | None, random_seed: int | None
+) -> StockModel:
+    """`dropout`, if given, replaces every rate of the encoder. With a `random_seed`, no weights are read."""
     try:
         with quietly():
             config = _config(name, dropout)
-            architecture = (config.architectures or [""])[0]
-            purpose = next((each for each in (SEQUENCES, TOKENS, SPANS) if architecture.endswith(each)), None)
-            auto = f"AutoModel{purpose}" if purpose else packed.get(config.model_type, PackedEncoder).loads_as
-            model, report = getattr(transformers, auto).from_pretrained(
-                name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
-            missing = set(report["missing_keys"])
+            if random_seed is None:
+                model, missing, purpose = _trained(name, config, packed.get(config.model_type, PackedEncoder))
+            else:
+                torch.default_generator.manual_seed(random_seed)
+                model = transformers.AutoModel.from_config(
+                    config, dtype=torch.float32, trust_remote_code=False
+                )
+                missing, purpose = set(), None
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         _require_whole(model, missing, tokenizer)
     except Exception as error:  # the hub's client and the readers of each file share no base class
@@ -66,6 +69,20 @@ def read_stock(name: str, packed: Mapping[str, type[PackedEncoder]], dropout: fl
         ) from error
     weights = {key: value for key, value in model.state_dict().items() if key not in missing}
     return StockModel(model, weights, purpose, tokenizer)
+
+
+def _trained(
+    name: str, config: PretrainedConfig, encoder: type[PackedEncoder]
+) -> tuple[PreTrainedModel, set[str], str | None]:
+    """The model, the weights that its files lack, and its purpose."""
+    architecture = (config.architectures or [""])[0]
+    purpose = next((each for each in (SEQUENCES, TOKENS, SPANS) if architecture.endswith(each)), None)
+    model, report = getattr(
+        transformers, f"AutoModel{purpose}" if purpose else encoder.loads_as
+    ).from_pretrained(
+        name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+    )
+    return model, set(report["missing_keys"]), purpose
 
 
 def _config(name: str, dropout: float | None) -> PretrainedConfig:

@@ -24,7 +24,7 @@ def train(
     with ranks.together():  # before the data is read, which can take minutes
         if ranks.leads:
             RunFolder(out).require_available(resume)
-    prepared = prepare(experiment, ranks, ds_config, in_memory)
+    prepared = prepare(experiment, ranks, ds_config, in_memory, out)
     for task in prepared.tasks:
         for warning in task.label_warnings():
             log.warning("%s", warning)

@@ -36,8 +36,10 @@ def transfer(
     with ranks.together():
         RunFolder(run).results()
     settings = experiment.transfer or TransferConfig()
-    model = experiment.model.replace(encoder=str(run.resolve()))
-    prepared = prepare(experiment.replace(model=model, transfer=settings, meta=None), ranks, ds_config)
+    model = experiment.model.replace(encoder=str(run.resolve()), pretrained=True)
+    prepared = prepare(
+        experiment.replace(model=model, transfer=settings, meta=None), ranks, ds_config, out=out
+    )
     with ranks.together():
         require_heads(prepared.tasks, prepared.known_heads, settings)
     tasks = [replace(task, dev=task.test or task.dev) for task in prepared.tasks]

@@ -23,7 +23,7 @@ from wcacl_fast.model.storage import MODEL_FOLDER, save_model
 Results = dict[str, Any]
 
 RESULTS_FORMAT = 1
-_RECORD_FORMAT = 1
+_RECORD_FORMAT = 2  # a run of format 1 has other weights for some families: see `load_pretrained`
 
 # They decide how a run is computed and watched, not what it computes, so a resumed run may change them.
 _FREE_KEYS = (
@@ -58,6 +58,11 @@ class RunFolder:
     @property
     def begun(self) -> bool:
         return self._record.exists()
+
+    @property
+    def format(self) -> int | None:
+        """That of the release that began the run."""
+        return read_versioned(self._record, _RECORD_FORMAT)["format"] if self.begun else None
 
     def results(self) -> Results:
         if not self.finished:

@@ -18,6 +18,7 @@ class StockClassifier(NamedTuple):
     output: str = "classifier"
     norm: str | None = None  # the pooler's LayerNorm
     pooler: PoolerDesign = PoolerDesign()
+    can_average: bool = False  # whether its configuration has `classifier_pooling`
 
 
 class Encoder(nn.Module, ABC):

@@ -1,6 +1,6 @@
 """BERT. Its relatives subclass it, and say how they differ."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,8 +8,14 @@ from transformers import PretrainedConfig
 
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.encoders.base import StockClassifier
-from wcacl_fast.model.encoders.packed import PackedEncoder, StockWeights, dropout_at, require_settings
-from wcacl_fast.ops.attention import attention, first_token_attention
+from wcacl_fast.model.encoders.packed import (
+    PackedEncoder,
+    StockWeights,
+    dropout_at,
+    require_settings,
+    self_attention,
+)
+from wcacl_fast.ops.attention import Positions
 from wcacl_fast.ops.dropout import dropout
 from wcacl_fast.ops.gelu import bias_gelu
 from wcacl_fast.ops.layer_norm import residual_layer_norm
@@ -76,16 +82,22 @@ class Layer(nn.Module):
         rates = settings.attention_dropout, settings.merge_dropout, settings.dropout
         self.dropouts = list(enumerate(rates, start=1 + len(rates) * index))  # (site, rate)
 
-    def forward(self, x: Tensor, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:
-        """[T, H] -> [T, H], or [S, H] with `first_only`."""
+    def forward(
+        self, x: Tensor, batch: Batch, key: Tensor | None, first_only: bool, relative: Any = None
+    ) -> Tensor:
+        """[T, H] -> [T, H], or [S, H] with `first_only`. `relative` is for subclasses: see `positions`."""
         on_attention, on_merge, on_down = (dropout_at(site, rate, key) for site, rate in self.dropouts)
-        layout = batch.offsets, self.heads, batch.shape.max_length
-        if first_only:
-            q_weight, kv_weight = self.qkv_weight.split([x.shape[1], 2 * x.shape[1]])
-            kv, x = linear(x, kv_weight), x.index_select(0, batch.offsets[:-1])
-            context = first_token_attention(linear(x, q_weight), kv, self.qkv_bias, *layout, on_attention)
-        else:
-            context = attention(linear(x, self.qkv_weight), self.qkv_bias, *layout, on_attention)
+        positions = self.positions(relative, key)
+        x, context = self_attention(
+            x,
+            self.qkv_weight,
+            self.qkv_bias,
+            self.heads,
+            batch,
+            first_only,
+            on_attention,
+            positions=positions,
+        )
         merged = linear(context, self.merge_weight)
         x = residual_layer_norm(
             merged, self.merge_bias, x, self.merge_norm_weight, self.merge_norm_bias, self.eps, on_merge
@@ -94,6 +106,10 @@ class Layer(nn.Module):
         return residual_layer_norm(
             down, self.down_bias, x, self.down_norm_weight, self.down_norm_bias, self.eps, on_down
         )
+
+    def positions(self, relative: Any, key: Tensor | None) -> Positions | None:
+        """How distances enter this layer's attention, given what the encoder hands to all its layers."""
+        return relative
 
 
 class Bert(PackedEncoder):

@@ -3,8 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -12,8 +13,11 @@ from transformers import AutoModel, PretrainedConfig, PreTrainedModel
 
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.encoders.base import Encoder
-from wcacl_fast.ops.attention import pads
+from wcacl_fast.ops.attention import Positions, attention, first_token_attention, pads
 from wcacl_fast.ops.dropout import Dropout
+from wcacl_fast.ops.linear import linear
+
+Table = TypeVar("Table", Tensor, np.ndarray)
 
 
 class UnsupportedVariant(Exception):
@@ -30,6 +34,37 @@ def require_settings(config: PretrainedConfig, **supported: object) -> None:
 def dropout_at(site: int, rate: float, key: Tensor | None) -> Dropout | None:
     """Every place with dropout in an encoder has a `site` of its own, and so masks of its own."""
     return Dropout(rate, key, site) if key is not None and rate else None
+
+
+def within_reach(by_distance: Table, batch: Batch) -> Table:
+    """The middle of a table that has an entry for each distance: those that the batch can have."""
+    middle, reach = len(by_distance) // 2, batch.shape.max_length - 1
+    if reach > middle:
+        raise IndexError(f"a sequence has {reach + 1} tokens, and the encoder {middle + 1} positions")
+    return by_distance[middle - reach : middle + reach + 1]
+
+
+def self_attention(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    heads: int,
+    batch: Batch,
+    first_only: bool,
+    dropout: Dropout | None,
+    window: int | None = None,
+    positions: Positions | None = None,
+) -> tuple[Tensor, Tensor]:
+    """x [T, H], and the weight [3H, H] and bias of q|k|v -> the rows of x that ask, and their results.
+
+    Those are all T, or with `first_only` each sequence's first.
+    """
+    rest = bias, batch.offsets, heads, batch.shape.max_length, dropout, window, positions
+    if not first_only:
+        return x, attention(linear(x, weight), *rest)
+    q_weight, kv_weight = weight.split([x.shape[1], 2 * x.shape[1]])
+    kv, firsts = linear(x, kv_weight), x.index_select(0, batch.offsets[:-1])
+    return firsts, first_token_attention(linear(firsts, q_weight), kv, *rest)
 
 
 @dataclass(frozen=True)
@@ -67,6 +102,7 @@ class PackedEncoder(Encoder):
     packed = True
     loads_as: ClassVar[str] = "AutoModel"  # the class of `transformers` for a model that has no task yet
     has_relative_positions: ClassVar[bool] = False
+    has_local_attention: ClassVar[bool] = False
     embeddings: Any  # the module below the layers
     layers: nn.ModuleList
 
@@ -96,7 +132,8 @@ class PackedEncoder(Encoder):
 
     def pads_on(self, device: torch.device) -> bool:
         head_size = self.config.hidden_size // self.config.num_attention_heads
-        return pads(device, next(self.layers.parameters()).dtype, head_size, self.has_relative_positions)
+        dtype = next(self.layers.parameters()).dtype
+        return pads(device, dtype, head_size, self.has_relative_positions, self.has_local_attention)
 
     def recompute_activations(self) -> None:
         self._recomputes = True

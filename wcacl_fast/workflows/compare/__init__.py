@@ -42,7 +42,7 @@ def compare(
         if plan.jobs > 1 and ranks.size > 1:
             raise InputError("--jobs runs one process per job. Start it without a launcher, or leave it out.")
         variants = variants_of(experiment, plan.strategies, plan.vary)
-    prepared, folder = prepare(experiment, ranks, ds_config), RunFolder(out)
+    prepared, folder = prepare(experiment, ranks, ds_config, out=out), RunFolder(out)
     with ranks.together():
         require_runnable(variants, prepared, plan.transfer)
     with claimed(prepared, folder, resume, "compare", seconds=plan.seconds):

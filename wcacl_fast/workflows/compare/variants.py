@@ -122,9 +122,9 @@ def run_variant(
     experiment, home = variant.experiment.replace(seed=seed), out / folder_name(variant.name) / f"seed-{seed}"
     if variant.needs_a_log:
         logged = home.with_name(f"{home.name}-log").resolve()
-        fit_part(prepare(_logging(experiment), ranks, ds_config), logged)
+        fit_part(prepare(_logging(experiment), ranks, ds_config, out=out), logged)
         experiment = experiment.replace(sampler=experiment.sampler.replace(log=str(logged)))
-    prepared = prepare(experiment, ranks, ds_config)
+    prepared = prepare(experiment, ranks, ds_config, out=out)
     runs = _fit_each_task(prepared, home) if variant.model_per_task else {home: fit_part(prepared, home)}
     outcome: Outcome = _merged(list(runs.values())) | {"runs": [str(run.relative_to(out)) for run in runs]}
     if targets:

@@ -36,7 +36,9 @@ _TEMPERATURES = [2 ** (half / 2) for half in range(13)]  # 1 to 64
 
 def experts(experiment: Experiment, out: Path, ranks: Ranks, ds_config: Path | None, resume: bool) -> Results:
     settings, meta = experiment.experts or ExpertsConfig(), experiment.meta or MetaConfig()
-    prepared = prepare(experiment.replace(experts=settings, meta=meta.replace(focus=None)), ranks, ds_config)
+    prepared = prepare(
+        experiment.replace(experts=settings, meta=meta.replace(focus=None)), ranks, ds_config, out=out
+    )
     with ranks.together():
         _require_alike(prepared.tasks)
         tasks = (
@@ -199,6 +201,7 @@ def _add_training(results: dict[str, Any], runs: Sequence[Results]) -> None:
     """What all experts' runs came to."""
     counts = ("steps", "examples", "tokens", "scored_tokens", "seconds", "startup_seconds")
     results["train"] = {key: sum(run["train"][key] for run in runs) for key in counts}
+    results["train"]["packed"] = all(run["train"].get("packed", False) for run in runs)
     results["tasks"] = {
         name: task | {"share": fmean(run["tasks"][name]["share"] for run in runs)}
         for name, task in results["tasks"].items()

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.stock import quietly
 from wcacl_fast.model.storage import save_stock
 from wcacl_fast.tasks import Trained
@@ -32,7 +33,13 @@ def write_stock(run: TrainedModel, task: Trained, folder: Path) -> None:
 def _assembled(run: TrainedModel, task: Trained) -> PreTrainedModel:
     """What the saved encoder lacks of the stock model is the last layer, or else the pooler and that."""
     stock_class, config = getattr(transformers, task.kind.stock_class), _config(run, task)
-    if type(config) not in stock_class._model_mapping:
+    design, is_linear = run.pretrained.design, run.pretrained.heads[task.head].type == LINEAR
+    if not (task.kind.per_token or design.on_sentences):
+        raise task.kind.refusal(
+            f"it reads the mean of the tokens directly, which no {config.model_type} classifier of "
+            "transformers does. Use --format onnx."
+        )
+    if type(config) not in stock_class._model_mapping or not is_linear:
         raise _other_head(run, task)
     with quietly():
         model, report = stock_class.from_pretrained(
@@ -62,6 +69,8 @@ def _config(run: TrainedModel, task: Trained) -> PretrainedConfig:
     config.problem_type = task.kind.problem_type
     if hasattr(config, "pooler_hidden_act"):  # DeBERTa's is a setting
         config.pooler_hidden_act = run.pretrained.design.activation
+    if hasattr(config, "classifier_pooling"):  # and so is ModernBERT's pooling
+        config.classifier_pooling = "mean" if run.pretrained.design.pooling == "mean" else "cls"
     return config
 
 

@@ -14,9 +14,24 @@ from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.parameters import freeze
 
-PACKED = ("bert", "distilbert", "roberta")
-PADDED = ("mpnet", "electra")
+PACKED = ("bert", "distilbert", "roberta", "electra", "mpnet", "deberta-v2", "modernbert")
+PADDED = ("camembert", "albert")
+# What the real models of a family set, with windows and buckets so small that toy texts go beyond them.
+FAMILY_SETTINGS = {
+    "electra": {"embedding_size": 11},
+    "deberta-v2": {
+        "relative_attention": True,
+        "position_buckets": 8,
+        "pos_att_type": "p2c|c2p",
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False,
+    },
+    "modernbert": {"local_attention": 8, "classifier_pooling": "mean"}
+    | {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")},
+}
 POSITIONS = 70
 HEADS = (
     Head("topic", "classification", ("a", "b", "c")),
@@ -29,13 +44,12 @@ CPU = torch.device("cpu")
 
 def random_model(family, kind="AutoModel", width=39, heads=3, **settings):
     """No size is a multiple of a vector's, and no bias or LayerNorm keeps its neutral first value."""
+    if family == "modernbert":  # rotary positions turn pairs of a head's columns
+        width += width % (2 * heads)
     sizes = {"hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": 2}
     sizes["hidden_dim" if family == "distilbert" else "intermediate_size"] = 2 * width + 5
-    if family == "electra":
-        sizes["embedding_size"] = 11
-    config = transformers.AutoConfig.for_model(
-        family, vocab_size=len(LETTERS), max_position_embeddings=POSITIONS, **sizes | settings
-    )
+    sizes |= {"vocab_size": len(LETTERS), "max_position_embeddings": POSITIONS}
+    config = transformers.AutoConfig.for_model(family, **sizes | FAMILY_SETTINGS.get(family, {}) | settings)
     torch.manual_seed(0)
     model = getattr(transformers, kind).from_config(config).eval()
     with torch.no_grad():
@@ -50,13 +64,15 @@ def save(model, folder):
     return str(folder)
 
 
-def network(folder, dropout=0.0, heads=HEADS):
-    return load_pretrained(folder, dropout).network(heads, {head.name: dropout for head in heads})
+def network(folder, dropout=0.0, heads=HEADS, pooling=None):
+    return load_pretrained(folder, dropout, pooling=pooling).network(
+        heads, {head.name: dropout for head in heads}
+    )
 
 
 def backend(folder, device=CPU, dropout=0.0, kind=PlainBackend, arguments=(), **train):
     train = TrainConfig(**{"precision": "fp32"} | train)
-    return kind(network(folder, dropout), train, Ranks(device), *arguments)
+    return kind(freeze(network(folder, dropout), train), train, Ranks(device), *arguments)
 
 
 def random_items(lengths, head=0, seed=0, vocabulary=None):

@@ -16,6 +16,7 @@ from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
 from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.errors import InputError
+from wcacl_fast.model.parameters import freeze
 from wcacl_fast.ops.mode import using_kernels
 
 STAGES = range(4)
@@ -27,14 +28,14 @@ LR = 0.01
 def encoders(tmp_path_factory):
     return {
         family: toy_models.save(toy_models.random_model(family), tmp_path_factory.mktemp(family))
-        for family in ("bert", "electra")
+        for family in ("bert", "camembert", "electra", "mpnet", "deberta-v2", "modernbert")
     }
 
 
 def make_backend(ranks, encoder, config, dropout=0.0, **train):
     experiment = Experiment.model_validate({"glue": {}, "train": {"precision": "fp32"} | train})
     experiment, settings = read_ds_config(config, experiment, ranks)
-    network = toy_models.network(encoder, dropout)
+    network = freeze(toy_models.network(encoder, dropout), experiment.train)
     if experiment.train.activation_checkpointing:
         network.encoder.recompute_activations()
     return ZeroBackend(network, experiment.train, ranks, settings)
@@ -96,7 +97,12 @@ def assert_identical(actual, expected):
 
 
 @pytest.mark.parametrize(
-    ("stage", "family", "recompute"), [*((stage, "bert", True) for stage in STAGES), (2, "electra", False)]
+    ("stage", "family", "recompute"),
+    [
+        *((stage, "bert", True) for stage in STAGES),
+        (2, "camembert", False),
+        *((3, family, family != "electra") for family in ("electra", "mpnet", "deberta-v2", "modernbert")),
+    ],
 )
 def test_each_stage_equals_the_plain_back_end(on_ranks, ds_config, encoders, stage, family, recompute):
     actual = on_ranks(
@@ -235,3 +241,15 @@ def with_the_last_rank_on_references(ranks, encoder, config):
 def test_a_rank_that_alone_pads_its_attention_makes_the_same_passes(on_ranks, ds_config, encoders):
     actual = on_ranks(with_the_last_rank_on_references, encoders["bert"], ds_config(2))
     assert_close(actual, plain_trajectory(encoders["bert"]))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("decay", "precision"), [(0.5, "fp32"), (0.0, "fp32"), (0.0, "bf16")])
+def test_own_rates_and_frozen_layers_equal_the_plain_back_end(
+    on_ranks, ds_config, encoders, stage, decay, precision
+):
+    settings = SGD | {"layer_decay": decay, "head_lr_factor": 3.0}
+    actual = on_ranks(zero_trajectory, encoders["bert"], ds_config(stage), precision=precision, **settings)
+    expected = trajectory(toy_models.backend(encoders["bert"], **settings))
+    assert actual.weights.keys() == expected.weights.keys()
+    assert_close(actual, expected, 1e-3 if precision == "fp32" else 0.05)

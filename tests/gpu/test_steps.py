@@ -70,7 +70,7 @@ def assert_same_step(actual, expected, precision):
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("family", [*PACKED, "electra"])
+@pytest.mark.parametrize("family", [*PACKED, "camembert"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_step_equals_the_cpus_in_fp32(tmp_path, device, family, precision):
     folder = saved(family, tmp_path)
@@ -103,7 +103,9 @@ def test_recomputed_activations_get_the_same_masks(folder, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
 @pytest.mark.parametrize("precision", TOLERANCES)
-def test_graphs_equal_eager_passes(folder, precision, dropout):
+@pytest.mark.parametrize("family", ["bert", "mpnet", "deberta-v2", "modernbert"])
+def test_graphs_equal_eager_passes(tmp_path, family, precision, dropout):
+    folder = saved(family, tmp_path)
     graphed = backend(folder, GPU, dropout, precision=precision, **GRAPHED)
     eager = backend(folder, GPU, dropout, precision=precision)
     eager.rounding = graphed.rounding  # PyTorch's masks depend on the shapes
@@ -118,9 +120,10 @@ def test_graphs_refuse_activation_checkpointing(folder):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_no_pass_or_step_reads_a_value_on_the_host(folder, precision):
+@pytest.mark.parametrize("family", ["bert", "mpnet", "deberta-v2", "modernbert"])
+def test_no_pass_or_step_reads_a_value_on_the_host(tmp_path, family, precision):
     """A tensor on the meta device has no values, so that any wait for the device is an error."""
-    meta = torch.device("meta")
+    meta, folder = torch.device("meta"), saved(family, tmp_path)
     plain = PlainBackend(network(folder, dropout=0.1).to(meta), TrainConfig(precision=precision), Ranks(meta))
     plain._compile()
     feeder = Feeder(plain, max_tokens=1000)

@@ -18,7 +18,7 @@ def stock_hidden(model, batch, first_only):
 
     mask = padded(torch.ones_like(batch.tokens))
     inputs = {"input_ids": padded(batch.tokens, model.config.pad_token_id), "attention_mask": mask}
-    if hasattr(model.config, "type_vocab_size"):
+    if getattr(model.config, "type_vocab_size", 0):
         inputs["token_type_ids"] = padded(batch.segments)
     hidden = model(**inputs).last_hidden_state
     return hidden[:, 0] if first_only else hidden[mask.bool()]
@@ -45,17 +45,51 @@ def test_outputs_and_gradients_equal_those_of_transformers(tmp_path, family, len
     assert_equals_stock(encoder, model, pack(random_items(lengths)), first_only)
 
 
-def test_real_bert_base_equals_transformers():
-    name = "google-bert/bert-base-uncased"
+@pytest.mark.parametrize(
+    ("name", "longest"),
+    [
+        ("google-bert/bert-base-uncased", 21),
+        ("sentence-transformers/all-mpnet-base-v2", 135),
+        ("answerdotai/ModernBERT-base", 70),
+    ],
+)
+def test_real_models_equal_transformers(name, longest):
     model, encoder = AutoModel.from_pretrained(name), load_pretrained(name).encoder
-    batch = pack(random_items([3, 21, 9], vocabulary=model.config.vocab_size))
+    batch = pack(random_items([3, longest], vocabulary=model.config.vocab_size))
+    assert encoder.packed
     with torch.no_grad():
         hidden = stock_hidden(model, batch, first_only=False)
         torch.testing.assert_close(encoder(batch, None, False), hidden, rtol=0, atol=1e-4)
     assert_equals_stock(encoder, model, batch, first_only=True)
 
 
-@pytest.mark.parametrize("family", [*PACKED, *PADDED])
+DEBERTA_V2 = {"conv_kernel_size": 3, "conv_act": "gelu", "attention_head_size": 13}  # as in v2-xlarge
+
+
+@pytest.mark.parametrize("first_only", [False, True])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mpnet", {}),
+        ("deberta-v2", {"position_buckets": 256, "max_position_embeddings": 512}),  # v3's own
+        ("deberta-v2", DEBERTA_V2),
+        ("deberta-v2", DEBERTA_V2 | {"num_hidden_layers": 1, "conv_kernel_size": 5}),
+        ("deberta-v2", {"position_buckets": -1, "max_relative_positions": 20, "norm_rel_ebd": "none"}),
+        ("deberta-v2", {"share_att_key": False, "position_biased_input": True, "type_vocab_size": 2}),
+        ("deberta-v2", {"max_relative_positions": 40}),
+        ("modernbert", {"local_attention": 128, "num_hidden_layers": 4}),
+        ("electra", {"embedding_size": 39}),
+    ],
+    ids=str,
+)
+def test_long_texts_and_variants_equal_transformers(tmp_path, family, settings, first_only):
+    model = random_model(family, **{"max_position_embeddings": 512} | settings)
+    encoder = load_pretrained(save(model, tmp_path)).encoder
+    assert encoder.packed
+    assert_equals_stock(encoder, model, pack(random_items([2, 509, 1, 65, 130])), first_only)
+
+
+@pytest.mark.parametrize("family", [family for family in (*PACKED, *PADDED) if family != "modernbert"])
 def test_the_longest_sequence_fits_and_no_longer_one(tmp_path, family):
     encoder = load_pretrained(save(random_model(family), tmp_path)).encoder
     assert encoder(pack(random_items([encoder.max_length])), None, False).isfinite().all()
@@ -63,8 +97,31 @@ def test_the_longest_sequence_fits_and_no_longer_one(tmp_path, family):
         encoder(pack(random_items([encoder.max_length + 1])), None, False)
 
 
-def test_a_variant_that_the_packed_encoder_does_not_compute_runs_padded(tmp_path):
-    model = random_model("bert", hidden_act="relu")
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("bert", {"hidden_act": "relu"}, "hidden_act"),
+        ("modernbert", {"mlp_bias": True}, "mlp_bias"),
+        ("modernbert", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope_type"),
+        ("deberta-v2", {"pos_att_type": "c2p"}, "pos_att_type"),
+        ("deberta-v2", {"embedding_size": 11}, "embed_proj"),
+    ],
+    ids=str,
+)
+def test_a_variant_that_no_packed_encoder_computes_runs_padded(tmp_path, caplog, family, settings, reason):
+    model = random_model(family, **settings)
     encoder = load_pretrained(save(model, tmp_path)).encoder
-    assert not encoder.packed
+    assert not encoder.packed and reason in caplog.text
     assert_equals_stock(encoder, model, pack(random_items([4, 9])), first_only=True)
+
+
+@pytest.mark.parametrize("family", PACKED)
+def test_dropout_spreads_the_outputs_as_that_of_transformers_does(tmp_path, family):
+    model = random_model(family, **DEBERTA_V2 if family == "deberta-v2" else {})
+    folder, items = save(model, tmp_path), random_items([12])
+    encoder, batch = load_pretrained(folder, dropout=0.2).encoder, pack(items * 40)
+    stock = AutoModel.from_pretrained(folder, config=encoder.config).train()
+    with torch.no_grad():
+        ours = torch.stack([encoder(batch, torch.tensor(key), False) for key in range(30)])
+        theirs = torch.stack([stock_hidden(stock, batch, first_only=False) for _ in range(30)])
+    assert ours.var(0).mean().item() == pytest.approx(theirs.var(0).mean().item(), rel=0.03)

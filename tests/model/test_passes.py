@@ -33,7 +33,7 @@ from wcacl_fast.ops.mode import using_kernels
 LENGTHS = st.lists(st.integers(1, 64), max_size=80)
 
 
-@pytest.fixture(scope="module", params=["bert", "roberta", "electra"])
+@pytest.fixture(scope="module", params=["bert", "camembert", "mpnet", "deberta-v2", "modernbert"])
 def folder(request, tmp_path_factory):
     return save(random_model(request.param), tmp_path_factory.mktemp("model"))
 
@@ -78,8 +78,8 @@ def test_recomputed_activations_give_the_same_gradient_with_dropout_on(folder, p
 
 
 def test_an_encoder_that_cannot_recompute_says_so(tmp_path):
-    with pytest.raises(InputError, match=r"train\.activation_checkpointing: mpnet"):
-        network(save(random_model("mpnet"), tmp_path)).encoder.recompute_activations()
+    with pytest.raises(InputError, match=r"train\.activation_checkpointing: albert"):
+        network(save(random_model("albert"), tmp_path)).encoder.recompute_activations()
 
 
 def test_dropout_depends_on_the_step_and_on_nothing_before_it(folder):

@@ -54,7 +54,7 @@ def test_a_classifier_with_other_labels_is_not_used(tmp_path, caplog):
     assert not ours.heads.types.linear.bias.any()
 
 
-@pytest.mark.parametrize("family", ["distilbert", "electra"])
+@pytest.mark.parametrize("family", ["distilbert", "camembert", "modernbert"])
 def test_a_span_head_is_kept(tmp_path, family):
     model = random_model(family, "AutoModelForQuestionAnswering")
     batch, tokens = one_sequence()
@@ -91,7 +91,7 @@ def test_a_spoilt_file_is_reported(tmp_path, name, content):
 
 @pytest.mark.parametrize(
     ("family", "unit", "kept"),
-    [("albert", "Sequence", True), ("electra", "Token", True), ("electra", "Sequence", False)],
+    [("albert", "Sequence", True), ("camembert", "Token", True), ("camembert", "Sequence", False)],
 )
 def test_a_padded_encoders_classifier_is_kept_or_named(tmp_path, caplog, family, unit, kept):
     model = random_model(family, f"AutoModelFor{unit}Classification", id2label=NLI)

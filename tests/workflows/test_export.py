@@ -12,6 +12,7 @@ from datasets import Dataset
 from tokenizers import Tokenizer
 from toy_data import byte_tokenizer
 from toy_kinds import nearly, quick_run, write_tasks
+from toy_models import PACKED
 from toy_run import contents, train, wcacl, write_experiment
 
 from wcacl_fast import api
@@ -29,16 +30,14 @@ BORROWERS = [
 @pytest.fixture(scope="module")
 def run_of(tmp_path_factory):
     @cache
-    def run_of(family):
+    def run_of(family, pooling="first"):
         folder = tmp_path_factory.mktemp(family)
         tasks = write_tasks(folder) + [
             task | {"train": "rows.jsonl", "label": "ranking"} for task in BORROWERS
         ]
-        settings = {
-            "roberta": {"tokenizer": byte_tokenizer(), "type_vocab_size": 1},
-            "deberta-v2": {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]},
-        }
-        return api.load_run(quick_run(folder, tasks, family, **settings.get(family, {})))
+        settings = {"tokenizer": byte_tokenizer(), "type_vocab_size": 1} if family == "roberta" else {}
+        stock = "AutoModelForMaskedLM" if family == "modernbert" else "AutoModel"  # it has a pooler then
+        return api.load_run(quick_run(folder, tasks, family, pooling=pooling, kind=stock, **settings))
 
     return run_of
 
@@ -90,9 +89,11 @@ def assert_exports_to_transformers(run, name, kind, folder):
     assert_same_answers(run, name, kind, list(model.config.id2label.values()), logits, inputs.encodings)
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "mpnet", "deberta-v2"])
-def test_every_kind_answers_in_transformers_as_it_does_here(run_of, tmp_path, family):
-    run = run_of(family)
+@pytest.mark.parametrize(
+    ("family", "pooling"), [*((family, "first") for family in PACKED), ("modernbert", "mean")]
+)
+def test_every_kind_answers_in_transformers_as_it_does_here(run_of, tmp_path, family, pooling):
+    run = run_of(family, pooling)
     for task in api.load_experiment(run.path / "experiment.toml").tasks:
         assert_exports_to_transformers(run, task.name, task.kind, tmp_path / task.name)
 
@@ -107,20 +108,29 @@ def test_a_pipeline_knows_the_labels_and_what_to_do_with_the_logits(run_of, tmp_
         assert {one["label"]: one["score"] for one in pipeline("a x", top_k=None)} == nearly(expected)
 
 
-@pytest.mark.parametrize(("family", "fits"), [("electra", "tagging"), ("modernbert", None)])
-def test_a_head_that_transformers_builds_otherwise_is_refused(tmp_path, family, fits):
-    special = dict.fromkeys([f"{name}_token_id" for name in ("pad", "bos", "eos", "cls", "sep")], 0)
-    run = api.load_run(quick_run(tmp_path, write_tasks(tmp_path), family, width=36, **special))
-    with pytest.raises(api.InputError, match=f"no {family} model for classification.*--format onnx"):
+@pytest.mark.parametrize(
+    ("family", "pooling", "words"),
+    [
+        ("convbert", "first", "no convbert model for classification"),
+        ("bert", "mean", "reads the mean"),
+        ("modernbert", "mean", "reads the mean"),  # this one comes without a pooler, and gets no new one
+    ],
+)
+def test_a_head_that_transformers_builds_otherwise_is_refused(tmp_path, family, pooling, words):
+    sizes = {"width": 48, "heads": 4, "embedding_size": 48}
+    run = api.load_run(quick_run(tmp_path, write_tasks(tmp_path), family, pooling=pooling, **sizes))
+    with pytest.raises(api.InputError, match=f"{words}.*--format onnx"):
         run.export(tmp_path / "out", "classification")
     assert not list(tmp_path.glob("*out*"))
-    if fits:
-        assert_exports_to_transformers(run, fits, fits, tmp_path / "out")
+    assert_exports_to_transformers(run, "tagging", "tagging", tmp_path / "out")
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "mpnet"])
-def test_one_onnx_file_answers_every_task_on_its_own(run_of, tmp_path, capsys, family):
-    run, file = run_of(family), tmp_path / "all.onnx"
+@pytest.mark.parametrize(
+    ("family", "pooling"),
+    [*((family, "first") for family in PACKED), ("bert", "mean"), ("modernbert", "mean")],
+)
+def test_one_onnx_file_answers_every_task_on_its_own(run_of, tmp_path, capsys, family, pooling):
+    run, file = run_of(family, pooling), tmp_path / "all.onnx"
     capsys.readouterr()
     assert wcacl("export", run.path, "--format", "onnx", "--out", file) == 0
     assert capsys.readouterr().out == f"{file}\n" and list(tmp_path.iterdir()) == [file]

@@ -48,8 +48,8 @@ def load_pretrained(
         stored = load_heads(folder, encoder)
         if pooling not in (None, "auto", own := stored.design.pooling):
             raise InputError(
-                f"model.pooling is {pooling!r}, but the heads of {name} were trained with {own!r}. Remove the "
-                "key, or start from the encoder that that run started from."
+                f"model.pooling is {pooling!r}, but the heads of {name} were trained with {own!r}. Remove "
+                "the key, or start from that run's own starting point."
             )
         return Pretrained(stock.tokenizer, encoder, *stored, is_a_run=True)
 

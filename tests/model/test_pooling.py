@@ -1,0 +1,116 @@
+"""What a sentence's heads read, and starting points with random weights."""
+
+import json
+
+import pytest
+import torch
+import toy_models
+from toy_models import HEADS, network, random_items, random_model, save
+from toy_run import assert_same_run, results, signal_after, train, wcacl, weights, write_experiment
+
+from wcacl_fast import api
+from wcacl_fast.batching.packing import pack
+from wcacl_fast.data.examples import Head
+from wcacl_fast.errors import InputError
+from wcacl_fast.model.loading import load_pretrained
+
+
+@pytest.mark.parametrize("family", ["bert", "mpnet", "modernbert", "camembert"])
+def test_the_mean_of_a_texts_own_tokens_feeds_the_head_directly(tmp_path, family):
+    model, items = random_model(family), random_items([9, 1, 30])
+    ours, batch = network(save(model, tmp_path), pooling="mean"), pack(items)
+    batch.segments.zero_()
+    texts = batch.tokens.long().split([9, 1, 30])
+    means = torch.cat([model(tokens[None]).last_hidden_state.mean(1) for tokens in texts])
+    head = ours.heads.split()[HEADS[0]].parts
+    torch.testing.assert_close(
+        toy_models.logits(ours, batch, HEADS[0]), means @ head["weight"].T + head["bias"]
+    )
+
+
+def as_sentence_model(folder, **pooling):
+    modules = [{"path": "", "type": "x.Transformer"}, {"path": "1_Pooling", "type": "x.Pooling"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
+
+
+@pytest.mark.parametrize(
+    ("written", "pooling"),
+    [
+        (None, "first"),
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, "first"),
+        ({"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True}, "mean"),
+        ({"pooling_mode": "mean"}, "mean"),
+        ({"pooling_mode": ["cls"]}, "first"),
+    ],
+    ids=str,
+)
+def test_auto_takes_what_the_encoder_was_trained_with(tmp_path, written, pooling):
+    folder = save(random_model("bert"), tmp_path)
+    if written:
+        as_sentence_model(tmp_path, **written)
+    assert load_pretrained(folder, pooling="auto").design.pooling == pooling
+    assert load_pretrained(folder).design.pooling == "first"
+
+
+def test_auto_on_the_hub():
+    assert load_pretrained("sentence-transformers/all-MiniLM-L6-v2", pooling="auto").design.pooling == "mean"
+    assert load_pretrained("google/bert_uncased_L-2_H-128_A-2", pooling="auto").design.pooling == "first"
+
+
+def test_auto_refuses_a_pooling_that_is_not_offered(tmp_path):
+    folder = save(random_model("bert"), tmp_path)
+    as_sentence_model(tmp_path, pooling_mode_mean_tokens=True, pooling_mode_max_tokens=True)
+    with pytest.raises(InputError, match=r"model\.pooling.*max_tokens"):
+        load_pretrained(folder, pooling="auto")
+
+
+def test_a_hub_classifier_is_not_used_under_another_pooling(tmp_path, caplog):
+    model = random_model("bert", "AutoModelForSequenceClassification", id2label={0: "no", 1: "yes"})
+    folder, head = save(model, tmp_path), Head("spam", "classification", ("no", "yes"))
+    assert load_pretrained(folder).has_trained(head)
+    assert not load_pretrained(folder, pooling="mean").has_trained(head) and "is not used" in caplog.text
+
+
+def test_a_run_keeps_its_pooling_wherever_it_is_used(tmp_path, capsys):
+    toy, run = write_experiment(tmp_path, ("moods",), train={"steps": 20}), tmp_path / "run"
+    as_sentence_model(tmp_path / "encoder", pooling_mode="mean")
+    score = train(toy, run, "model.pooling=auto")["average"]
+    assert api.load_experiment(run / "experiment.toml").model.pooling == "mean"
+    assert score == api.load_run(run).evaluate()["average"] == 100
+    train(toy, tmp_path / "next", f"model.encoder={run}", "train.steps=0")
+    answers = [
+        list(api.load_run(each).predict(tmp_path / "moods-dev.csv")) for each in (run, tmp_path / "next")
+    ]
+    assert answers[0] == answers[1]
+    flags = "--set", f"model.encoder={run}", "--set", "model.pooling=first"
+    assert wcacl("train", toy, "--out", tmp_path / "other", *flags) == 2
+    assert "were trained with 'mean'" in capsys.readouterr().err
+
+
+def test_random_weights_need_no_file_follow_the_seed_and_resume(tmp_path):
+    toy = write_experiment(tmp_path, ("moods",), model={"pretrained": False}, train={"steps": 20})
+    (tmp_path / "encoder" / "model.safetensors").unlink()
+    train(toy, tmp_path / "whole")
+    with signal_after(3):
+        assert wcacl("train", toy, "--out", tmp_path / "cut") == 143
+    train(toy, tmp_path / "cut", resume=True)
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    for seed in (0, 1):
+        train(toy, tmp_path / str(seed), f"seed={seed}", "train.steps=0")
+    words = [weights(tmp_path / seed)["embeddings.word_embeddings.weight"] for seed in "01"]
+    assert not torch.allclose(*words)
+
+    flags = "--set", "transfer.fractions=[0]", "--out", tmp_path / "transfer"
+    assert wcacl("transfer", tmp_path / "whole", toy, *flags) == 0  # the run's weights, and not new ones
+    assert (
+        results(tmp_path / "transfer")["settings"]["0"]["average"] == results(tmp_path / "whole")["average"]
+    )
+
+
+def test_random_weights_are_not_those_of_the_folder(tmp_path):
+    folder = save(random_model("bert", "AutoModelForSequenceClassification"), tmp_path)
+    random, trained = load_pretrained(folder, random_seed=0), load_pretrained(folder)
+    assert trained.known_heads and not random.known_heads
+    assert not torch.allclose(random.encoder.embeddings.words, trained.encoder.embeddings.words)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 from subprocess import PIPE
 from types import SimpleNamespace
@@ -68,6 +69,15 @@ def test_srun_on_two_nodes(plain, tmp_path):
         assert job.statuses() == [0, 0], job.outputs()
     assert "2 rank(s)" in job.outputs()[0]
     assert_same_run(tmp_path / "run", plain.end, plain.start)
+
+
+@pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")
+def test_open_mpi(plain, tmp_path):
+    mpirun = ["mpirun", "-np", "2", "--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
+    on_loopback = ["--mca", "oob_tcp_if_include", "lo", "-x", f"MASTER_PORT={free_port()}"]
+    finished = call(*mpirun, *on_loopback, "python", "-m", "wcacl_fast", *arguments(plain, tmp_path))
+    assert_same_run(tmp_path, plain.end, plain.start)
+    assert finished.stderr.count("2 rank(s)") == 1
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from datetime import timedelta
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -89,6 +90,13 @@ def info(arguments: Namespace) -> None:
     from wcacl_fast.workflows.info import info
 
     _show(arguments, info(), tables.facts)
+
+
+def doctor(arguments: Namespace) -> None:
+    from wcacl_fast.workflows.doctor import doctor
+
+    wait = timedelta(seconds=arguments.wait)
+    doctor(arguments.ds_config, wait, lambda report: _show(arguments, report, tables.checks))
 
 
 def _on_all_ranks(arguments: Namespace, workflow: Callable[..., Any], table: Callable[[Any], None]) -> None:

@@ -54,7 +54,15 @@ def make_parser() -> Parser:
     report.add_argument("run", type=Path, metavar="RUN", help="a finished run, comparison or transfer")
 
     command("info", "Show versions, vector instructions, CUDA, precision and threads.")
+
+    _doctor(command("doctor", "Test this machine, or under a launcher this cluster, with random weights."))
     return parser
+
+
+def _doctor(parser: Parser) -> None:
+    _deepspeed(parser, "test ZeRO with this configuration")
+    purpose = "for the other ranks to arrive (60)"
+    parser.add_argument("--wait", type=_above_zero(int), default=60, metavar="SECONDS", help=purpose)
 
 
 def _predict(parser: Parser) -> None:
@@ -132,7 +140,10 @@ def _overrides(parser: Parser) -> None:
 def _training(parser: Parser) -> None:
     parser.add_argument("--out", type=Path, metavar="RUN", help="default: a new folder under runs/")
     parser.add_argument("--resume", action="store_true", help="continue the run in --out, if there is one")
-    purpose = "train under DeepSpeed, with this configuration"
+    _deepspeed(parser, "train under DeepSpeed, with this configuration")
+
+
+def _deepspeed(parser: Parser, purpose: str) -> None:
     parser.add_argument("--ds_config", "--deepspeed_config", type=Path, metavar="FILE", help=purpose)
     _local_rank(parser)
 

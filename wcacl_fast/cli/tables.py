@@ -106,6 +106,12 @@ def facts(results: Results) -> None:
         print(f"{key.replace('_', ' '):<21}{'none' if text in (None, '') else text}")
 
 
+def checks(results: Results) -> None:
+    """A line each, unwrapped, so that it can be pasted as it is."""
+    for check in results["checks"]:
+        print(f"{'ok' if check['ok'] else 'FAILED':<8}{check['name']:<11}{printable(check['detail'])}")
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[str] = ()) -> None:
     """The first column, and those named in `left`, hold words; the others hold figures."""
     columns = [

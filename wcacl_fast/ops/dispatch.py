@@ -92,6 +92,11 @@ def trusted(name: str, device: torch.device, check: Callable[[], None]) -> bool:
     return True
 
 
+def fast_paths() -> list[FastPath]:
+    """Those of the ops that have been imported."""
+    return list(_PATHS.values())
+
+
 def failures() -> list[tuple[str, str]]:
     """The name of each fast path that has failed a check in this process, and why."""
     return list(_FAILURES)
@@ -135,5 +140,5 @@ def _copy(x: Tensor) -> Tensor:
 def prepare(device: torch.device, dtype: torch.dtype) -> None:
     """Check the imported ops' GPU paths now, so that no step pays for it."""
     like = torch.empty(0, device=device, dtype=dtype)
-    for path in list(_PATHS.values()):
+    for path in fast_paths():
         path.pick(like)

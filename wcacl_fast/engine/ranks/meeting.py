@@ -84,7 +84,6 @@ def connect_devices(ranks: Ranks) -> None:
 @contextmanager
 def keeping_contact(ranks: Ranks, remedy: str) -> Iterator[None]:
     """Makes a fault of the network one message."""
-    atexit.unregister(dist.destroy_process_group)  # after a failure it could wait for a rank that is gone
     try:
         yield
     except Exception as error:
@@ -94,6 +93,8 @@ def keeping_contact(ranks: Ranks, remedy: str) -> Iterator[None]:
             f"rank {ranks.rank} lost contact with another rank ({cause_of(fault)}). If that one has stopped, "
             f"its own output tells why; if not, check the network. {remedy}"
         ) from error
+    finally:
+        atexit.unregister(dist.destroy_process_group)  # after a failure it could wait for a rank that is gone
     atexit.register(dist.destroy_process_group)
 
 

@@ -1,0 +1,66 @@
+"""Where the checks run, and what a training run would use there."""
+
+import json
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from wcacl_fast.config import Experiment, TaskConfig, TrainConfig
+from wcacl_fast.engine.backends.base import Backend
+from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
+from wcacl_fast.engine.backends.deepspeed.file import Table
+from wcacl_fast.engine.backends.deepspeed.internals import import_deepspeed
+from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings, read_ds_config
+from wcacl_fast.engine.backends.plain import PlainBackend
+from wcacl_fast.engine.hardware import best_precision
+from wcacl_fast.engine.ranks import Ranks
+from wcacl_fast.errors import InputError
+from wcacl_fast.model.network import Network
+
+_USUAL = {"zero_optimization": {"stage": 2, "overlap_comm": True}}  # as in the project's ds.json
+
+
+@dataclass(frozen=True)
+class Site:
+    ranks: Ranks
+    folder: Path  # this rank's own, for the time of the checks
+    train: TrainConfig
+    deepspeed: DeepSpeedSettings | None  # the user's, or else the usual; None if DeepSpeed is not installed
+    trains_under_zero: bool
+
+    def backend(self, network: Network) -> Backend:
+        """That of a run which is started like this."""
+        if self.deepspeed and self.trains_under_zero:
+            self.ranks.everyones(None)  # this notices a rank that is gone, for which DeepSpeed would wait
+            return ZeroBackend(network, self.train, self.ranks, self.deepspeed)
+        return PlainBackend(network, self.train, self.ranks)
+
+    def under(self, config: Table, train: TrainConfig) -> "Site":
+        """With another ds.json, made from the user's. Errors still name theirs."""
+        assert self.deepspeed
+        settings = _read(_written(config, self.folder), train, self.ranks)
+        settings = replace(settings, path=self.deepspeed.path)
+        return Site(self.ranks, self.folder, settings.train, settings, trains_under_zero=True)
+
+
+def site_of(ranks: Ranks, ds_config: Path | None, folder: Path) -> Site:
+    settings = None
+    with ranks.together():
+        if ds_config or find_spec("deepspeed"):
+            settings = _read(ds_config or _written(_USUAL, folder), TrainConfig(), ranks)
+            import_deepspeed()  # before `transformers` does, with all its noise
+        elif ranks.size > 1:
+            raise InputError("several ranks need DeepSpeed. Run: pip install 'wcacl-fast[deepspeed]'")
+    train = settings.train if settings else TrainConfig().replace(precision=best_precision(ranks.device))
+    return Site(ranks, folder, train, settings, trains_under_zero=ds_config is not None or ranks.size > 1)
+
+
+def _written(config: Table, folder: Path) -> Path:
+    path = folder / "ds.json"
+    path.write_text(json.dumps(config))
+    return path
+
+
+def _read(path: Path, train: TrainConfig, ranks: Ranks) -> DeepSpeedSettings:
+    experiment = Experiment(train=train, task=[TaskConfig(name="unread", train="unread.csv")])
+    return read_ds_config(path, experiment, ranks)[1]

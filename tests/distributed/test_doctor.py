@@ -179,19 +179,20 @@ def test_a_wrong_kernel_outside_the_encoder(site, monkeypatch):
     assert not verdict.ok and re.search("fast Reptile failed .*WCACL_KERNELS=reference", verdict.detail)
 
 
-def test_a_compiled_op_that_falls_back_is_a_failure(site, monkeypatch):
+def test_every_compiled_op_is_reached_and_fails_if_it_falls_back(site, monkeypatch):
     def broken(graph, inputs):
         raise OSError("no compiler")
 
     monkeypatch.setattr(compiled, "inductor", broken)
-    for op in compiled.REGISTERED.values():
+    ours = [op for op in compiled.REGISTERED.values() if op.reference.__module__.startswith("wcacl_fast")]
+    for op in ours:
         monkeypatch.setattr(op, "_trusted", {})
     torch.compiler.reset()
     with mode.using_kernels("compiled"), pytest.warns(RuntimeWarning):
         verdict = kernel_verdict(site)
     assert not verdict.ok and "no compiler" in verdict.detail and "WCACL_KERNELS=reference" in verdict.detail
     named = set(re.findall("The fast (.+?) failed", verdict.detail))
-    assert named >= {"LayerNorm", "bias and GELU", "dropout"}
+    assert named >= {op.name for op in ours} >= {"LayerNorm", "GeGLU"}, "no small encoder reaches some op"
 
 
 def test_the_way_out_passes(site, monkeypatch):

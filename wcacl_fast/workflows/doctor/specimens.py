@@ -21,7 +21,7 @@ _WORDS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuv
 _FIRST_WORD = _WORDS.index("a")  # a family may pad with any before it
 _HEADS = (Head("topic", "classification", ("a", "b", "c")), Head("span", "qa", ("start", "end")))
 
-# Heads of 64, as flash attention wants them. One width for all families, since each is compiled anew.
+# Heads of 64, as flash attention wants them. The families share all they can, and so their compiled kernels.
 _SMALL = {
     "hidden_size": 128,
     "num_attention_heads": 2,
@@ -31,9 +31,22 @@ _SMALL = {
     "vocab_size": len(_WORDS),
     "type_vocab_size": 2,
     "pad_token_id": 0,
+    "layer_norm_eps": 1e-12,
 }
 # What a family needs besides, to be small and to reach each of its ops.
-_OWN_SETTINGS: dict[str, dict[str, Any]] = {"distilbert": {"hidden_dim": 256}}
+_OWN_SETTINGS: dict[str, dict[str, Any]] = {
+    "deberta-v2": {
+        "relative_attention": True,
+        "pos_att_type": "p2c|c2p",
+        "position_buckets": 32,
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+    },
+    "distilbert": {"hidden_dim": 256},
+    "electra": {"embedding_size": 64},
+    "modernbert": {"local_attention": 32, "attention_dropout": 0.1, "mlp_dropout": 0.1}
+    | dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0),
+}
 
 
 def families() -> dict[str, dict[str, Any]]:

@@ -6,37 +6,35 @@ from collections import Counter
 
 import torch
 
-from bench import workload as workloads
-from bench.harness import print_table, write_report
-from bench.workload import STEPS_PER_ROUND
+from bench import cases
+from bench.harness import print_table, spread, write_report
+from bench.workload import Workload
 
 # By words in an operator's name; the first part that matches takes it.
 PARTS = {
     "matrix products": ("::mm", "::addmm", "mkldnn"),
     "attention": ("attention",),
-    "bias and GELU": ("gelu",),
+    "bias and GELU": ("gelu", "geglu"),
     "dropout, residual and LayerNorm": ("layer_norm", "dropout"),
     "optimiser and clipping": ("optimizer", "squared_norm"),
     "other operators": ("aten::",),
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    workloads.add_arguments(parser)
-    parser.add_argument("--scoring", choices=["fresh", "reuse"], default="fresh")
-    parser.add_argument("--rounds", type=int, default=2, help="to warm up with, and again to profile")
-    arguments = parser.parse_args()
-    steps = arguments.rounds * STEPS_PER_ROUND
-    loop = workloads.from_arguments(arguments).loop(2 * steps, arguments.scoring)
+def profile_steps(workload: Workload, scoring: str, rounds: int) -> dict[str, dict[str, float]]:
+    steps = rounds * workload.steps_per_round
+    loop = workload.loop(2 * steps, scoring)
     for _ in range(steps):
         loop.advance()
+    by_round = []  # milliseconds a step
     with torch.profiler.profile() as profile:
-        started = time.perf_counter()
-        for _ in range(steps):
-            loop.advance()
-        loop.settle()
-        total = (time.perf_counter() - started) * 1e3 / steps
+        for _ in range(rounds):
+            started = time.perf_counter()
+            for _ in range(workload.steps_per_round):
+                loop.advance()
+            loop.settle()
+            by_round.append((time.perf_counter() - started) * 1e3 / workload.steps_per_round)
+    total = sum(by_round) / rounds
 
     milliseconds = Counter(dict.fromkeys(PARTS, 0.0))
     for event in profile.key_averages():
@@ -47,7 +45,20 @@ def main() -> None:
     milliseconds["Python, packing and waiting"] = total - milliseconds.total()
     rows = [[part, value, f"{value / total:.1%}"] for part, value in milliseconds.items()]
     print_table(["", "ms per step", "share"], [*rows, ["step", total, ""]])
-    print(write_report("breakdown", {"settings": vars(arguments), "milliseconds_per_step": milliseconds}))
+    return {"milliseconds_per_step": milliseconds, "whole_step_by_round": spread(by_round)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    cases.add_arguments(parser)
+    parser.add_argument("--scoring", choices=["fresh", "reuse"], default="fresh")
+    parser.add_argument("--rounds", type=int, default=2, help="to warm up with, and again to profile")
+    arguments = parser.parse_args()
+    for case in arguments.cases:
+        workload = cases.workload_of(case, arguments)
+        settings = {"precision": workload.precision, "scoring": arguments.scoring, "rounds": arguments.rounds}
+        results = {"settings": settings} | profile_steps(workload, arguments.scoring, arguments.rounds)
+        print(write_report(cases.report_name("breakdown", case, arguments), results))
 
 
 if __name__ == "__main__":

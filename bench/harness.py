@@ -3,7 +3,10 @@
 import json
 import os
 import platform
+import re
+import shlex
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
@@ -61,11 +64,23 @@ def hardware() -> dict[str, object]:
     }
 
 
+def without_folders(argument: str) -> str:
+    """Reports are published, so of a path outside the working folder only the last name is kept."""
+    return re.sub(r"(^|=)(/|~|\.\./)(.*/)?(?=[^/])", r"\1", argument)
+
+
 def write_report(name: str, results: object) -> Path:
     """Write bench/results/NAME.json."""
+    command = ["python", "-m", f"bench.{Path(sys.argv[0]).stem}", *map(without_folders, sys.argv[1:])]
     versions = {package: metadata.version(package) for package in ("numpy", "torch", "transformers")}
     versions["python"] = platform.python_version()
-    report = {"format": 1, "hardware": hardware(), "versions": versions, "results": results}
+    report = {
+        "format": 1,
+        "command": shlex.join(command),
+        "hardware": hardware(),
+        "versions": versions,
+        "results": results,
+    }
     RESULTS.mkdir(exist_ok=True)
     path = RESULTS / f"{name}.json"
     path.write_text(json.dumps(report, indent=2) + "\n")

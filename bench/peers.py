@@ -2,7 +2,9 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
+from itertools import islice
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
@@ -11,34 +13,35 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from bench.harness import use_our_malloc_settings
-from bench.workload import ACCUMULATION, BATCH_SIZE, STEPS_PER_ROUND, Rows, Workload
+from bench.workload import BATCHES_PER_GROUP, DOCUMENTS, Rows, Workload
 from wcacl_fast.engine import hardware
 
 StepDone = Callable[[int], None]  # takes the real tokens that the step trained on
 Example = tuple[int, int]  # a task's number and a row
 
-_TRAINER_BATCH = BATCH_SIZE * ACCUMULATION
-_BATCHES_PER_GROUP = 50  # Trainer sorts this many batches at a time
+_GROUPS = 10  # that stand for a long run
 
 
 class StockModel(nn.Module):
-    """BERT's pooled output, dropout, and a linear head for each task."""
+    """The family's own sequence classifier, whose last layer has outputs for every task."""
 
     def __init__(self, workload: Workload) -> None:
         super().__init__()
-        self.tasks, self.encoder = workload.tasks, workload.stock_encoder()
-        if not torch.cuda.is_available():
-            self.encoder.set_attn_implementation("eager")  # with dropout, a CPU's SDPA is slower
-        use_our_malloc_settings()
+        self.tasks, config = workload.tasks, workload.config
         outputs = torch.tensor([len(task.head.labels) for task in self.tasks])
         self.register_buffer("unused", torch.arange(outputs.max()) >= outputs[:, None])
-        self.dropout, self.heads = (
-            nn.Dropout(0.1),
-            nn.Linear(workload.config.hidden_size, self.unused.numel()),
+        self.classifier = workload.stock_model(
+            transformers.AutoModelForSequenceClassification, num_labels=self.unused.numel()
         )
+        dropout = getattr(config, "attention_probs_dropout_prob", 0) or getattr(
+            config, "attention_dropout", 0
+        )
+        if dropout and not torch.cuda.is_available():
+            self.classifier.set_attn_implementation("eager")  # with dropout, a CPU's SDPA is slower
+        use_our_malloc_settings()
 
     def forward(self, tasks: Tensor, labels: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
-        logits = self.heads(self.dropout(self.encoder(**inputs).pooler_output)).float()
+        logits = self.classifier(**inputs).logits.float()
         own = logits.unflatten(1, self.unused.shape)[torch.arange(len(tasks), device=tasks.device), tasks]
         unused = self.unused[tasks]
         regresses = unused[:, 1]
@@ -47,17 +50,20 @@ class StockModel(nn.Module):
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         """Padded to the batch's longest sequence."""
-        sources = [(self.tasks[task].train, row) for task, row in examples]
+        config, sources = self.classifier.config, [(self.tasks[task].train, row) for task, row in examples]
 
-        def padded(field: str) -> Tensor:
+        def padded(field: str, filler: int) -> Tensor:
             rows = [getattr(each, field)[each.offsets[row] : each.offsets[row + 1]] for each, row in sources]
-            return pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], batch_first=True)
+            return pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, filler)
 
-        tokens = padded("tokens")
-        return {
-            "input_ids": tokens,
-            "token_type_ids": padded("segments"),
-            "attention_mask": (tokens != 0).long(),
+        lengths = torch.tensor([each.lengths[row] for each, row in sources])
+        inputs = {
+            "input_ids": padded("tokens", config.pad_token_id),
+            "attention_mask": (torch.arange(lengths.max()) < lengths[:, None]).long(),
+        }
+        if getattr(config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = padded("segments", 0)
+        return inputs | {
             "tasks": torch.tensor([task for task, _ in examples]),
             "labels": torch.tensor([each.targets[row, 0] for each, row in sources]),
         }
@@ -81,16 +87,16 @@ def paper_recipe(workload: Workload, steps: int, step_done: StepDone, bf16: bool
                 loss(batch).item()
         model.train()
         for batch in trained:
-            (loss(batch) / ACCUMULATION).backward()
+            (loss(batch) / len(trained)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         step_done(workload.tokens(trained))
 
 
-def tuned_trainer(workload: Workload, steps: int, step_done: StepDone) -> None:
-    """No curriculum, batches of 32 grouped by length, fused AdamW, and our precision."""
-    model, batches = StockModel(workload), _grouped_batches(workload, steps)
+def tuned_trainer(workload: Workload, steps: int, step_done: StepDone, batches: list[list[Example]]) -> None:
+    """No curriculum, one batch a step from `grouped_batches`, fused AdamW, and our precision."""
+    model = StockModel(workload)
 
     class Report(transformers.TrainerCallback):
         def on_step_end(
@@ -102,7 +108,7 @@ def tuned_trainer(workload: Workload, steps: int, step_done: StepDone) -> None:
         arguments = transformers.TrainingArguments(
             folder,
             max_steps=steps,
-            per_device_train_batch_size=_TRAINER_BATCH,
+            per_device_train_batch_size=len(batches[0]),
             train_sampling_strategy="sequential",  # they are grouped already
             optim="adamw_torch_fused",
             weight_decay=0.01,
@@ -118,26 +124,51 @@ def tuned_trainer(workload: Workload, steps: int, step_done: StepDone) -> None:
         )
         examples = [example for batch in batches for example in batch]
         trainer = transformers.Trainer(model, arguments, model.collate, examples, callbacks=[Report])
+        trainer.model_accepts_loss_kwargs = False  # or it hands the encoder a count of labels
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
 
 
-def _grouped_batches(workload: Workload, steps: int) -> list[list[Example]]:
-    """Trainer's own grouping, in an order where every four batches span a group from long to short.
+def grouped_batches(workload: Workload, periods: Sequence[int]) -> list[list[Example]]:
+    """Batches of a long run of Trainer that match what the others train in each period of so many steps.
 
-    Its first steps would otherwise be the longest of all, and a data set of a few steps would group badly.
+    The few examples of a period would group badly among themselves. So they are sorted and cut into batches,
+    and each of those gives way to the long run's batch that is nearest to it in tokens.
     """
-    groups = -(-steps // _BATCHES_PER_GROUP)
-    trained = (batch for _, batches in workload.steps(groups * _BATCHES_PER_GROUP) for batch in batches)
-    pool = [(task, row) for task, rows in trained for row in rows.tolist()]
-    lengths = [workload.tasks[task].train.lengths[row] for task, row in pool]
+    steps = _examples_by_step(workload, sum(periods))
+    if workload.script == DOCUMENTS:
+        return steps  # they are grouped already
+    candidates, size, remaining, batches = long_run(workload), len(steps[0]), iter(steps), []
+    tokens = np.array([sum(_lengths(workload, batch)) for batch in candidates])
+    for period in periods:
+        lengths = sorted(n for step in islice(remaining, period) for n in _lengths(workload, step))
+        wanted = [sum(lengths[step * size : (step + 1) * size]) for step in range(period)]
+        batches += [candidates[abs(tokens - each).argmin()] for each in wanted]
+    return batches
+
+
+def long_run(workload: Workload) -> list[list[Example]]:
+    """Batches as Trainer's own sampler groups them by length."""
+    steps = _examples_by_step(workload, _GROUPS * BATCHES_PER_GROUP)
+    pool, size = [example for step in steps for example in step], len(steps[0])
     generator = torch.Generator().manual_seed(0)
-    order = get_length_grouped_indices(lengths, _TRAINER_BATCH, _BATCHES_PER_GROUP, generator)
+    order = get_length_grouped_indices(_lengths(workload, pool), size, BATCHES_PER_GROUP, generator)
+    firsts = range(0, len(order) - size + 1, size)
+    return [[pool[index] for index in order[first : first + size]] for first in firsts]
 
-    def batch(step: int) -> list[Example]:
-        round_, quarter = divmod(step, STEPS_PER_ROUND)
-        quantile = (quarter + (0.5 + round_ * 0.618) % 1) / STEPS_PER_ROUND  # golden steps spread evenly
-        first = int((step // _BATCHES_PER_GROUP + quantile) * _BATCHES_PER_GROUP) * _TRAINER_BATCH
-        return [pool[order[index % len(order)]] for index in range(first, first + _TRAINER_BATCH)]
 
-    return [batch(step) for step in range(steps)]
+def padding(workload: Workload, batches: list[list[Example]]) -> float:
+    """Tokens of padding for each real one."""
+    lengths = [_lengths(workload, batch) for batch in batches]
+    return sum(len(each) * max(each) for each in lengths) / sum(map(sum, lengths)) - 1
+
+
+def _examples_by_step(workload: Workload, steps: int) -> list[list[Example]]:
+    return [
+        [(task, row) for task, rows in trained for row in rows.tolist()]
+        for _, trained in workload.steps(steps)
+    ]
+
+
+def _lengths(workload: Workload, examples: list[Example]) -> list[int]:
+    return [int(workload.tasks[task].train.lengths[row]) for task, row in examples]

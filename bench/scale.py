@@ -21,7 +21,7 @@ from pathlib import Path
 
 import torch
 
-from bench.harness import device_flag, print_table, write_report
+from bench.harness import device_flag, print_table, without_folders, write_report
 from wcacl_fast.config import Experiment
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import join
@@ -145,7 +145,8 @@ def main() -> None:
     print_table(("back end", "ranks", "tokens/s", "peak GB a rank"), rows)
     print_table(("ratio", "median"), ratios.items())
     write_report(
-        "scale", {"encoder": options.encoder, "threads_per_rank": 1, **ratios, "candidates": results}
+        "scale",
+        {"encoder": without_folders(options.encoder), "threads_per_rank": 1, **ratios, "candidates": results},
     )
 
 

@@ -1,7 +1,8 @@
 """End-to-end training beside stock `transformers`: python -m bench.training data/glue
 
 Each contender has a process of its own, and so its own peak memory. They take turns, a step at a time on a
-CPU, so that drift in the machine's speed hits them all alike.
+CPU, so that drift in the machine's speed hits them all alike. On documents they run one after another,
+since together they might not fit in memory.
 """
 
 import argparse
@@ -18,25 +19,37 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from bench import workload as workloads
-from bench.harness import print_table, spread, use_our_malloc_settings, write_report
-from bench.peers import StepDone, paper_recipe, tuned_trainer
-from bench.workload import STEPS_PER_ROUND, Workload
+from bench import cases
+from bench.harness import print_table, spread, use_our_malloc_settings, without_folders, write_report
+from bench.peers import StepDone, grouped_batches, long_run, padding, paper_recipe, tuned_trainer
+from bench.workload import DOCUMENTS, Workload
 from wcacl_fast.engine import hardware
 from wcacl_fast.ops.linear import product, weight_gradient
 
 Contender = Callable[[Workload, int, StepDone], None]
 PAPER, TRAINER, PRODUCTS = "paper's recipe", "tuned Trainer", "matrix products"
+CONTENDERS = ["fresh", "products", "reuse", "trainer", "paper"]
 
 
 class Plan(NamedTuple):
     steps_per_turn: int
     warm_up_turns: int
-    turns_per_repeat: int  # a repeat is a whole number of rounds
+    turns_per_repeat: int
+    repeats: int
 
+    @property
+    def turns(self) -> int:
+        return self.warm_up_turns + self.repeats * self.turns_per_repeat
 
-CPU_PLAN = Plan(1, 1, STEPS_PER_ROUND)
-GPU_PLAN = Plan(25 * STEPS_PER_ROUND, 3, 1)  # long turns let the host run ahead of the device
+    @property
+    def periods(self) -> list[int]:
+        """The steps of the warm-up, and those of each repeat."""
+        turns = [self.warm_up_turns, *[self.turns_per_repeat] * self.repeats]
+        return [each * self.steps_per_turn for each in turns]
+
+    def per_repeat(self, values: np.ndarray) -> np.ndarray:
+        """Sums of `values`, which has one for each turn, or for each step."""
+        return values[len(values) * self.warm_up_turns // self.turns :].reshape(self.repeats, -1).sum(axis=1)
 
 
 def ours(workload: Workload, steps: int, step_done: StepDone, scoring: str, graphs: bool = False) -> None:
@@ -53,9 +66,10 @@ def matrix_products(workload: Workload, steps: int, step_done: StepDone) -> None
     device, dtype = hardware.default_device(), hardware.DTYPES[workload.precision]
     hidden, wide = workload.config.hidden_size, workload.config.intermediate_size
     tokens, layers = (8192, 1) if device.type == "cuda" else (1216, workload.config.num_hidden_layers)
+    widened = workload.widened_size
     operands = [
         [torch.randn(shape, device=device, dtype=dtype) for shape in ((tokens, k), (n, k), (tokens, n))]
-        for n, k in ((3 * hidden, hidden), (hidden, hidden), (wide, hidden), (hidden, wide))
+        for n, k in ((3 * hidden, hidden), (hidden, hidden), (widened, hidden), (hidden, wide))
     ]
     for _ in range(steps):
         for x, weight, grad in operands * layers:
@@ -63,7 +77,7 @@ def matrix_products(workload: Workload, steps: int, step_done: StepDone) -> None
         step_done(layers * sum(6 * tokens * weight.numel() for _, weight, _ in operands))
 
 
-def _take_turns(contender: Contender, workload: Workload, plan: Plan, turns: int, pipe: Connection) -> None:
+def _take_turns(contender: Contender, workload: Workload, plan: Plan, pipe: Connection) -> None:
     """Sends (work, seconds, peak bytes) after each turn, and waits to be given the next."""
     pipe.recv()
     work, started = [], time.perf_counter()
@@ -79,7 +93,7 @@ def _take_turns(contender: Contender, workload: Workload, plan: Plan, turns: int
             work.clear()
             started = time.perf_counter()
 
-    contender(workload, turns * plan.steps_per_turn, step_done)
+    contender(workload, sum(plan.periods), step_done)
 
 
 def _peak_bytes() -> int:
@@ -88,28 +102,24 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def race(
-    contenders: dict[str, Contender], workload: Workload, plan: Plan, turns: int
-) -> dict[str, np.ndarray]:
+def race(contenders: dict[str, Contender], workload: Workload, plan: Plan) -> dict[str, np.ndarray]:
     """[turns, 3] for each contender: work, seconds and peak bytes."""
     context, pipes = multiprocessing.get_context("forkserver"), {}
     context.set_forkserver_preload(["bench.peers"])
     for name, contender in contenders.items():
         pipes[name], theirs = context.Pipe()
-        context.Process(
-            target=_take_turns, args=(contender, workload, plan, turns, theirs), daemon=True
-        ).start()
+        context.Process(target=_take_turns, args=(contender, workload, plan, theirs), daemon=True).start()
         theirs.close()  # so that a contender's crash ends the wait for it
     records = {name: [] for name in pipes}
-    for turn in range(turns):
+    for turn in range(plan.turns):
         for name, pipe in pipes.items():
             pipe.send("go")
             try:
                 work, seconds, peak = pipe.recv()
             except EOFError:
-                sys.exit(f"{name} died. Out of memory? With BERT-base, all contenders together need 18 GB.")
+                sys.exit(f"{name} died. Out of memory? Choose fewer --contenders: all need 18 GB for BERT.")
             records[name].append((work, seconds, peak))
-            print(f"turn {turn + 1} of {turns}, {name}: {work:,} in {seconds:.2f} s", file=sys.stderr)
+            print(f"turn {turn + 1} of {plan.turns}, {name}: {work:,} in {seconds:.2f} s", file=sys.stderr)
     for pipe in pipes.values():
         pipe.send("finish")
     for process in context.active_children():
@@ -117,32 +127,37 @@ def race(
     return {name: np.array(rows) for name, rows in records.items()}
 
 
-def summarise(records: dict[str, np.ndarray], workload: Workload, plan: Plan, repeats: int) -> dict:
-    def per_repeat(values: np.ndarray) -> np.ndarray:
-        return values[len(values) * plan.warm_up_turns // turns :].reshape(repeats, -1).sum(axis=1)
-
-    turns = len(records[PAPER])
-    seconds = {name: per_repeat(rows[:, 1]) for name, rows in records.items()}
-    rates = {name: per_repeat(rows[:, 0]) / seconds[name] for name, rows in records.items()}
-    flops = [list(map(workload.forward_flops, step)) for step in workload.steps(turns * plan.steps_per_turn)]
-    scoring, training = map(per_repeat, np.array(flops).T * [[1], [3]])
-    matrix_rate, results = rates.pop(PRODUCTS), {}
+def summarise(records: dict[str, np.ndarray], workload: Workload, plan: Plan) -> dict:
+    """A ratio is left out if its contender did not run, and the share if the work has no count of FLOPs."""
+    rates = {
+        name: plan.per_repeat(rows[:, 0]) / plan.per_repeat(rows[:, 1]) for name, rows in records.items()
+    }
+    steps = list(workload.steps(sum(plan.periods)))
+    tokens = plan.per_repeat(np.array([workload.tokens(trained) for _, trained in steps]))
+    flops = np.array([list(map(workload.forward_flops, step)) for step in steps])
+    scoring, training = (plan.per_repeat(each) / tokens for each in flops.T * [[1], [3]])
+    matrix_rate, results = rates.pop(PRODUCTS, None), {}
     for name, rate in rates.items():
-        useful = training + scoring * (name.startswith((PAPER, "fresh")))
-        useful = useful * rate / per_repeat(records[PAPER][:, 0])  # per second; Trainer has other batches
-        results[name] = {
-            "tokens_per_second": spread(rate),
-            "against_paper": spread(rate / rates[PAPER]),
-            "against_trainer": spread(rate / rates[TRAINER]),
-            "matrix_share": spread(useful / matrix_rate),
+        figures = {"tokens_per_second": rate}
+        for key, peer in ("against_paper", PAPER), ("against_trainer", TRAINER):
+            if peer in rates:
+                figures[key] = rate / rates[peer]
+        if matrix_rate is not None and np.isfinite(flops).all():
+            figures["matrix_share"] = (
+                (training + scoring * name.startswith((PAPER, "fresh"))) * rate / matrix_rate
+            )
+        results[name] = {key: spread(values) for key, values in figures.items()} | {
+            "tokens_by_repeat": plan.per_repeat(records[name][:, 0]).astype(int).tolist(),
+            "peak_bytes_after_first_turn": int(records[name][0, 2]),  # which loading cannot have exceeded
             "peak_bytes": int(records[name][-1, 2]),
         }
-    return {"matrix_flops_per_second": spread(matrix_rate), "contenders": results}
+    machine = {} if matrix_rate is None else {"matrix_flops_per_second": spread(matrix_rate)}
+    return machine | {"contenders": results}
 
 
 def _print(summary: dict) -> None:
-    def cell(values: dict[str, float], style: str) -> str:
-        return "{:{style}} ({:{style}}-{:{style}})".format(*values.values(), style=style)
+    def cell(values: dict[str, float] | None, style: str) -> str:
+        return "{:{style}} ({:{style}}-{:{style}})".format(*values.values(), style=style) if values else ""
 
     styles = {
         "tokens_per_second": ",.0f",
@@ -153,43 +168,88 @@ def _print(summary: dict) -> None:
     print_table(
         ["median (range)", "tokens/s", "× paper", "× Trainer", "of matrix rate", "peak GB"],
         (
-            [name, *(cell(result[key], style) for key, style in styles.items()), result["peak_bytes"] / 1e9]
-            for name, result in summary["contenders"].items()
+            [name, *(cell(row.get(key), style) for key, style in styles.items()), row["peak_bytes"] / 1e9]
+            for name, row in summary["contenders"].items()
         ),
     )
-    giga = {key: value / 1e9 for key, value in summary["matrix_flops_per_second"].items()}
-    print(f"Matrix rate: {cell(giga, ',.0f')} GFLOP/s")
+    if matrix_rate := summary.get("matrix_flops_per_second"):
+        giga = {key: value / 1e9 for key, value in matrix_rate.items()}
+        print(f"Matrix rate: {cell(giga, ',.0f')} GFLOP/s")
+
+
+def _plan(workload: Workload, arguments: argparse.Namespace) -> Plan:
+    round_ = workload.steps_per_round
+    if torch.cuda.is_available():
+        return Plan(25 * round_, 3, 1, arguments.repeats or 3)  # long turns let the host run ahead
+    if workload.script == DOCUMENTS:
+        return Plan(1, 1, round_, arguments.repeats or 1)
+    steps = arguments.steps or round_
+    if steps % round_ and {"fresh", "paper"} & set(arguments.contenders):
+        sys.exit(f"`fresh` and `paper` score once in {round_} steps, so --steps must be a multiple of that.")
+    return Plan(1, 1, steps, arguments.repeats or 3)
+
+
+def _contenders(chosen: list[str], workload: Workload, plan: Plan) -> dict[str, Contender]:
+    contenders: dict[str, Contender] = {}
+    for choice in chosen:
+        if choice == "products":
+            contenders[PRODUCTS] = matrix_products
+        elif choice == "trainer":
+            contenders[TRAINER] = partial(tuned_trainer, batches=grouped_batches(workload, plan.periods))
+        elif choice == "paper":
+            contenders[PAPER] = paper_recipe
+            if workload.precision == "bf16":
+                contenders[f"{PAPER}, bf16"] = partial(paper_recipe, bf16=True)
+        else:
+            contenders[choice] = partial(ours, scoring=choice)
+            if torch.cuda.is_available():
+                contenders[f"{choice}, graphs"] = partial(ours, scoring=choice, graphs=True)
+    return contenders
+
+
+def _describe(workload: Workload, plan: Plan) -> dict[str, object]:
+    timed = grouped_batches(workload, plan.periods)[plan.periods[0] :]
+    settings = {
+        "encoder": workload.encoder and without_folders(workload.encoder),
+        "model_type": workload.config.model_type,
+        "precision": workload.precision,
+        "repeats": plan.repeats,
+        "steps_per_repeat": plan.periods[-1],
+        "trainer_padding": padding(workload, timed),
+    }
+    if workload.script == DOCUMENTS:
+        return settings | {"lengths": [task.train.lengths.tolist() for task in workload.tasks]}
+    return settings | {"trainer_padding_in_a_long_run": padding(workload, long_run(workload))}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    workloads.add_arguments(parser)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--name", default="training", help="of the report")
+    cases.add_arguments(parser)
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all"
+    )
+    parser.add_argument("--repeats", type=int, help="default: 3, but 1 for documents on a CPU")
+    parser.add_argument(
+        "--steps", type=int, help="in a repeat of the GLUE mix on a CPU (default: a round, 4)"
+    )
     arguments = parser.parse_args()
-    workload, on_gpu = workloads.from_arguments(arguments), torch.cuda.is_available()
-
-    contenders: dict[str, Contender] = {
-        "fresh": partial(ours, scoring="fresh"),
-        PRODUCTS: matrix_products,
-        "reuse": partial(ours, scoring="reuse"),
-        TRAINER: tuned_trainer,
-        PAPER: paper_recipe,
-    }
-    if workload.precision == "bf16":
-        contenders[f"{PAPER}, bf16"] = partial(paper_recipe, bf16=True)
-    if on_gpu:
+    if torch.cuda.is_available():
         # Trainer would spread its batches over every GPU that it sees.
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        contenders |= {
-            f"{name}, graphs": partial(contenders[name], graphs=True) for name in ("fresh", "reuse")
-        }
-    plan = GPU_PLAN if on_gpu else CPU_PLAN
-    records = race(contenders, workload, plan, plan.warm_up_turns + arguments.repeats * plan.turns_per_repeat)
-    summary = summarise(records, workload, plan, arguments.repeats)
-    _print(summary)
-    settings = {"encoder": workload.encoder, "precision": workload.precision, "repeats": arguments.repeats}
-    print(write_report(arguments.name, settings | summary))
+
+    for case in arguments.cases:
+        workload = cases.workload_of(case, arguments)
+        plan = _plan(workload, arguments)
+        contenders = _contenders(arguments.contenders, workload, plan)
+        heats = (
+            [dict([each]) for each in contenders.items()] if workload.script == DOCUMENTS else [contenders]
+        )
+        records = {name: rows for heat in heats for name, rows in race(heat, workload, plan).items()}
+        summary = summarise(records, workload, plan)
+        _print(summary)
+        print(
+            write_report(cases.report_name("training", case, arguments), _describe(workload, plan) | summary)
+        )
 
 
 if __name__ == "__main__":

@@ -3,22 +3,24 @@
 Over a few steps, the curriculum's mix of tasks and its ratio of scored to trained batches vary widely, and
 they decide the speed. So the choices follow a script with its long-run averages: a round scores three batches
 of each task, and two of each are then trained, in four steps. That is 1.5 batches scored per batch trained.
+
+The other work is long documents, a pair in each step.
 """
 
-import argparse
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoTokenizer, BertConfig, PretrainedConfig, PreTrainedModel
+from transformers import AutoModel, PretrainedConfig, PreTrainedModel
 
 from bench.harness import use_our_malloc_settings
 from wcacl_fast.batching.order import BatchOrder
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.data.examples import Examples, Head, offsets_of
-from wcacl_fast.engine import hardware
 from wcacl_fast.engine.backends.graphs import GraphedBackend
 from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.multitask import MultiTaskLoop
@@ -27,10 +29,12 @@ from wcacl_fast.model.encoders import PACKED
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.pretrained import Pretrained
 from wcacl_fast.sampling.driver import Driver, Judge
-from wcacl_fast.tasks import Task, load_task, resolved
+from wcacl_fast.sampling.strategy import Strategy
+from wcacl_fast.tasks import Task, resolved
 
-BATCH_SIZE, ACCUMULATION, MAX_LENGTH = 8, 4, 512
-SCORED, TRAINED, STEPS_PER_ROUND = 3, 2, 4  # the first two count batches per task and round
+BATCH_SIZE, MAX_LENGTH, STEPS_PER_ROUND = 8, 512, 4  # of the GLUE mix
+SHORTEST_DOCUMENT, LONGEST_DOCUMENT = 200, 4000
+BATCHES_PER_GROUP = 50  # Trainer sorts this many batches at a time
 # Outputs; and the mean and the deviation of the length in BERT's tokens.
 GLUE_LIKE = {
     "CoLA": (2, 11, 4),
@@ -46,105 +50,160 @@ GLUE_LIKE = {
 Rows = tuple[int, np.ndarray]  # a task's number, and rows of its training examples
 
 
+class Script(NamedTuple):
+    batch_size: int
+    accumulation: int  # batches in a step
+    scored: int  # batches of each task in a round
+    trained: int
+
+
+GLUE_MIX, DOCUMENTS = Script(BATCH_SIZE, 4, scored=3, trained=2), Script(2, 1, scored=1, trained=1)
+
+
 @dataclass(frozen=True)
 class Workload:
     tasks: list[Task]
     config: PretrainedConfig
     encoder: str | None  # None: random weights
     precision: str
+    script: Script = GLUE_MIX
+
+    @property
+    def steps_per_round(self) -> int:
+        return len(self.tasks) * self.script.trained // self.script.accumulation
+
+    @property
+    def widened_size(self) -> int:
+        """Outputs of a layer's first feed-forward product. GeGLU has a gate for each value."""
+        return self.config.intermediate_size * (2 if self.config.model_type == "modernbert" else 1)
 
     def steps(self, count: int) -> Iterator[tuple[list[Rows], list[Rows]]]:
         """For each step, the batches scored before it and those that it trains."""
-        orders = [BatchOrder(0, task, len(each.train), BATCH_SIZE) for task, each in enumerate(self.tasks)]
+        size, accumulation, drawn, chosen = self.script
+        orders = [BatchOrder(0, task, len(each.train), size) for task, each in enumerate(self.tasks)]
         for step in range(count):
-            round_, place = divmod(step, STEPS_PER_ROUND)
+            round_, place = divmod(step, self.steps_per_round)
             scored, trained = (
-                [(task, order[round_ * SCORED + n]) for task, order in enumerate(orders) for n in range(each)]
-                for each in (SCORED, TRAINED)
+                [(task, order[round_ * drawn + n]) for task, order in enumerate(orders) for n in range(each)]
+                for each in (drawn, chosen)
             )
-            yield [] if place else scored, trained[place * ACCUMULATION : (place + 1) * ACCUMULATION]
+            yield [] if place else scored, trained[place * accumulation : (place + 1) * accumulation]
 
     def tokens(self, batches: list[Rows]) -> int:
         return sum(int(self.tasks[task].train.lengths[rows].sum()) for task, rows in batches)
 
-    def forward_flops(self, batches: list[Rows]) -> int:
-        """Of the layers' matrix products. The last needs only keys and values of all but first tokens."""
-        lengths = np.array([n for task, rows in batches for n in self.tasks[task].train.lengths[rows]])
-        hidden, tokens = self.config.hidden_size, lengths.sum()
-        keys_and_values, rest = 2 * hidden**2, 2 * hidden * (hidden + self.config.intermediate_size)
-        whole = tokens * (keys_and_values + rest) + 2 * hidden * (lengths**2).sum()
-        last = tokens * keys_and_values + len(lengths) * rest + 2 * hidden * tokens
-        return 2 * int((self.config.num_hidden_layers - 1) * whole + last)
+    def forward_flops(self, batches: list[Rows]) -> float:
+        """Of the layers' matrix products. NaN for DeBERTa, whose work on positions depends on the passes."""
+        config, hidden = self.config, self.config.hidden_size
+        if getattr(config, "relative_attention", False):
+            return np.nan
+        lengths = np.array([n for task, rows in batches for n in self.tasks[task].train.lengths[rows]], float)
+        keys_and_values = 2 * hidden**2 * lengths.sum()
+        per_query = hidden * (2 * hidden + self.widened_size + config.intermediate_size)
+        kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+        reads_first_tokens = getattr(config, "classifier_pooling", "cls") == "cls"
+        total = 0.0
+        for layer, kind in enumerate(kinds, 1):
+            reach = np.minimum(lengths - 1, config.sliding_window if kind == "sliding_attention" else np.inf)
+            if layer == len(kinds) and reads_first_tokens:
+                queries, pairs = len(lengths), reach + 1
+            else:
+                queries, pairs = lengths.sum(), lengths * (2 * reach + 1) - reach * (reach + 1)
+            total += keys_and_values + queries * per_query + 2 * hidden * pairs.sum()
+        return 2 * total
 
-    def stock_encoder(self) -> PreTrainedModel:
+    def stock_model(self, auto_class: Any, **settings: object) -> PreTrainedModel:
+        """`settings` replace those of the configuration."""
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         torch.manual_seed(0)
-        return AutoModel.from_pretrained(self.encoder) if self.encoder else AutoModel.from_config(self.config)
+        config = copy.deepcopy(self.config)
+        config.update(settings)
+        if self.encoder:
+            return auto_class.from_pretrained(
+                self.encoder, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
+            )
+        return auto_class.from_config(config, dtype=torch.float32)
 
     def loop(self, steps: int, scoring: str, graphs: bool = False) -> MultiTaskLoop:
         """The engine's own loop, with the paper's recipe."""
         use_our_malloc_settings()
         experiment = Experiment(
             task=[task.config for task in self.tasks],
-            train={"steps": steps, "epochs": 1, "precision": self.precision},
+            train={
+                "steps": steps,
+                "epochs": 1,
+                "precision": self.precision,
+                "batch_size": self.script.batch_size,
+                "accumulation": self.script.accumulation,
+            },
             sampler={"scoring": scoring},
         )
         dropouts = {task.name: task.config.dropout for task in self.tasks}
         network = self._pretrained().network([task.head for task in self.tasks], dropouts)
         arguments = network, experiment.train, single()
-        backend = GraphedBackend(*arguments, MAX_LENGTH, targets=1) if graphs else PlainBackend(*arguments)
+        longest = LONGEST_DOCUMENT if self.script == DOCUMENTS else MAX_LENGTH
+        backend = GraphedBackend(*arguments, longest, targets=1) if graphs else PlainBackend(*arguments)
         loop = MultiTaskLoop(experiment, self.tasks, backend)
-        loop.driver = _ScriptedDriver(loop.strategy, len(self.tasks))
+        loop.driver = _ScriptedDriver(loop.strategy, len(self.tasks), self.script)
         return loop
 
     def _pretrained(self) -> Pretrained:
         if self.encoder:
             return load_pretrained(self.encoder)
-        encoder = PACKED[self.config.model_type](self.config, self.stock_encoder().state_dict())
+        encoder = PACKED[self.config.model_type](self.config, self.stock_model(AutoModel).state_dict())
         return Pretrained(None, encoder, encoder.stock_classifier.pooler)
 
 
 class _ScriptedDriver(Driver):
     """Plays every round with the same batches, and has them scored only if the strategy needs that."""
 
+    def __init__(self, strategy: Strategy, n_tasks: int, script: Script) -> None:
+        super().__init__(strategy, n_tasks)
+        self.script = script
+
     def play(self, judge: Judge) -> tuple[int, list[int]]:
-        ids = [[self.draw(task) for _ in range(SCORED)] for task in range(len(self.drawn))]
+        ids = [[self.draw(task) for _ in range(self.script.scored)] for task in range(len(self.drawn))]
         if self.strategy.needs == "proposals":
             judge([id_ for own in ids for id_ in own])
-        return 0, [id_ for own in ids for id_ in own[:TRAINED]]
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("glue", nargs="?", help="the folder that holds CoLA and the rest (default: the hub)")
-    parser.add_argument("--synthetic", action="store_true", help="random weights and text: no downloads")
-    parser.add_argument("--encoder", default="google-bert/bert-base-uncased", help="a BERT of any size")
-    parser.add_argument("--precision", choices=list(hardware.DTYPES), help="default: the hardware's best")
-
-
-def from_arguments(arguments: argparse.Namespace) -> Workload:
-    precision = arguments.precision or hardware.best_precision(hardware.default_device())
-    if arguments.synthetic:
-        return synthetic(BertConfig(), precision)
-    tokenizer = AutoTokenizer.from_pretrained(arguments.encoder)
-    configs = Experiment(glue={"path": arguments.glue}).tasks
-    tasks = [load_task(config, tokenizer, MAX_LENGTH, {}) for config in configs]
-    return Workload(tasks, AutoConfig.from_pretrained(arguments.encoder), arguments.encoder, precision)
+        return 0, [id_ for own in ids for id_ in own[: self.script.trained]]
 
 
 def synthetic(config: PretrainedConfig, precision: str, rows: int = 4000) -> Workload:
     random, tasks = np.random.default_rng(0), []
     for name, (outputs, mean, deviation) in GLUE_LIKE.items():
-        lengths = random.gamma((mean / deviation) ** 2, deviation**2 / mean, rows).round()
-        offsets = offsets_of(lengths.clip(3, MAX_LENGTH).astype(np.int64))
-        examples = Examples(
-            tokens=random.integers(1, config.vocab_size, offsets[-1], dtype=np.int32),
-            segments=random.integers(2, size=offsets[-1], dtype=np.uint8),
-            offsets=offsets,
-            targets=random.integers(max(outputs, 2), size=(rows, 1)).astype(np.float32),
-            rows=np.arange(rows),
-        )
-        task = resolved(TaskConfig(name=name, preset=name.lower()))
-        head = Head(name, task.kind, tuple(map(str, range(outputs))))
-        tasks.append(Task(task, head, examples, dev={}, fingerprint=""))
+        lengths = random.gamma((mean / deviation) ** 2, deviation**2 / mean, rows).round().clip(3, MAX_LENGTH)
+        task = TaskConfig(name=name, preset=name.lower())
+        tasks.append(_random_task(task, outputs, lengths, config.vocab_size, random))
     return Workload(tasks, config, None, precision)
+
+
+def documents(config: PretrainedConfig, encoder: str | None, precision: str, pairs: int) -> Workload:
+    """Random tokens, in pairs whose lengths are evenly spaced. Each pair is a task, so a round trains all.
+
+    The two of a pair differ in length as neighbours do, on average, in one of Trainer's sorted groups. So
+    every contender takes the same steps, and Trainer pads as little as it would in a long run.
+    """
+    if pairs < 2 or config.max_position_embeddings < LONGEST_DOCUMENT:
+        raise SystemExit(f"Documents need --pairs 2 or more, and an encoder of {LONGEST_DOCUMENT} positions.")
+    random, tasks = np.random.default_rng(0), []
+    gap = round((LONGEST_DOCUMENT - SHORTEST_DOCUMENT) / (2 * BATCHES_PER_GROUP + 1))
+    for shorter in np.linspace(SHORTEST_DOCUMENT, LONGEST_DOCUMENT - gap, pairs).round():
+        task = TaskConfig(name=f"documents-{shorter:.0f}", preset="sst-2")
+        tasks.append(_random_task(task, 2, np.array([shorter, shorter + gap]), config.vocab_size, random))
+    return Workload(tasks, config, encoder, precision, DOCUMENTS)
+
+
+def _random_task(
+    config: TaskConfig, outputs: int, lengths: np.ndarray, vocabulary: int, random: np.random.Generator
+) -> Task:
+    offsets, config = offsets_of(lengths.astype(np.int64)), resolved(config)
+    examples = Examples(
+        tokens=random.integers(2, vocabulary, offsets[-1], dtype=np.int32),  # MPNet gives id 1 no position
+        segments=random.integers(2, size=offsets[-1], dtype=np.uint8),
+        offsets=offsets,
+        targets=random.integers(max(outputs, 2), size=(len(lengths), 1)).astype(np.float32),
+        rows=np.arange(len(lengths)),
+    )
+    head = Head(config.name, config.kind, tuple(map(str, range(outputs))))
+    return Task(config, head, examples, dev={}, fingerprint="")

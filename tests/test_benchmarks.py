@@ -1,0 +1,119 @@
+"""The training benchmark's work, peers and reports, with tiny encoders. Nothing here judges a speed."""
+
+import json
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from bench import breakdown, cases, harness, peers, training, workload
+from wcacl_fast.engine import allocator
+
+FAMILIES = ["bert", "modernbert", "deberta", "mpnet"]
+TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 1, "intermediate_size": 24}
+
+
+@pytest.fixture(autouse=True)
+def _leave_malloc_alone(monkeypatch):
+    monkeypatch.setattr(allocator, "own_the_process", lambda: None)
+
+
+def tiny(case, **settings):
+    return cases.CASES[case].shape(**TINY | settings)
+
+
+def mix(case, **settings):
+    return workload.synthetic(tiny(case, **settings), "fp32", rows=400)
+
+
+def examples_of(batches):
+    return [(task, row) for task, rows in batches for row in rows]
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_padding_does_not_change_the_peers_answers(case):
+    work = mix(case, initializer_range=0.5)
+    work.tasks[0].train.tokens[1] = 0  # BERT's padding, and a real token elsewhere
+    model, examples = peers.StockModel(work).eval(), [(0, 0), (2, 0), (3, 0), (7, 0)]
+    batch = model.collate(examples)
+    assert batch["attention_mask"].sum(1).tolist() == [work.tasks[t].train.lengths[r] for t, r in examples]
+    assert batch["input_ids"][batch["attention_mask"] == 0].unique().tolist() == [work.config.pad_token_id]
+    assert ("token_type_ids" in batch) == (case == "bert")
+    assert model.classifier.config._attn_implementation == ("sdpa" if case == "modernbert" else "eager")
+    alone = torch.stack([model(**model.collate([example]))["loss"] for example in examples])
+    torch.testing.assert_close(model(**batch)["loss"], alone.mean(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", cases.CASES)
+def test_the_engine_trains_what_the_script_says(case):
+    work = workload.documents(tiny(case), None, "fp32", 2) if case == "documents" else mix(case)
+    steps, seen = work.steps_per_round + 1, []
+    training.ours(work, steps, seen.append, "reuse")
+    assert seen == [work.tokens(trained) for _, trained in work.steps(steps)]
+
+
+def test_trainer_gets_as_many_tokens_in_each_repeat_and_pads_no_more_than_in_a_long_run():
+    work, plan = mix("bert"), training.Plan(1, 1, 4, repeats=5)
+    batches = peers.grouped_batches(work, plan.periods)
+    theirs = [work.tokens([(task, [row]) for task, row in batch]) for batch in batches]
+    ours = [work.tokens(trained) for _, trained in work.steps(plan.turns)]
+    assert {len(batch) for batch in batches} == {32}
+    np.testing.assert_allclose(plan.per_repeat(np.array(theirs)), plan.per_repeat(np.array(ours)), rtol=0.01)
+    assert peers.padding(work, batches) <= peers.padding(work, peers.long_run(work))
+
+
+def test_every_contender_takes_the_same_pairs_of_documents():
+    work = workload.documents(tiny("documents"), None, "fp32", pairs=3)
+    assert [task.train.lengths.tolist() for task in work.tasks] == [[200, 238], [2081, 2119], [3962, 4000]]
+    assert peers.grouped_batches(work, [1, 3]) == [examples_of(trained) for _, trained in work.steps(4)]
+    with pytest.raises(SystemExit, match="4000 positions"):
+        workload.documents(tiny("bert"), None, "fp32", pairs=3)
+
+
+def test_flops_are_those_that_torch_counts_less_the_pairs_outside_the_window():
+    work = mix("modernbert", local_attention=8)
+    model, length = peers.StockModel(work), int(work.tasks[7].train.lengths[0])
+    encoder = model.classifier.base_model
+    encoder.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        encoder(model.collate([(7, 0)])["input_ids"])
+    by_module = counter.get_flop_counts()
+    in_layers = sum(sum(by_module[f"ModernBertModel.layers.{layer}"].values()) for layer in (0, 1))
+    outside = (abs(np.arange(length) - np.arange(length)[:, None]) > 4).sum()  # of the one local layer
+    assert outside > 0
+    assert work.forward_flops([(7, [0])]) == in_layers - 4 * 16 * outside
+
+    first_tokens = replace(work, config=tiny("modernbert", local_attention=8, classifier_pooling="cls"))
+    spared = (length - 1) * 2 * 16 * (2 * 16 + 3 * 24) + 4 * 16 * (length**2 - outside - 5)
+    assert first_tokens.forward_flops([(7, [0])]) == work.forward_flops([(7, [0])]) - spared
+
+
+@pytest.mark.parametrize(("case", "has_share"), [("bert", True), ("deberta", False)])
+def test_a_summary_leaves_out_the_warm_up_and_what_it_cannot_know(case, has_share):
+    def turns(*seconds):
+        return np.array([(100, each, 7) for each in seconds])
+
+    records = {"reuse": turns(9, 1, 1), training.TRAINER: turns(1, 2, 4), training.PRODUCTS: turns(1, 1, 1)}
+    ours = training.summarise(records, mix(case), training.Plan(1, 1, 1, repeats=2))["contenders"]["reuse"]
+    assert ours["against_trainer"] == {"median": 3, "min": 2, "max": 4}
+    assert "against_paper" not in ours
+    assert ("matrix_share" in ours) == has_share
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "flags"),
+    [(training, "--contenders reuse trainer --steps 2 --repeats 1"), (breakdown, "--rounds 1")],
+)
+def test_each_case_has_a_report_with_the_command_and_no_path(benchmark, flags, tmp_path, monkeypatch):
+    name, flags = benchmark.__name__.removeprefix("bench."), f"--synthetic --cases bert mpnet {flags}"
+    tiny("bert").save_pretrained(tmp_path / "tiny")
+    monkeypatch.setattr(harness, "RESULTS", tmp_path)
+    monkeypatch.setattr(sys, "argv", [benchmark.__file__, f"--encoder={tmp_path / 'tiny'}", *flags.split()])
+    benchmark.main()
+    for case in ("bert", "mpnet"):
+        text = (tmp_path / f"{name}-{case}-tiny-synthetic.json").read_text()
+        assert json.loads(text)["command"] == f"python -m bench.{name} --encoder=tiny {flags}"
+        assert tmp_path.name not in text

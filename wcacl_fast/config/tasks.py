@@ -64,6 +64,8 @@ class TaskConfig(Section):
     """A file or split that is scored once, at the end, and never used to choose a model."""
     text: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1, max_length=2)] = ["text"]
     """The column that holds the text, or two for a pair."""
+    prefix: str | None = None
+    """Put before each text, as some encoders expect: `"query: "` for E5. For `qa`, before the question."""
     label: Annotated[Name | list[Name], BeforeValidator(_columns)] = "label"
     """The column that holds the label. For `multilabel` also a list of columns, each of 1 and 0."""
     group: Name | None = None

@@ -92,17 +92,37 @@ class Tokeniser:
             segments += [piece.segment] * len(part)
         return Encoded(tokens, segments, truncated)
 
-    def encode(self, rows: Sequence[Sequence[str]], max_length: int) -> Iterator[Encoded]:
-        """Rows of one text or two, cut as `transformers` cuts them: the longer text first."""
-        columns = [self.ids(column) for column in zip(*rows, strict=True)]
+    def opening(self, prefix: str, room: int) -> list[int]:
+        """The prefix's tokens, to put before a later part of a text. Together they may take `room` tokens.
+
+        A space at its end is left out, because tokenisers that keep spaces make it part of the next word.
+        """
+        whole, opening = self.ids([prefix, prefix.rstrip(" ")])
+        if whole and len(whole) >= room:
+            raise InputError(
+                f"the `prefix` {prefix!r} takes {len(whole)} tokens, and a text has only {room} in all. "
+                "Shorten it, or raise `max_length`."
+            )
+        return opening
+
+    def encode(self, rows: Sequence[Sequence[str]], max_length: int, prefix: str = "") -> Iterator[Encoded]:
+        """Rows of one text or two, each after the prefix, cut as `transformers` cuts: the longer first."""
+        columns = [self.ids([prefix + text for text in column]) for column in zip(*rows, strict=True)]
+        if not columns:
+            return
+        room = max_length - self.n_special(len(columns))
+        opening = self.opening(prefix, room // len(columns))
         for texts in zip(*columns, strict=True):
-            room, lengths = max_length - self.n_special(len(texts)), [len(text) for text in texts]
+            lengths = [len(text) for text in texts]
             if truncated := sum(lengths) > room:
-                texts = tuple(
-                    text[len(text) - kept :] if self._keep_end else text[:kept]
-                    for text, kept in zip(texts, _share(room, lengths), strict=True)
-                )
+                shares = zip(texts, _share(room, lengths), strict=True)
+                texts = tuple(self._cut(text, kept, opening) for text, kept in shares)
             yield self.join(texts, truncated)
+
+    def _cut(self, text: list[int], kept: int, opening: list[int]) -> list[int]:
+        if self._keep_end and kept < len(text):
+            return opening + text[len(text) - kept + len(opening) :]
+        return text[:kept]
 
 
 _shared_tokeniser = lru_cache(maxsize=2)(Tokeniser)

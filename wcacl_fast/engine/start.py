@@ -1,16 +1,18 @@
 """An experiment's starting point, and its tasks and its network as that starting point shapes them."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from wcacl_fast.config import Experiment, ModelConfig, TaskConfig
 from wcacl_fast.data.examples import Head
+from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import freeze
-from wcacl_fast.tasks import Task, load_task, resolved
+from wcacl_fast.tasks import Task, load_task, resolved, warn_of_forgotten_prefixes
 
 InMemory = Mapping[str, Mapping[str, Any]]  # a task's name -> a split's name -> a `datasets.Dataset`
 
@@ -59,7 +61,12 @@ class Start:
             self._pretrained.type_for(task.head, config.head_type)  # refuses one that cannot be
             heads[task.head.name] = task.head
             tasks.append(task)
+        warn_of_forgotten_prefixes([task.config for task in tasks], self._earlier_tasks())
         return tasks
+
+    def _earlier_tasks(self) -> list[TaskConfig]:
+        source = RunFolder(Path(self._model.encoder))
+        return source.experiment().tasks if self._pretrained.is_a_run and source.finished else []
 
     def network(self, experiment: Experiment, tasks: Sequence[Task]) -> Network:
         everywhere = experiment.model.dropout

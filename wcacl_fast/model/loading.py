@@ -16,7 +16,7 @@ from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Pooling, Weights
 from wcacl_fast.model.pretrained import Pretrained
 from wcacl_fast.model.sentence_pooling import sentence_pooling
-from wcacl_fast.model.stock import SEQUENCES, TOKENS, StockModel, read_stock
+from wcacl_fast.model.stock import SEQUENCES, SPANS, TOKENS, StockModel, read_stock
 from wcacl_fast.model.storage import HEAD_NAMES, MODEL_FOLDER, load_heads, own_pooler
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,8 @@ def load_pretrained(
 
     layout = encoder.stock_classifier or StockClassifier(dense=pooler_name)
     pooler = _pooler(stock, layout) or _pooler(stock, layout._replace(dense=pooler_name))
-    heads = {_QA_HEAD: span} if (span := _last_layer(stock, "qa_outputs")) else {}
+    span = _last_layer(stock, layout.spans if stock.purpose == SPANS else "qa_outputs")
+    heads = {_QA_HEAD: span} if span else {}
     classifier = _classifier(stock, encoder, pools=bool(pooler_name))
     trained_with = layout.pooler.pooling if classifier and stock.purpose == SEQUENCES else None
     if pooling == "auto":

@@ -3,6 +3,7 @@
 from wcacl_fast.tasks.loading import load_for_evaluation, load_task
 from wcacl_fast.tasks.locations import IN_MEMORY
 from wcacl_fast.tasks.prediction import Trained, load_for_prediction, load_in_step
+from wcacl_fast.tasks.prefixes import warn_of_forgotten_prefixes
 from wcacl_fast.tasks.settings import head_name, kind_of, resolved
 from wcacl_fast.tasks.task import HELD_OUT, Task
 
@@ -18,4 +19,5 @@ __all__ = [
     "load_in_step",
     "load_task",
     "resolved",
+    "warn_of_forgotten_prefixes",
 ]

@@ -14,7 +14,6 @@ from wcacl_fast.data.cache import Entry, Parts, cached
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Notes
-from wcacl_fast.data.tokeniser import Tokeniser
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.base import FileLabels
 from wcacl_fast.tasks.locations import file_source, require_present, sources_of
@@ -88,7 +87,7 @@ class _Loader:
     ) -> None:
         self.config, self.sources = config.replace(max_length=max_length), sources
         self.kind, self.reader = kind_of(self.config), reader_of(self.config)
-        self.reading = Reading(Tokeniser.of(tokenizer), max_length, config.overlap)
+        self.reading = Reading.of(config, tokenizer, max_length)
 
     def entries(self) -> dict[str, Entry]:
         return {split: self._entry(split, source) for split, source in self.sources.items()}
@@ -110,7 +109,8 @@ class _Loader:
             parts = self._hold_out(examples, source) if hold_out else {split: examples}
             return parts | {split: parts[split].sample_rows(max_rows)}, notes
 
-        settings = self.kind.name, reading.max_length, reading.overlap, self.config.separator
+        prefix = [reading.prefix] if reading.prefix else []  # without one, earlier entries still serve
+        settings = self.kind.name, reading.max_length, reading.overlap, self.config.separator, *prefix
         entry = cached(
             (source.identity(), reading.tokeniser.digest, settings, split, hold_out, max_rows), build
         )

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sources import FileSource, Source
-from wcacl_fast.data.tokeniser import Tokeniser
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import Kind
 from wcacl_fast.tasks.locations import file_source, memory_source
@@ -44,7 +43,7 @@ def load_for_prediction(
     config: TaskConfig, tokenizer: Any, max_length: int, head: Head, data: Any
 ) -> Iterator[Examples]:
     """Every row, in chunks and in order. `kind_of(config, head).predictions` decodes their logits."""
-    reading = Reading(Tokeniser.of(tokenizer), max_length, config.overlap)
+    reading = Reading.of(config, tokenizer, max_length)
     kind_of(config, head)  # refuses a head that does not fit
     return reader_of(config).stream(unlabelled_source(config, data), reading)
 
@@ -70,4 +69,4 @@ def load_in_step(tasks: Sequence[Trained], data: Any) -> Iterator[list[Examples]
 def _way_of_reading(task: Trained) -> object:
     config = task.config
     source = config.preset, tuple(config.text), config.encoding, config.sheet
-    return type(reader_of(config)).stream, source, task.max_length, config.overlap
+    return type(reader_of(config)).stream, source, task.max_length, config.overlap, config.prefix or ""

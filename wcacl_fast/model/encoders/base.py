@@ -16,6 +16,7 @@ class StockClassifier(NamedTuple):
 
     dense: str  # the pooler's linear layer
     output: str = "classifier"
+    spans: str = "qa_outputs"  # the last layer of its model for question answering
     norm: str | None = None  # the pooler's LayerNorm
     pooler: PoolerDesign = PoolerDesign()
     can_average: bool = False  # whether its configuration has `classifier_pooling`

@@ -126,7 +126,7 @@ class ModernBert(PackedEncoder):
             norm_eps=config.norm_eps,
         )
         self.stock_classifier = StockClassifier(
-            "head.dense", norm="head.norm", pooler=pooler, can_average=True
+            "head.dense", spans="classifier", norm="head.norm", pooler=pooler, can_average=True
         )
 
     def forward(self, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,6 +23,11 @@ class Reading:
     tokeniser: Tokeniser
     max_length: int
     overlap: int | None  # between windows, for the kinds that have them
+    prefix: str  # tokenised together with the text that follows it
+
+    @classmethod
+    def of(cls, config: TaskConfig, tokenizer: Any, max_length: int) -> Self:
+        return cls(Tokeniser.of(tokenizer), max_length, config.overlap, config.prefix or "")
 
 
 class Reader(ABC):

@@ -26,6 +26,8 @@ class WindowCollector:
     context_start, context_end    [N] the part of each window that is passage
     may_abstain                   [N] whether "no answer" is an answer
     characters                    [total, 2] where each token lies in the passage
+
+    The prefix goes before the question, so it opens every window and is never part of the passage.
     """
 
     def __init__(self, reading: Reading) -> None:
@@ -34,6 +36,8 @@ class WindowCollector:
         self._overlap = checked_overlap(reading.overlap, reading.max_length, most=self._room - 2)
         # A question may take half of what the overlap leaves, so that the windows always move on.
         self._longest_question = (self._room - self._overlap) // 2
+        self._prefix = reading.prefix
+        self._tokeniser.opening(self._prefix, self._longest_question)  # refuses one that would be all of it
         self._collector = Collector()
         self._targets, self._extras, self._characters = array("f"), array("q"), array("i")
         self._records = Records()
@@ -42,7 +46,7 @@ class WindowCollector:
 
     def add(self, passages: Sequence[Passage], keep: Filter) -> None:
         contexts = self._tokeniser.ids_and_characters([passage.context for passage in passages])
-        texts = [question.text.strip() for passage in passages for question in passage.questions]
+        texts = [self._prefix + one.text.strip() for passage in passages for one in passage.questions]
         asked = iter(self._tokeniser.ids(texts))
         for passage, (context, spans) in zip(passages, contexts, strict=True):
             self._may_abstain |= passage.may_abstain

@@ -30,7 +30,7 @@ class RowReader(Reader):
             for rows in chunked(self._labelled_rows(source, notes), CHUNK_ROWS):
                 yield from (Row(row.place, row.cells[n_texts:]) for row in rows)
                 texts = [row.cells[:n_texts] for row in rows]
-                for sequence in reading.tokeniser.encode(texts, reading.max_length):
+                for sequence in reading.tokeniser.encode(texts, reading.max_length, reading.prefix):
                     collector.add(sequence)
 
         targets, extras = self.parse_labels(labels(), source, notes)
@@ -39,7 +39,8 @@ class RowReader(Reader):
     def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
         for rows in chunked(source.rows(labelled=False), CHUNK_ROWS):
             collector = Collector()
-            for sequence in reading.tokeniser.encode([row.cells for row in rows], reading.max_length):
+            texts = [row.cells for row in rows]
+            for sequence in reading.tokeniser.encode(texts, reading.max_length, reading.prefix):
                 collector.add(sequence)
             yield collector.examples(np.zeros((len(rows), 1)))
 

@@ -23,21 +23,26 @@ class WordCollector:
     targets    [total, 2] at a word's first token: its tag, and a weight of 1; else zeros
 
     Where windows overlap, a word counts only in the one that shows more of its surroundings.
+    Every window opens with the prefix, which holds no word.
     """
 
     def __init__(self, reading: Reading) -> None:
         self._tokeniser = reading.tokeniser
-        self._room = reading.max_length - reading.tokeniser.n_special(1)
+        room = reading.max_length - reading.tokeniser.n_special(1)
+        self._prefix, self._opening = reading.prefix, reading.tokeniser.opening(reading.prefix, room)
+        self._room = room - len(self._opening)
         self._overlap = checked_overlap(reading.overlap, reading.max_length, most=self._room - 1)
         self._collector, self._records = Collector(), Records()
         self._sentences, self._words, self._targets = array("q"), array("i"), array("f")
 
     def add(self, sentences: Sequence[Sentence], tags: Sequence[Sequence[int]] | None = None) -> None:
-        encoded = self._tokeniser.ids_and_words([sentence.text for sentence in sentences])
-        for index, (sentence, (ids, characters, word_ids)) in enumerate(zip(sentences, encoded, strict=True)):
+        encoded = self._tokeniser.ids_and_words([self._prefix + sentence.text for sentence in sentences])
+        for index, (sentence, (ids, offsets, word_ids)) in enumerate(zip(sentences, encoded, strict=True)):
+            # In the sentence's own characters, where the prefix's tokens are empty.
+            characters = (np.array(offsets, dtype=np.int64).reshape(-1, 2) - len(self._prefix)).clip(min=0)
             given = sentence.words
             spans = _split(sentence.text, characters, word_ids) if given is None else _joined(given)
-            numbers, firsts = _first_tokens(spans, np.array(characters, dtype=np.int64).reshape(-1, 2))
+            numbers, firsts = _first_tokens(spans, characters)
             words, targets = np.zeros((len(ids), 3), dtype=np.int32), np.zeros((len(ids), 2), np.float32)
             words[firsts, 0], words[firsts, 1:] = numbers, spans[numbers]
             if tags:
@@ -45,11 +50,18 @@ class WordCollector:
             record = self._records.add([sentence.text, None if given is None else len(given)])
             self._add_windows(ids, words, targets, record)
 
+    def _windows(self, n_tokens: int) -> list[range]:
+        """The first begins with the prefix, and the others leave room for it."""
+        lead = min(len(self._opening), n_tokens)
+        first, *others = windows(n_tokens - lead, self._room, self._overlap)
+        return [range(lead + first.stop), *(range(lead + part.start, lead + part.stop) for part in others)]
+
     def _add_windows(self, ids: list[int], words: np.ndarray, targets: np.ndarray, record: int) -> None:
-        parts = windows(len(ids), self._room, self._overlap)
+        parts = self._windows(len(ids))
         borders = [0, *(part.start + self._overlap // 2 for part in parts[1:]), len(ids)]
         for part, start, stop in zip(parts, borders, borders[1:], strict=False):
-            sequence = self._tokeniser.join([ids[part.start : part.stop]], truncated=False)
+            opening = self._opening if part.start else []
+            sequence = self._tokeniser.join([opening + ids[part.start : part.stop]], truncated=False)
             self._collector.add(sequence, same_row=part.start > 0)
             self._sentences.append(record)
             shift = len(sequence.tokens) - self._tokeniser.n_closing(1) - part.stop
@@ -77,11 +89,11 @@ def _joined(words: Sequence[str]) -> np.ndarray:
     return np.column_stack([starts[:-1], starts[1:] - 1])
 
 
-def _split(text: str, characters: Sequence[tuple[int, int]], word_ids: Sequence[int]) -> np.ndarray:
+def _split(text: str, characters: np.ndarray, word_ids: Sequence[int]) -> np.ndarray:
     """[words, 2] the tokeniser's words. Some tokenisers leave punctuation attached, so it is parted here."""
     spans: list[list[int]] = []
     previous = None
-    for (start, end), word in zip(characters, word_ids, strict=True):
+    for (start, end), word in zip(characters.tolist(), word_ids, strict=True):
         if not (piece := text[start:end].strip()):
             continue
         current = word, unicodedata.category(piece[0]).startswith("P")

@@ -1,5 +1,6 @@
 """`wcacl export`: models that need nothing of this package, compared with their run before they are kept."""
 
+import logging
 import shlex
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from wcacl_fast.workflows.experts.mixture import Mixture, expert_folder
 from wcacl_fast.workflows.export.onnx_file import write_onnx
 from wcacl_fast.workflows.export.stock import write_stock
 from wcacl_fast.workflows.trained_model import Names, TrainedModel
+
+log = logging.getLogger(__name__)
 
 _FORMATS = ("transformers", "onnx")
 
@@ -24,11 +27,16 @@ def export(run: TrainedModel, names: Names, out: Path, format: str) -> None:
             f"run that can be exported: {shlex.join([*command, '--format', format, '--out', str(out)])}"
         )
     if format == "onnx":
+        tasks = run.tasks(names or list(run.configs))
         with new_file_at(out) as draft:
-            write_onnx(run, run.tasks(names or list(run.configs)), draft)
-        return
-    task, *others = run.tasks(names)
-    if others:
-        raise InputError("A transformers model holds one task. Give --task once, or add --format onnx.")
-    with new_folder_at(out) as draft:
-        write_stock(run, task, draft)
+            write_onnx(run, tasks, draft)
+    else:
+        if len(tasks := run.tasks(names)) > 1:
+            raise InputError("A transformers model holds one task. Give --task once, or add --format onnx.")
+        with new_folder_at(out) as draft:
+            write_stock(run, tasks[0], draft)
+    for config in (task.config for task in tasks if task.config.prefix):
+        log.warning(
+            "task %r: an export does not add the prefix. Whoever calls it has to put %r before each %s.",
+            *(config.name, config.prefix, "question" if config.kind == "qa" else "text"),
+        )

@@ -116,6 +116,7 @@ def _described(task: Trained) -> dict[str, Any]:
         "labels": list(readout.names.values()),
         "max_length": task.max_length,
         **({"positive": readout.positive} if readout.positive else {}),
+        **({"prefix": task.config.prefix} if task.config.prefix else {}),
     }
 
 

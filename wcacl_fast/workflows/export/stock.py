@@ -67,6 +67,8 @@ def _config(run: TrainedModel, task: Trained) -> PretrainedConfig:
     config.id2label = dict(enumerate(task.kind.readout(task.head).names.values()))
     config.label2id = {label: number for number, label in config.id2label.items()}
     config.problem_type = task.kind.problem_type
+    if task.config.prefix:
+        config.text_prefix = task.config.prefix
     if hasattr(config, "pooler_hidden_act"):  # DeBERTa's is a setting
         config.pooler_hidden_act = run.pretrained.design.activation
     if hasattr(config, "classifier_pooling"):  # and so is ModernBERT's pooling

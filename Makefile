@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 
-.PHONY: install demo test rehearse test-cpp test-gpu lint
+.PHONY: install demo test test-quick rehearse test-cpp test-gpu lint
 
 install: .venv/installed
 
@@ -23,8 +23,25 @@ PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses a
 test: install test-cpp
 	$(PYTEST) --ignore tests/rehearsal
 
-rehearse: install
-	$(PYTEST) tests/rehearsal
+QUICK := tests/test_architecture.py tests/test_docs.py tests/cli/test_bad_input.py tests/stored \
+	$(patsubst %,tests/data/test_%.py,tables tokeniser) \
+	$(patsubst %,tests/engine/test_%.py,loss_curve meta) \
+	$(patsubst %,tests/kinds/test_%.py,sentence_kinds tagging) \
+	$(patsubst %,tests/model/test_%.py,heads passes) \
+	$(patsubst %,tests/ops/test_%.py,blend elementwise optimizer reptile stock_layers) \
+	$(patsubst %,tests/sampling/test_%.py,curriculum strategies) \
+	tests/distributed/test_order.py tests/integrations/test_loader.py
+
+test-quick: install
+	HF_HUB_OFFLINE=1 $(PYTEST) $(QUICK) --deselect tests/test_docs.py::test_the_tutorial
+
+# Triton has a folder of its own: PyTorch imports it wherever it finds it, which would slow every other test.
+.venv/triton: constraints.txt | install
+	$(BIN)/pip install --quiet --upgrade --no-deps --constraint constraints.txt --target $@ triton
+	touch $@
+
+rehearse: install .venv/triton
+	PYTHONPATH=$(abspath .venv/triton) $(PYTEST) tests/rehearsal
 
 test-cpp: install
 	$(BIN)/cmake -S . -B build/tests -GNinja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN)/ninja) -DWCACL_TESTS=ON -DWCACL_WERROR=ON

@@ -1,0 +1,101 @@
+"""Runs Inductor's Triton kernels on a CPU, in a process that was started with TRITON_INTERPRET=1."""
+
+import pkgutil
+import warnings
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch import nn
+
+from wcacl_fast import ops
+from wcacl_fast.ops import compiled, dispatch, mode
+from wcacl_fast.ops.attention import Rotary
+from wcacl_fast.ops.dropout import Dropout
+
+for module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
+    import_module(module.name)  # which registers its ops
+
+WIDTH, HEAD_SIZE = 312, 26  # not powers of two, so that every block has a masked tail
+ROWS = (37, 2)  # the kernel is built for the first, and has to serve the second
+
+
+class Inputs:
+    def __init__(self, rows, dtype, p):
+        self.rows, self.dtype = rows, dtype
+        self.dropout = Dropout(p, torch.tensor(-(7**22)), 5) if p else None
+
+    def matrix(self, width=WIDTH):
+        return torch.randn(self.rows, width, dtype=self.dtype, requires_grad=True)
+
+    def stream(self):
+        return torch.randn(self.rows, WIDTH, requires_grad=True)  # pre-norm layers add in fp32
+
+    def rotary(self):
+        return Rotary.at(torch.arange(self.rows), HEAD_SIZE, 10_000)
+
+    def vector(self, width=WIDTH):
+        return nn.Parameter(torch.randn(width, dtype=self.dtype))
+
+
+# The arguments of each compiled op, by its name.
+CASES = {
+    "dropout": lambda x: (x.matrix(), x.dropout),
+    "bias and GELU": lambda x: (x.matrix(), x.vector()),
+    "LayerNorm": lambda x: (x.matrix(), x.vector(), x.matrix(), x.vector(), x.vector(), 1e-5, x.dropout),
+    "GeGLU": lambda x: (x.matrix(2 * WIDTH),),
+    "rotary positions": lambda x: (x.matrix(3 * WIDTH), None, x.rotary()),
+    "plain LayerNorm": lambda x: (x.stream(), x.vector(), None, 1e-5),
+    "sum and LayerNorm": lambda x: (
+        x.matrix(),
+        x.vector(),
+        x.stream(),
+        x.vector(),
+        x.vector(),
+        1e-5,
+        x.dropout,
+    ),
+}
+
+
+def prepare():
+    import triton.language as tl
+    from torch._inductor import config
+    from triton.language.extra import libdevice
+
+    config.cpu_backend = "triton"
+    # Inductor splits long expressions later on a CPU. These are a GPU's limits.
+    config.realize_opcount_threshold = 30
+    config.realize_acc_reads_threshold = 8
+    config.compile_threads = 1
+    config.cpp.vec_isa_ok = False  # or it would compile C++ to find out
+    torch.compiler.config.force_disable_caches = True
+    torch.utils._triton.triton_hash_with_backend = lambda: "interpreted"  # the real one asks the driver
+    # The interpreter has no libdevice, which is NVIDIA's library of mathematics.
+    for name in ("erf", "exp", "rsqrt"):
+        setattr(libdevice, name, lambda x, name=name: getattr(tl, name)(x))
+    dispatch._TOLERANCES[torch.float32] = 1e-5  # there is no TF32 here
+    warnings.filterwarnings("ignore", "Could not find an active CPU backend|.*force_disable_caches")
+    warnings.filterwarnings("error", "The fast")
+
+
+def interpret(name, dtype, p, training):
+    """Compares the op's outputs and gradients with its reference's. Returns the source of each kernel."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    op, run, sources = compiled.REGISTERED[name], CachingAutotuner.run, set()
+
+    def noted(kernel, *arguments, **named):
+        sources.add(Path(kernel.filename).read_text())
+        return run(kernel, *arguments, **named)
+
+    torch.manual_seed(0)
+    with (
+        mock.patch.object(CachingAutotuner, "run", noted),
+        mode.using_kernels(mode.COMPILED),
+        torch.set_grad_enabled(training),
+    ):
+        for rows in ROWS:
+            dispatch.assert_same_effects(op, op.reference, CASES[name](Inputs(rows, dtype, p)))
+    return sorted(sources)

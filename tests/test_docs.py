@@ -142,7 +142,7 @@ def test_scripts_exist_and_have_their_flags(script):
     path, flags = script
     source = (ROOT / path).read_text()
     if "add_arguments(" in source:
-        source += (ROOT / "bench" / "workload.py").read_text()
+        source += (ROOT / "bench" / "cases.py").read_text()
     assert [flag for flag in flags if f'"{flag}"' not in source] == []
 
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from toy_models import PACKED, PADDED, assert_same, gradients, random_items, random_model, save
-from transformers import AutoModel
+from transformers import AutoModel, ElectraConfig
 
+from bench.cases import CASES
 from wcacl_fast.batching.packing import pack
+from wcacl_fast.model import encoders
 from wcacl_fast.model.loading import load_pretrained
 
 
@@ -60,6 +62,15 @@ def test_real_models_equal_transformers(name, longest):
     with torch.no_grad():
         hidden = stock_hidden(model, batch, first_only=False)
         torch.testing.assert_close(encoder(batch, None, False), hidden, rtol=0, atol=1e-4)
+    assert_equals_stock(encoder, model, batch, first_only=True)
+
+
+@pytest.mark.parametrize("shape", [CASES["deberta"].shape, ElectraConfig], ids=["v3-base", "electra-small"])
+def test_random_weights_in_a_real_configuration_equal_transformers(shape):
+    torch.manual_seed(0)
+    model = AutoModel.from_config(config := shape()).eval()
+    encoder = encoders.PACKED[config.model_type](config, model.state_dict())
+    batch = pack(random_items([3, 141], vocabulary=config.vocab_size))  # v3's buckets are exact up to 128
     assert_equals_stock(encoder, model, batch, first_only=True)
 
 

@@ -102,6 +102,16 @@ def test_also_with_recomputed_activations(launch, ds_config, encoder, stage):
     assert error_of(actual, encoder) < 1e-3
 
 
+@pytest.mark.parametrize(("stage", "broken_rank"), [(2, 1), (3, None)])
+@pytest.mark.parametrize("family", ["modernbert", "deberta-v2", "mpnet", "electra"])
+def test_also_the_newer_families(launch, ds_config, tmp_path, family, stage, broken_rank):
+    sizes = {"width": 48, "intermediate_size": 64} | ({"embedding_size": 16} if family == "electra" else {})
+    encoder = toy_models.save(toy_models.random_model(family, **sizes), tmp_path / family)
+    actual = launch(2)(rehearse, encoder, ds_config(stage), broken_rank)
+    assert actual.compiled == [True, broken_rank is None]
+    assert error_of(actual, encoder) < 1e-3
+
+
 def test_without_the_fixed_order_and_its_guard_the_weights_are_silently_wrong(launch, ds_config, encoder):
     one_bucket = ds_config(2, zero={"reduce_bucket_size": 100_000})  # as by default: else the ranks crash
     assert error_of(launch(2)(rehearse, encoder, one_bucket, without=["order", "guard"]), encoder) > 0.01

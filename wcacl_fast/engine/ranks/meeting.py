@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -176,6 +177,7 @@ def _connect_hosts(
             f"{interfaces.VARIABLE} to the interface that joins the nodes, and open all ports between them."
         ) from error
     # `wait` was for arriving. From now on a rank may be long in coming, as when it tokenises for all.
-    for connection in (store, hosts) if on_gpu else (store, hosts, dist.group.WORLD):
+    connections: list[Any] = [store, hosts] if on_gpu else [store, hosts, dist.group.WORLD]
+    for connection in connections:
         connection.set_timeout(default_pg_timeout)
     return hosts

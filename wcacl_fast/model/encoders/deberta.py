@@ -31,7 +31,7 @@ class Distances(NamedTuple):
     """The embeddings of the distances that a pass can have. On short texts that is a fraction of them."""
 
     rows: Tensor  # [R, H]
-    index: Tensor  # int32, by distance: its row
+    by_distance: Tensor  # int32: each one's row
 
 
 def _rows_by_distance(config: PretrainedConfig) -> Tensor:
@@ -74,6 +74,9 @@ class Embeddings(bert.Embeddings):
 
 
 class Layer(bert.Layer):
+    distance_weight: Tensor | None
+    distance_bias: Tensor | None
+
     def __init__(self, weights: StockWeights, names: bert.Names, settings: bert.Settings, index: int) -> None:
         super().__init__(weights, names, settings, index)
         weights = weights.under(f"{names.layers}.{index}.attention.self")
@@ -87,10 +90,10 @@ class Layer(bert.Layer):
     def positions(self, distances: Distances, key: Tensor | None) -> Disentangled:
         weight, bias, width = self.distance_weight, self.distance_bias, distances.rows.shape[1]
         if weight is None or bias is None:
-            weight, bias = self.qkv_weight[: 2 * width], self.qkv_bias[: 2 * width]  # type: ignore[assignment]
+            weight, bias = self.qkv_weight[: 2 * width], self.qkv_bias[: 2 * width]
         rows = dropout(distances.rows, dropout_at(*self.distance_dropout, key))
         queries, keys = (half.contiguous() for half in (linear(rows, weight) + bias).chunk(2, 1))
-        return Disentangled(keys, queries, distances.index, scale_factor=3)
+        return Disentangled(keys, queries, distances.by_distance, scale_factor=3)
 
 
 class Convolution(nn.Module):

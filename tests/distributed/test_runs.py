@@ -33,7 +33,10 @@ EXPERIMENTS = {
     "reuse": {"train": TRAIN | SGD, "sampler": {"scoring": "reuse"}},
     "reptile": {"train": TRAIN | {"eps": 1e-4}, "meta": META},
     "reptile-worst-case": {"train": TRAIN | SGD, "meta": META | {"distribution": "worst-case"}},
-    "fomaml": {"train": TRAIN | SGD, "meta": META | {"algorithm": "fomaml", "beta": 0.1}},
+    "fomaml": {
+        "train": TRAIN | SGD | {"layer_decay": 0.5, "head_lr_factor": 3.0},
+        "meta": META | {"algorithm": "fomaml", "beta": 0.1},
+    },
 }
 
 

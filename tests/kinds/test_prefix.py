@@ -1,6 +1,7 @@
 """`task.prefix`: the encoder sees it before every text, and no label, answer or offset does."""
 
 import json
+import shutil
 import string
 
 import numpy as np
@@ -191,6 +192,16 @@ def test_a_task_that_forgets_the_prefix_of_an_earlier_runs_head_is_warned(run, c
     new = TaskConfig(name="new", head="classification", prefix=prefix, **data)
     prepare(Experiment(model=ModelConfig(encoder=str(run)), task=[new]), single())
     assert ("'new' has no `prefix`, but its head 'classification' is trained with" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("removed", "warns"), [([], True), (["experiment.toml"], False)])
+def test_a_runs_model_folder_serves_with_or_without_its_experiment(run, tmp_path, caplog, removed, warns):
+    kept = shutil.copytree(run, tmp_path / "kept", ignore=shutil.ignore_patterns(*removed))
+    new = TaskConfig(name="classification", train=str(run.parent / "rows.jsonl"), label="classification")
+    for encoder in kept, kept / "model":
+        caplog.clear()
+        prepare(Experiment(model=ModelConfig(encoder=str(encoder)), task=[new]), single())
+        assert ("has no `prefix`" in caplog.text) == warns
 
 
 def test_so_is_one_that_borrows_within_an_experiment(caplog):

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import toy_models
+from huggingface_hub import constants
 from toy_models import HEADS, network, random_items, random_model, save
 from toy_run import assert_same_run, results, signal_after, train, wcacl, weights, write_experiment
 
@@ -13,6 +14,7 @@ from wcacl_fast.batching.packing import pack
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.sentence_pooling import sentence_pooling
 
 
 @pytest.mark.parametrize("family", ["bert", "mpnet", "modernbert", "camembert"])
@@ -59,6 +61,20 @@ def test_auto_on_the_hub():
     assert load_pretrained("google/bert_uncased_L-2_H-128_A-2", pooling="auto").design.pooling == "first"
 
 
+def test_auto_does_not_guess_what_only_the_hub_knows(tmp_path, monkeypatch):
+    repository = tmp_path / "models--someone--encoder"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text("0" * 40)
+    (repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"model\.pooling: how someone/encoder pools cannot be read"):
+        sentence_pooling("someone/encoder")
+    (absent := repository / ".no_exist" / ("0" * 40)).mkdir(parents=True)
+    (absent / "modules.json").touch()
+    assert sentence_pooling("someone/encoder") is None
+
+
 def test_auto_refuses_a_pooling_that_is_not_offered(tmp_path):
     folder = save(random_model("bert"), tmp_path)
     as_sentence_model(tmp_path, pooling_mode_mean_tokens=True, pooling_mode_max_tokens=True)
@@ -89,7 +105,7 @@ def test_a_run_keeps_its_pooling_wherever_it_is_used(tmp_path, capsys):
     assert "were trained with 'mean'" in capsys.readouterr().err
 
 
-def test_random_weights_need_no_file_follow_the_seed_and_resume(tmp_path):
+def test_random_weights_need_no_file_follow_the_seed_and_resume(tmp_path, capsys):
     toy = write_experiment(tmp_path, ("moods",), model={"pretrained": False}, train={"steps": 20})
     (tmp_path / "encoder" / "model.safetensors").unlink()
     train(toy, tmp_path / "whole")
@@ -104,6 +120,7 @@ def test_random_weights_need_no_file_follow_the_seed_and_resume(tmp_path):
 
     flags = "--set", "transfer.fractions=[0]", "--out", tmp_path / "transfer"
     assert wcacl("transfer", tmp_path / "whole", toy, *flags) == 0  # the run's weights, and not new ones
+    assert "has no effect on a transfer" in capsys.readouterr().err
     assert (
         results(tmp_path / "transfer")["settings"]["0"]["average"] == results(tmp_path / "whole")["average"]
     )

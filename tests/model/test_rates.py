@@ -4,11 +4,14 @@ import re
 
 import pytest
 import torch
+from reptile_reference import run_meta_loop
 from toy_models import backend, gradients, random_batches, random_model, save
 from toy_run import assert_same_run, signal_after, train, wcacl, weights, write_experiment
 
+from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.feeder import Feeder
-from wcacl_fast.errors import InputError
+from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.engine.ranks import single
 
 
 def expected_rate(name):
@@ -35,9 +38,25 @@ def test_each_parameter_moves_at_its_own_rate(tmp_path, family):
     torch.testing.assert_close(plain.gather(), expected)
 
 
-def test_layers_that_share_their_weights_are_refused(tmp_path):
-    with pytest.raises(InputError, match=r"train\.layer_decay.*albert"):
-        backend(save(random_model("albert"), tmp_path), layer_decay=0.9)
+@pytest.mark.parametrize("family", ["albert", "flaubert"])
+def test_layers_that_cannot_be_told_apart_are_refused_by_check_too(tmp_path, capsys, family):
+    toy = write_experiment(tmp_path, ("moods",), family, train={"layer_decay": 0.9})
+    for command in ["check", toy], ["train", toy, "--out", tmp_path / "run"]:
+        assert wcacl(*command) == 2
+        assert f"train.layer_decay: this {family} encoder" in capsys.readouterr().err
+
+
+def test_first_order_maml_moves_each_parameter_at_its_own_rate(tmp_path):
+    meta = {"algorithm": "fomaml", "steps": 1, "inner_steps": 1, "beta": 0.5}
+    toy = write_experiment(tmp_path, ("moods",), train={"steps": None, "lr": 1e-12}, meta=meta)
+
+    def moves(*overrides):
+        start, end, _ = run_meta_loop(prepare(load_experiment(toy, overrides), single()))
+        return {name: end[name] - start[name] for name in start}
+
+    even, graded = moves(), moves("train.layer_decay=0.5", "train.head_lr_factor=10")
+    expected = {name: move * min(2 * expected_rate(name), 10) for name, move in even.items()}  # two layers
+    torch.testing.assert_close(graded, expected, atol=1e-6, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def with_positions(folder, written):
         ("bert", "relative_key", ["train"]),
         ("roberta", "relative_key_query", ["check"]),
         ("electra", "relative_key", ["compare", "--strategies", "uniform"]),
-        ("albert", "alibi", ["experts"]),
+        ("albert", "relative_key", ["experts"]),
     ],
 )
 def test_ignored_positions_are_refused_by_name(tmp_path, capsys, model_type, written, command):
@@ -39,6 +39,12 @@ def test_an_architecture_that_computes_the_setting_is_accepted(tmp_path):
     pretrained = load_pretrained(str(folder))
     pretrained.require_faithful()
     assert pretrained.encoder.config.position_embedding_type == "rotary"
+
+
+def test_a_leftover_that_no_release_computed_is_accepted(tmp_path):
+    load_pretrained(
+        with_positions(write_encoder(tmp_path, "modernbert", pad_token_id=0), "sans_pos")
+    ).require_faithful()
 
 
 def test_a_run_that_was_begun_before_resumes_and_can_be_built_on(tmp_path):

@@ -144,6 +144,12 @@ def test_tasks_that_cannot_be_blended_are_refused(tmp_path, capsys, tasks, words
     assert words in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+def test_a_prefix_may_not_tell_the_gate_the_task(tmp_path, capsys):
+    toy = write_experiment(tmp_path, ("moods", "tones"), **RECIPE)
+    assert wcacl("experts", toy, "--out", tmp_path / "run", "--set", "task.tones.prefix=z") == 2
+    assert "differ in `prefix`" in capsys.readouterr().err
+
+
 def test_the_gate_does_not_favour_a_large_task():
     generator = torch.Generator().manual_seed(0)
 

@@ -47,8 +47,9 @@ class Prepared:
         heads = self.known_heads | {task.head.name: task.head for task in self.tasks}
         return self._start.load_tasks(other, heads), heads
 
-    def require_sound_start(self) -> None:
-        self._start.require_faithful()
+    def require_trainable(self) -> None:
+        """What only a new run asks of its starting point."""
+        self._start.require_trainable(self.experiment.train)
 
     def network(self) -> Network:
         return self._start.network(self.experiment, self.tasks)
@@ -92,7 +93,7 @@ class Prepared:
         placement.require_resources(train, self._start.packed)
         with self.ranks.together():
             if self.ranks.leads and not folder.begun:
-                self.require_sound_start()
+                self.require_trainable()
         inputs = {
             "command": command,
             "data": {f"task {task.name!r}": task.fingerprint for task in self.tasks},

@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from wcacl_fast.config import Experiment, ModelConfig, TaskConfig
+from wcacl_fast.config import Experiment, ModelConfig, TaskConfig, TrainConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.network import Network
-from wcacl_fast.model.parameters import freeze
+from wcacl_fast.model.parameters import freeze, require_layers
+from wcacl_fast.model.storage import MODEL_FOLDER
 from wcacl_fast.tasks import Task, load_task, resolved, warn_of_forgotten_prefixes
 
 InMemory = Mapping[str, Mapping[str, Any]]  # a task's name -> a split's name -> a `datasets.Dataset`
@@ -44,8 +45,9 @@ class Start:
         """Random weights follow from the seed, though not to the last bit on every CPU."""
         return self._pretrained.checksum() if self._model.pretrained else 0
 
-    def require_faithful(self) -> None:
+    def require_trainable(self, train: TrainConfig) -> None:
         self._pretrained.require_faithful()
+        require_layers(self._pretrained.encoder, train)
 
     def has_trained(self, tasks: Sequence[Task]) -> bool:
         return all(self._pretrained.has_trained(task.head) for task in tasks)
@@ -65,8 +67,11 @@ class Start:
         return tasks
 
     def _earlier_tasks(self) -> list[TaskConfig]:
-        source = RunFolder(Path(self._model.encoder))
-        return source.experiment().tasks if self._pretrained.is_a_run and source.finished else []
+        """A run's `model` folder may be named itself, or be all that was kept of the run."""
+        path = Path(self._model.encoder)
+        source = RunFolder(path.parent if path.name == MODEL_FOLDER else path)
+        is_whole = self._pretrained.is_a_run and source.finished and source.experiment_file.is_file()
+        return source.experiment().tasks if is_whole else []
 
     def network(self, experiment: Experiment, tasks: Sequence[Task]) -> Network:
         everywhere = experiment.model.dropout

@@ -17,7 +17,7 @@ from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.run.folder import RESULTS_FORMAT, Results, RunFolder
 from wcacl_fast.engine.run.progress import meter
-from wcacl_fast.engine.run.state import Standing, Weights, restore_state, save_state
+from wcacl_fast.engine.run.state import Standing, WeightsByName, restore_state, save_state
 from wcacl_fast.engine.run.tensorboard import mirror
 from wcacl_fast.errors import Interrupted
 from wcacl_fast.model.network import Network
@@ -123,12 +123,12 @@ class Training:
     def _scores(self, predictor: Predictor) -> Scores:
         return evaluate(predictor.logits, self.loop.tasks, self.train.eval_rows)
 
-    def _network_with(self, weights: Weights) -> Network:
+    def _network_with(self, weights: WeightsByName) -> Network:
         network = copy.deepcopy(self.skeleton)
         network.load_state_dict(weights, strict=False, assign=True)
         return network
 
-    def _predictor_with(self, weights: Weights) -> Predictor:
+    def _predictor_with(self, weights: WeightsByName) -> Predictor:
         return Predictor.in_fp32(self._network_with(weights), self.train, self.ranks, self.poll)
 
     def _finish(self, tokenizer: PreTrainedTokenizerBase) -> Results:

@@ -52,7 +52,17 @@ def load_pretrained(
                 "the key, or start from that run's own starting point."
             )
         return Pretrained(stock.tokenizer, encoder, *stored, is_a_run=True)
+    return _from_stock(source, stock, encoder, pooler_name, pooling)
 
+
+def _from_stock(
+    name: str,
+    stock: StockModel,
+    encoder: Encoder,
+    pooler_name: str,
+    pooling: Pooling | Literal["auto"] | None,
+) -> Pretrained:
+    """With as much of the model's own pooler and head as suits the pooling."""
     layout = encoder.stock_classifier or StockClassifier(dense=pooler_name)
     pooler = _pooler(stock, layout) or _pooler(stock, layout._replace(dense=pooler_name))
     span = _last_layer(stock, layout.spans if stock.purpose == SPANS else "qa_outputs")
@@ -60,7 +70,8 @@ def load_pretrained(
     classifier = _classifier(stock, encoder, pools=bool(pooler_name))
     trained_with = layout.pooler.pooling if classifier and stock.purpose == SEQUENCES else None
     if pooling == "auto":
-        pooling = trained_with or sentence_pooling(source)
+        pooling = trained_with or sentence_pooling(name) or "first"
+        log.info("model.pooling: %s calls for %r.", name, pooling)
     design = replace(layout.pooler, pooling=pooling or trained_with or "first")
     if trained_with not in (None, design.pooling):
         log.warning(

@@ -6,6 +6,7 @@ from torch import nn
 
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.errors import InputError
+from wcacl_fast.model.encoders import Encoder
 from wcacl_fast.model.network import Network
 
 
@@ -36,16 +37,23 @@ def parameter_groups(network: Network, train: TrainConfig) -> dict[Treatment, di
     return groups
 
 
+def require_layers(encoder: Encoder, train: TrainConfig) -> nn.ModuleList:
+    """Those that `layer_decay` counts."""
+    layers = encoder.layer_list()
+    if layers is None and train.layer_decay != 1:
+        raise InputError(
+            f"train.layer_decay: this {encoder.config.model_type} encoder does not keep each layer's weights "
+            "together and to itself, so a layer cannot be given a rate. Remove the key."
+        )
+    return layers or nn.ModuleList()
+
+
 def _rates(network: Network, train: TrainConfig) -> dict[nn.Parameter, float]:
     encoder, decay = network.encoder, train.layer_decay
     rates = dict.fromkeys(network.heads.parameters(), train.head_lr_factor)
     if decay == 1:
         return rates | dict.fromkeys(encoder.parameters(), 1.0)
-    if (layers := encoder.layer_list()) is None:
-        raise InputError(
-            f"train.layer_decay: the layers of this {encoder.config.model_type} encoder have no weights of "
-            "their own to give a rate to. Remove the key."
-        )
+    layers = require_layers(encoder, train)
     for name, parameter in encoder.named_parameters():  # what is in no layer lies below all, or above
         rates[parameter] = decay ** len(layers) if "embed" in name else 1.0
     for depth, layer in enumerate(reversed(layers)):

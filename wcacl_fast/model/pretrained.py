@@ -20,6 +20,8 @@ from wcacl_fast.model.network import Network
 
 log = logging.getLogger(__name__)
 
+_ONCE_COMPUTED = ("relative_key", "relative_key_query")  # by `transformers` 4, which ignored other values too
+
 
 @dataclass(frozen=True)
 class Pretrained:
@@ -49,8 +51,8 @@ class Pretrained:
     def require_faithful(self) -> None:
         """For a new run. One that exists was trained as the encoder is computed now, and so is right."""
         config, key = self.encoder.config, "position_embedding_type"
-        written = getattr(config, key, None) or "absolute"
-        if written != "absolute" and not self.is_a_run and not hasattr(type(config)(), key):
+        written = getattr(config, key, None)
+        if written in _ONCE_COMPUTED and not self.is_a_run and not hasattr(type(config)(), key):
             raise InputError(
                 f"model.encoder: {config.name_or_path} sets {key} to {written!r}, which `transformers` no "
                 f"longer computes for {config.model_type}: it would run as if positions were absolute, and "

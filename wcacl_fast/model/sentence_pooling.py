@@ -1,14 +1,17 @@
 """How a model of `sentence-transformers` was pooled in its training."""
 
 import json
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 from transformers.utils import cached_file
 
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.heads.pooling import Pooling
 
+_MODULES = "modules.json"
 # Newer files name a mode, and older ones have a switch for each.
 _POOLINGS: dict[str, Pooling] = {"cls": "first", "cls_token": "first", "mean": "mean", "mean_tokens": "mean"}
 
@@ -17,11 +20,11 @@ def sentence_pooling(name: str) -> Pooling | None:
     """None for a model of another origin."""
     remedy = 'Set it to "first" or "mean".'
     try:
-        modules = _read(name, "modules.json", required=False) or []
+        modules = _read(name, _MODULES) if _is_sentence_model(name) else []
         folder = next((module["path"] for module in modules if module["type"].endswith(".Pooling")), None)
         if folder is None:
             return None
-        config = _read(name, f"{folder}/config.json", required=True)
+        config = _read(name, f"{folder}/config.json")
         switched = [
             key.removeprefix("pooling_mode_")
             for key in config
@@ -37,6 +40,20 @@ def sentence_pooling(name: str) -> Pooling | None:
     return _POOLINGS[mode]
 
 
-def _read(name: str, file: str, required: bool) -> Any:
-    path = cached_file(name, file, _raise_exceptions_for_missing_entries=required)
-    return path and json.loads(Path(path).read_bytes())
+def _is_sentence_model(name: str) -> bool:
+    """Raises if only the hub can tell, and it cannot be reached."""
+    if Path(name).is_dir():
+        return Path(name, _MODULES).is_file()
+    try:
+        return bool(hub.hf_hub_download(name, _MODULES))
+    except hub.errors.RemoteEntryNotFoundError:
+        return False
+    except hub.errors.LocalEntryNotFoundError as error:  # also for a mirror's 404, which gives no reason
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status == HTTPStatus.NOT_FOUND or hub.try_to_load_from_cache(name, _MODULES):  # noted as absent
+            return False
+        raise
+
+
+def _read(name: str, file: str) -> Any:
+    return json.loads(Path(str(cached_file(name, file))).read_bytes())

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def check(experiment: Experiment) -> dict[str, Any]:
     """It leaves the model and the tokens in their caches, where nodes with no network find them."""
     prepared = prepare(experiment, single())
-    prepared.require_sound_start()
+    prepared.require_trainable()
     tasks = prepared.tasks
     strategy_for(experiment, tasks)
     warnings = [warning for task in tasks for warning in task.warnings()]

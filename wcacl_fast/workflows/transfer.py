@@ -36,6 +36,8 @@ def transfer(
     with ranks.together():
         RunFolder(run).results()
     settings = experiment.transfer or TransferConfig()
+    if not experiment.model.pretrained:
+        log.warning("model.pretrained = false has no effect on a transfer, which starts from %s.", run)
     model = experiment.model.replace(encoder=str(run.resolve()), pretrained=True)
     prepared = prepare(
         experiment.replace(model=model, transfer=settings, meta=None), ranks, ds_config, out=out

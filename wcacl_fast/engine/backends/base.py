@@ -69,7 +69,7 @@ class Backend(Inference, ABC):
 
     @abstractmethod
     def subtract_gradient(self, totals: Sequence[Tensor]) -> None:
-        """Like `step`, but takes the clipped gradient from `totals`, one per shard, and moves no weight."""
+        """Like `step`, but moves no weight. Each shard's total loses its clipped gradient, times its rate."""
 
     @abstractmethod
     def skipped_in_a_row(self) -> int:

@@ -111,8 +111,9 @@ class PlainBackend(Backend):
 
     def subtract_gradient(self, totals: Sequence[Tensor]) -> None:
         self._set_controls(lr=0.0)
-        factor, parameters = self.controls[2], dict(self.network.named_parameters())
-        for shard, total in zip(self.shards, totals, strict=True):
+        parameters = dict(self.network.named_parameters())
+        factors = [self.controls[2] * group.factors[0] for group in self.groups for _ in group.shards]
+        for shard, total, factor in zip(self.shards, totals, factors, strict=True):
             grad = parameters[shard.name].grad
             assert grad is not None
             total -= torch.where(factor.isfinite(), grad.view(-1).float() * factor, 0)

@@ -14,7 +14,7 @@ from wcacl_fast.engine.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-Weights = dict[str, Tensor]
+WeightsByName = dict[str, Tensor]
 
 _BEST = "best"
 
@@ -31,7 +31,7 @@ class Standing:
     evaluations_since_best: int = 0
 
 
-def save_state(folder: RunFolder, loop: Loop, standing: Standing, best: Weights) -> None:
+def save_state(folder: RunFolder, loop: Loop, standing: Standing, best: WeightsByName) -> None:
     backend, ranks = loop.backend, loop.backend.ranks
     state: dict[str, Any] = {
         "loop": loop.state_dict(),
@@ -45,7 +45,7 @@ def save_state(folder: RunFolder, loop: Loop, standing: Standing, best: Weights)
             save_checkpoint(folder.checkpoints, loop.step, state, groups | {_BEST: best})
 
 
-def restore_state(folder: RunFolder, loop: Loop) -> tuple[Standing, Weights]:
+def restore_state(folder: RunFolder, loop: Loop) -> tuple[Standing, WeightsByName]:
     """Takes the loop and the log back to the last sound checkpoint, or to the start if there is none."""
     backend, ranks = loop.backend, loop.backend.ranks
     with ranks.together():

@@ -42,7 +42,7 @@ class Encoder(nn.Module, ABC):
 
     @abstractmethod
     def layer_list(self) -> nn.ModuleList | None:
-        """From the lowest up. None if the layers have no weights of their own."""
+        """From the lowest up. None if no one list holds each layer with weights of its own."""
 
     @abstractmethod
     def to_transformers(self) -> PreTrainedModel:

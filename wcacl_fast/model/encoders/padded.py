@@ -60,7 +60,8 @@ class PaddedEncoder(Encoder):
 
     def layer_list(self) -> nn.ModuleList | None:
         lists = (module for module in self.backbone.modules() if isinstance(module, nn.ModuleList))
-        return next((each for each in lists if len(each) == self.config.num_hidden_layers), None)
+        found = [each for each in lists if len(each) == self.config.num_hidden_layers]
+        return found[0] if len(found) == 1 else None  # XLM has a list for each part of a layer
 
     def to_transformers(self) -> PreTrainedModel:
         model = copy.deepcopy(self.backbone)

@@ -76,6 +76,11 @@ def _require_alike(tasks: Sequence[Task]) -> None:
                 f"{list(tasks[0].head.labels)} and {task.name!r} has {list(task.head.labels)}. Give one a "
                 "`label_map`, or leave it out."
             )
+        if (task.config.prefix or "") != (tasks[0].config.prefix or ""):
+            raise InputError(
+                f"Tasks {tasks[0].name!r} and {task.name!r} differ in `prefix`, from which the gate would "
+                "read the task that it is meant to guess. Give all tasks the same."
+            )
 
 
 def _holding_out(task: Task) -> Task:

@@ -92,10 +92,12 @@ class ZeroBackend(Backend):
     def subtract_gradient(self, totals: Sequence[Tensor]) -> None:
         def take(*_: object) -> None:
             """ZeRO calls the optimiser once per group. With offload, the others have a gradient too."""
-            current = {id(master) for group in self.optimizer.param_groups for master in group["params"]}
+            rates = {
+                id(own): group["rate"] for group in self.optimizer.param_groups for own in group["params"]
+            }
             for total, (master, place) in zip(totals, self._places, strict=True):
-                if id(master) in current and master.grad is not None:
-                    total -= master.grad.view(-1)[place]
+                if id(master) in rates and master.grad is not None:
+                    total.sub_(master.grad.view(-1)[place], alpha=rates[id(master)])
 
         with self.optimizer.register_step_pre_hook(take):
             self.step(lr=0.0)

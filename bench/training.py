@@ -104,11 +104,14 @@ def _peak_bytes() -> int:
 
 def race(contenders: dict[str, Contender], workload: Workload, plan: Plan) -> dict[str, np.ndarray]:
     """[turns, 3] for each contender: work, seconds and peak bytes."""
-    context, pipes = multiprocessing.get_context("forkserver"), {}
+    context, pipes, processes = multiprocessing.get_context("forkserver"), {}, []
     context.set_forkserver_preload(["bench.peers"])
     for name, contender in contenders.items():
         pipes[name], theirs = context.Pipe()
-        context.Process(target=_take_turns, args=(contender, workload, plan, theirs), daemon=True).start()
+        processes.append(
+            context.Process(target=_take_turns, args=(contender, workload, plan, theirs), daemon=True)
+        )
+        processes[-1].start()
         theirs.close()  # so that a contender's crash ends the wait for it
     records = {name: [] for name in pipes}
     for turn in range(plan.turns):
@@ -122,7 +125,7 @@ def race(contenders: dict[str, Contender], workload: Workload, plan: Plan) -> di
             print(f"turn {turn + 1} of {plan.turns}, {name}: {work:,} in {seconds:.2f} s", file=sys.stderr)
     for pipe in pipes.values():
         pipe.send("finish")
-    for process in context.active_children():
+    for process in processes:
         process.join()
     return {name: np.array(rows) for name, rows in records.items()}
 

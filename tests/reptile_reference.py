@@ -7,6 +7,7 @@ import torch
 
 from wcacl_fast.batching.order import BatchOrder
 from wcacl_fast.batching.packing import Item, Wanted, pack
+from wcacl_fast.model.parameters import parameter_groups
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "adamax": torch.optim.Adamax}
 
@@ -23,6 +24,7 @@ def meta_train(prepared, drawn):
         for n, t in enumerate(prepared.tasks)
     ]
     numbers = [count() for _ in prepared.tasks]
+    rates = {name: own.rate for own, names in parameter_groups(network, train).items() for name in names}
 
     def backward(model, number, queued):
         task, head = prepared.tasks[number], model.heads.index(prepared.tasks[number].head.name)
@@ -45,7 +47,12 @@ def meta_train(prepared, drawn):
         for task, queued in [(task, [next(numbers[task]) for _ in range(n)]) for task, n in tasks]:
             model = copy.deepcopy(network)
             groups = [
-                {"params": [p], "weight_decay": train.weight_decay * (p.ndim > 1)} for p in model.parameters()
+                {
+                    "params": [p],
+                    "weight_decay": train.weight_decay * (p.ndim > 1),
+                    "lr": train.lr * rates[name],
+                }
+                for name, p in model.named_parameters()
             ]
             options = {} if train.optimizer == "sgd" else {"eps": train.eps}
             optimizer = OPTIMIZERS[train.optimizer](groups, lr=train.lr, **options)
@@ -54,7 +61,7 @@ def meta_train(prepared, drawn):
                 optimizer.step()
             if meta.algorithm == "fomaml":
                 backward(model, task, queued)
-                updates.append([-p.grad for p in model.parameters()])
+                updates.append([-rates[name] * p.grad for name, p in model.named_parameters()])
             else:
                 updates.append(
                     [p - start for p, start in zip(model.parameters(), network.parameters(), strict=True)]

@@ -41,7 +41,13 @@ def _classes(rng, rows, alphabets):
 
 
 def _shares(rng, rows):
-    texts = [_letters(rng, "ab") for _ in range(rows)]
+    """No text comes twice: rounding would decide the order of equal predictions, and so Spearman's score."""
+    texts = []
+    for _ in range(rows):
+        text = _letters(rng, "ab")
+        while text in texts:
+            text += " a"
+        texts.append(text)
     return "text,label\n" + "".join(f"{text},{text.count('a') / len(text.split()):.3f}\n" for text in texts)
 
 

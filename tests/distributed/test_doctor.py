@@ -82,6 +82,21 @@ def test_without_deepspeed_as_text(tmp_path):
     assert "ZeRO was not checked, since DeepSpeed is not installed" in job.outputs()[0]
 
 
+def break_deepspeed(_rank):
+    def fail():
+        raise OSError("libaio.so is missing")
+
+    sys.modules[site_of.__module__].import_deepspeed = fail
+
+
+def test_a_deepspeed_that_cannot_be_imported_is_a_failed_check(tmp_path):
+    with Job(tmp_path, ["doctor"], prepare=break_deepspeed) as job:
+        assert job.statuses() == [1], job.outputs()
+    assert re.search(
+        r"^FAILED +zero .*libaio.so is missing.*Install it again", job.outputs()[0], re.MULTILINE
+    )
+
+
 def test_a_ds_config_that_is_missing_is_bad_input(tmp_path):
     with Job(tmp_path, ["doctor", "--ds_config", tmp_path / "none.json"]) as job:
         assert job.statuses() == [2]
@@ -144,7 +159,7 @@ def reorder_gradients(guarded, rank):
         hold = order.FixedOrder._hold
         order.FixedOrder._hold = lambda self, parameters, *rest: hold(self, parameters[::-1], *rest)
     if not guarded:
-        order.OrderGuard._require_agreed = lambda *_: None
+        order.OrderGuard._require = lambda *_, **__: None
         zero._SMALL_PIECES.clear()  # buckets of unequal sizes would crash gloo; one for all is silently wrong
 
 

@@ -16,7 +16,7 @@ import toy_run
 from tests.distributed.forked import Job, as_torchrun, forked
 from tests.distributed.launched import PATIENCE, ROOT
 from wcacl_fast.engine.backends.deepspeed.internals import import_deepspeed
-from wcacl_fast.engine.ranks import interfaces, join, launchers, meeting
+from wcacl_fast.engine.ranks import Ranks, interfaces, join, launchers, meeting
 from wcacl_fast.engine.wheel import require_fitting_wheel
 from wcacl_fast.errors import InputError
 
@@ -210,3 +210,10 @@ def test_the_wheel_against_the_card(monkeypatch, capability, built_for, remedy):
             require_fitting_wheel(torch.device("cuda", 0))
     else:
         require_fitting_wheel(torch.device("cuda", 0))
+
+
+def test_devices_that_stall_get_their_remedy_while_they_wait(monkeypatch, capsys):
+    monkeypatch.setattr(meeting, "_SECONDS_TO_CONNECT", 0)
+    monkeypatch.setattr(meeting.dist, "all_reduce", lambda _: time.sleep(0.5))
+    meeting.connect_devices(Ranks(torch.device("cpu")))
+    assert "NCCL_SOCKET_IFNAME" in capsys.readouterr().err

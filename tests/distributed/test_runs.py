@@ -24,7 +24,7 @@ META = {"steps": 3, "tasks_per_step": 2, "inner_steps": 2, "beta": 0.7}
 EXPERIMENTS = {
     "sgd": {"train": TRAIN | SGD},
     "adamax": {"train": TRAIN | {"eps": 1e-4, "keep_best": "average", "eval_every": 2}},
-    "padded": {"train": TRAIN | SGD | {"activation_checkpointing": True}, "model_type": "electra"},
+    "padded": {"train": TRAIN | SGD | {"activation_checkpointing": True}, "model_type": "camembert"},
     "one-example": {
         "train": TRAIN | SGD | {"batch_size": 1, "accumulation": 1, "eval_rows": 1},
         "tasks": TASKS[::2],

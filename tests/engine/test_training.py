@@ -101,7 +101,7 @@ def test_a_round_is_one_scoring_pass_and_a_step_one_training_pass(toy):
     while loop.step < loop.steps:
         loop.advance()
     assert passes.count(True) == 12
-    assert passes.count(False) == loop.total("drawn") // 9  # three tasks and six draws a round
+    assert passes.count(False) == sum(loop.driver.drawn) // 9  # three tasks and six draws a round
 
 
 def test_a_heavy_task_is_trained_more(toy, tmp_path):
@@ -148,7 +148,7 @@ def test_the_best_step_is_saved_and_patience_stops_the_run(toy, tmp_path, monkey
     loop = loop_of(toy)
     for _ in range(4):
         loop.advance()
-    assert torch.equal(weights(tmp_path)["pooler.weight"], loop.backend.gather()["heads.pooler_weight"])
+    assert torch.equal(weights(tmp_path)["pooler.weight"], loop.backend.gather()["heads.pooler.weight"])
 
 
 @pytest.mark.parametrize("measure", ["worst", "moods"])

@@ -110,7 +110,7 @@ def test_one_run_learns_every_kind_and_a_later_one_adds_a_label(tmp_path):
     config = TaskConfig(name="classification", train=str(tmp_path / "more.csv"))
     head = load_task(config, LETTERS, 16, earlier.known_heads).head
     assert head.labels == ("false", "true", "a maybe")
-    weights = earlier.network([head]).heads.split()[head].weight
+    weights = earlier.network([head]).heads.split()[head].parts["weight"]
     torch.testing.assert_close(
         weights[:2], earlier.heads[earlier.known_heads["classification"]].parts["weight"]
     )

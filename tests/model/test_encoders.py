@@ -26,15 +26,15 @@ def stock_hidden(model, batch, first_only):
     return hidden[:, 0] if first_only else hidden[mask.bool()]
 
 
-def assert_equals_stock(encoder, model, batch, first_only):
+def assert_equals_stock(encoder, model, batch, first_only, tolerance=1e-4):
     ours, theirs = encoder(batch, None, first_only), stock_hidden(model, batch, first_only)
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
     upstream = torch.randn(ours.shape, generator=torch.Generator().manual_seed(0))
     ours.backward(upstream)
     theirs.backward(upstream)
     model.pooler = None
     actual = encoder.unstack(gradients(encoder)) if encoder.packed else gradients(encoder.backbone)
-    assert_same(actual, gradients(model))
+    assert_same(actual, gradients(model), tolerance)
 
 
 @pytest.mark.parametrize("first_only", [False, True])
@@ -47,22 +47,23 @@ def test_outputs_and_gradients_equal_those_of_transformers(tmp_path, family, len
     assert_equals_stock(encoder, model, pack(random_items(lengths)), first_only)
 
 
+# The last two amplify rounding: `transformers` in fp32 is itself about 1e-4 from its result in fp64.
 @pytest.mark.parametrize(
-    ("name", "longest"),
+    ("name", "longest", "tolerance"),
     [
-        ("google-bert/bert-base-uncased", 21),
-        ("sentence-transformers/all-mpnet-base-v2", 135),
-        ("answerdotai/ModernBERT-base", 70),
+        ("google-bert/bert-base-uncased", 21, 1e-4),
+        ("sentence-transformers/all-mpnet-base-v2", 135, 1e-3),
+        ("answerdotai/ModernBERT-base", 70, 5e-3),
     ],
 )
-def test_real_models_equal_transformers(name, longest):
+def test_real_models_equal_transformers(name, longest, tolerance):
     model, encoder = AutoModel.from_pretrained(name), load_pretrained(name).encoder
     batch = pack(random_items([3, longest], vocabulary=model.config.vocab_size))
     assert encoder.packed
     with torch.no_grad():
         hidden = stock_hidden(model, batch, first_only=False)
-        torch.testing.assert_close(encoder(batch, None, False), hidden, rtol=0, atol=1e-4)
-    assert_equals_stock(encoder, model, batch, first_only=True)
+        torch.testing.assert_close(encoder(batch, None, False), hidden, rtol=0, atol=tolerance)
+    assert_equals_stock(encoder, model, batch, first_only=True, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("shape", [CASES["deberta"].shape, ElectraConfig], ids=["v3-base", "electra-small"])

@@ -34,9 +34,9 @@ def test_the_encoder_equals_transformers(tmp_path, use_task_id):
 
 
 def test_the_head_learns_resumes_and_exports_beside_linear_ones(tmp_path):
-    toy = write_experiment(tmp_path, ("colours", "moods", "tones"), "ernie", train={"steps": 150})
+    toy = write_experiment(tmp_path, ("colours", "moods", "tones"), "ernie", train={"steps": 100})
     settings = [f"task.{name}.head_type=two-layers" for name in ("colours", "moods")]
-    settings += ["sampler.strategy=uniform", "train.lr=0.005"]
+    settings += ["sampler.strategy=uniform", "train.optimizer=adamw"]
     results = train(toy, tmp_path / "run", *settings)
     assert results["worst"] > 90 and results["train"]["packed"]
     assert {name.split(".")[1] for name in weights(tmp_path / "run") if name.endswith(".hidden")} == {

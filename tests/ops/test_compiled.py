@@ -1,7 +1,11 @@
 """The GPU's torch.compile path, traced on the CPU. Inductor's code generation alone is left out."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch._inductor import config as inductor_config
 from toy_models import assert_same, backend, gradients, random_batches, random_model, save
 
 from wcacl_fast.engine.feeder import Feeder
@@ -44,6 +48,8 @@ def test_training_runs_no_kernel_that_was_not_checked(builds, monkeypatch, tmp_p
         return gradients(plain.network)
 
     expected = gradient()
+    own_attention = SimpleNamespace(has_cpu_kernel=native.has_cpu_kernel)  # a GPU's draws other dropout masks
+    monkeypatch.setattr(sys.modules[attention.__module__], "native", own_attention)
     monkeypatch.setattr(native, "has_cpu_kernel", lambda x: False)
     for module in (dropout, gelu, layer_norm):
         monkeypatch.setattr(module, "_GPU", Compiled(module._GPU.name, module._GPU.reference))
@@ -103,18 +109,30 @@ def test_a_misaligned_parameter_reaches_no_kernel(builds, offset, calls):
     assert len(seen) == calls
 
 
-@pytest.mark.parametrize("error", [0, 1])
-def test_a_kernel_that_is_built_later_is_checked_too(builds, monkeypatch, recwarn, error):
-    def doubled(x):
-        return x + x if len(x) < 100 else x * 2  # Dynamo guards on the size, as some of Inductor's fusions do
+@pytest.mark.parametrize("fault", [None, "wrong", "crash"])
+def test_a_kernel_that_is_built_later_is_checked_too(builds, monkeypatch, recwarn, fault):
+    def scaled(x, factor):  # Dynamo guards on the size, as some of Inductor's fusions do
+        return x * factor if len(x) < 100 else factor * x
 
     def build(graph, inputs):
-        builds.append(None)
-        wrong_by = error * (len(builds) > 1)
+        builds.append([x.dtype for x in inputs if isinstance(x, torch.Tensor)])
+        if fault == "crash" and len(builds) > 1:
+            raise OSError("no compiler")
+        wrong_by = fault == "wrong" and len(builds) > 1
         return lambda *arguments: [out + wrong_by for out in graph(*arguments)]
 
     monkeypatch.setattr(compiled, "inductor", build)
-    path = Compiled("doubling", doubled)
-    assert all(path(torch.ones(rows, 4)).eq(2).all() for rows in (5, 200, 300, 6))
-    assert len(builds) == 2
-    assert sum("The fast doubling failed" in str(each.message) for each in recwarn) == error
+    path = Compiled("scaling", scaled)
+    assert all(path(torch.ones(rows, 4), 2.0).eq(2).all() for rows in (5, 200, 300, 6))
+    assert builds == [[torch.float32]] * 2  # the factor is never an input
+    assert sum("The fast scaling failed" in str(each.message) for each in recwarn) == bool(fault)
+
+
+def test_inductor_is_told_to_leave_out_the_fusion_that_compiles_in_mid_run(monkeypatch):
+    def backend(graph, inputs, config_patches):
+        with inductor_config.patch(config_patches):
+            return inductor_config.triton.mix_order_reduction
+
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: backend)
+    with inductor_config.patch({"triton.mix_order_reduction": True}):
+        assert compiled.inductor(None, []) is False

@@ -75,7 +75,7 @@ def compiled_kernels(broken):
 def rehearse(ranks, encoder, config, broken_rank=None, without=(), **train):
     patches = {
         "order": mock.patch.object(FixedOrder, "_hold", lambda *_: None),
-        "guard": mock.patch.object(OrderGuard, "_require_agreed", lambda *_: None),
+        "guard": mock.patch.object(OrderGuard, "_require", lambda *_, **__: None),
     }
     with ExitStack() as stack, compiled_kernels(broken=ranks.rank == broken_rank) as calls:
         for name in without:
@@ -124,7 +124,7 @@ def complaints(ranks, encoder, config):
 
 
 def test_without_the_fixed_order_the_guard_stops_the_run(launch, ds_config, encoder):
-    messages = launch(2)(complaints, encoder, ds_config(2, zero={"reduce_bucket_size": 100_000}))
+    messages = launch(2)(complaints, encoder, ds_config(2, zero={"reduce_bucket_size": 2000}))
     assert all(
         "arrive in another order" in message and "encoder.layers.1." in message for message in messages
     )

@@ -111,7 +111,7 @@ def test_a_pipeline_knows_the_labels_and_what_to_do_with_the_logits(run_of, tmp_
 @pytest.mark.parametrize(
     ("family", "pooling", "words"),
     [
-        ("convbert", "first", "no convbert model for classification"),
+        ("roformer", "first", "no roformer model for classification"),
         ("bert", "mean", "reads the mean"),
         ("modernbert", "mean", "reads the mean"),  # this one comes without a pooler, and gets no new one
     ],

@@ -5,8 +5,9 @@ each width, dtype, dropout rate and gradient mode, and tunes it to the first num
 """
 
 import weakref
-from collections.abc import Callable, Hashable
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class Compiled:
     def __init__(self, name: str, reference: Callable[..., Any]) -> None:
         self.name, self.reference = name, reference
         self._trusted: dict[Hashable, bool] = {}  # by variant
-        self._builds = 0
+        self._may_build = False
         REGISTERED.setdefault(name, self)
 
     @cached_property
@@ -41,27 +42,29 @@ class Compiled:
             return self.reference(*arguments)
         variant = x.device, torch.is_grad_enabled(), _traits(arguments)
         if self._trusted.get(variant):
-            builds, result = self._builds, self.fast(*arguments)
-            if self._builds == builds:
-                return result
-            # Dynamo found a reason of its own for a new kernel, such as a size.
-            self._trusted[variant] = self._passes(arguments)
-            if self._trusted[variant]:
-                return result
-        elif variant not in self._trusted:
-            self._trusted[variant] = self._passes(arguments)
-        return (self.fast if self._trusted[variant] else self.reference)(*arguments)
+            try:
+                return self.fast(*arguments)
+            except torch._dynamo.exc.BackendCompilerFailed:
+                del self._trusted[variant]  # Dynamo has a reason of its own for a new kernel, such as a size
+        with self._building():
+            if variant not in self._trusted:
+                check = partial(assert_same_effects, self.fast, self.reference, arguments)
+                self._trusted[variant] = trusted(self.name, x.device, check)
+            return (self.fast if self._trusted[variant] else self.reference)(*arguments)
 
-    def _passes(self, arguments: tuple) -> bool:
-        def check() -> None:
+    @contextmanager
+    def _building(self) -> Iterator[None]:
+        self._may_build = True
+        try:
             # A symbolic float would be a tensor on the host, with a CPU kernel of its own.
             with torch._dynamo.config.patch(specialize_float=True):
-                assert_same_effects(self.fast, self.reference, arguments)
-
-        return trusted(self.name, arguments[0].device, check)
+                yield
+        finally:
+            self._may_build = False
 
     def _build(self, graph: torch.fx.GraphModule, inputs: list) -> Callable:
-        self._builds += 1
+        if not self._may_build:
+            raise RuntimeError("a new kernel needs its check")
         return inductor(graph, inputs)
 
 

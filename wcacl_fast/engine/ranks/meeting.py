@@ -4,9 +4,11 @@ import atexit
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from threading import Timer
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from wcacl_fast.errors import Failure, InputError, TrainingError
 
 log = logging.getLogger(__name__)
 
+_SECONDS_TO_CONNECT = 60
 _MISSING_SHOWN = 8
 
 _met: Ranks | None = None
@@ -65,16 +68,24 @@ def meet(wait: timedelta = default_pg_timeout) -> Ranks:
 
 def connect_devices(ranks: Ranks) -> None:
     """NCCL connects at its first use. Let that be here, where nothing else can get the blame."""
+    remedy = (
+        "Give each rank a GPU of its own, and set NCCL_SOCKET_IFNAME to the interface that joins the nodes. "
+        "NCCL_DEBUG=INFO tells more."
+    )
+    # A stalled NCCL ends the process after ten minutes, with no exception that could carry the remedy.
+    stalled = f"warning: rank {ranks.rank} has not reached the other ranks' GPUs yet. {remedy}"
+    reminder = Timer(_SECONDS_TO_CONNECT, print, [stalled], {"file": sys.stderr, "flush": True})
+    reminder.start()
     try:
         number = torch.tensor(ranks.rank + 1, device=ranks.device)
         dist.all_reduce(number)
         total = int(number)
     except dist.DistBackendError as error:
         raise TrainingError(
-            f"rank {ranks.rank} cannot reach the other ranks' GPUs ({cause_of(error)}). Give each rank a GPU "
-            "of its own, and set NCCL_SOCKET_IFNAME to the interface that joins the nodes. NCCL_DEBUG=INFO "
-            "tells more."
+            f"rank {ranks.rank} cannot reach the other ranks' GPUs ({cause_of(error)}). {remedy}"
         ) from error
+    finally:
+        reminder.cancel()
     if total != (due := ranks.size * (ranks.size + 1) // 2):
         raise TrainingError(
             f"a sum over the ranks came to {total} on rank {ranks.rank}, and not to {due}: data is damaged "

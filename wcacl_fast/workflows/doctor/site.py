@@ -14,6 +14,7 @@ from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings, rea
 from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.hardware import best_precision
 from wcacl_fast.engine.ranks import Ranks
+from wcacl_fast.engine.ranks.faults import cause_of
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
 
@@ -27,6 +28,7 @@ class Site:
     train: TrainConfig
     deepspeed: DeepSpeedSettings | None  # the user's, or else the usual; None if DeepSpeed is not installed
     trains_under_zero: bool
+    deepspeed_fault: str | None = None  # why it cannot be imported
 
     def backend(self, network: Network) -> Backend:
         """That of a run which is started like this."""
@@ -44,15 +46,20 @@ class Site:
 
 
 def site_of(ranks: Ranks, ds_config: Path | None, folder: Path) -> Site:
-    settings = None
+    settings, fault = None, None
     with ranks.together():
         if ds_config or find_spec("deepspeed"):
             settings = _read(ds_config or _written(_USUAL, folder), TrainConfig(), ranks)
-            import_deepspeed()  # before `transformers` does, with all its noise
+            try:
+                import_deepspeed()  # before `transformers` does, with all its noise
+            except InputError:
+                raise
+            except Exception as error:  # a broken installation fails in any way
+                fault = f"{type(error).__name__}: {cause_of(error)}"
         elif ranks.size > 1:
             raise InputError("several ranks need DeepSpeed. Run: pip install 'wcacl-fast[deepspeed]'")
     train = settings.train if settings else TrainConfig().replace(precision=best_precision(ranks.device))
-    return Site(ranks, folder, train, settings, trains_under_zero=ds_config is not None or ranks.size > 1)
+    return Site(ranks, folder, train, settings, ds_config is not None or ranks.size > 1, fault)
 
 
 def _written(config: Table, folder: Path) -> Path:

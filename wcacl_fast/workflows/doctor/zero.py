@@ -26,27 +26,28 @@ _STEPS = list(product((False, True), range(len(_SHARES))))  # whether every toke
 _TOLERANCES = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.1}  # of the distance that the weights move
 _RATE = 0.02
 _LOSS_SCALE = 128.0  # for fp16: so low that neither side skips a step
-_ONE_BUCKET = {"reduce_bucket_size": 4_000_000}
 # So that even this small encoder fills several buckets, and stage 3 has to gather its matrices.
 _SMALL_PIECES = {"reduce_bucket_size": 60_000, "stage3_param_persistence_threshold": 1_000}
 
 
 def zero(site: Site) -> str:
+    if faults := [fault for fault in site.ranks.everyones(site.deepspeed_fault) if fault]:
+        raise Finding(
+            f"DeepSpeed cannot be imported ({faults[0]}). Install it again: pip install --force-reinstall "
+            "--no-deps 'deepspeed<0.21'. One device trains without it."
+        )
     if site.deepspeed is None:
         return "ZeRO was not checked, since DeepSpeed is not installed. One device needs none."
     encoder = write_encoder(site.folder, "bert", families()["bert"])
     users = site.deepspeed.config["zero_optimization"]
 
-    def under(sizes: dict[str, int], precision: str) -> Site:
+    def under(precision: str) -> Site:
         # SGD, since a rule that normalises would turn the rounding of a zero gradient into whole steps.
         train = TrainConfig().replace(precision=precision, optimizer="sgd", max_grad_norm=0.0)
-        return site.under({"zero_optimization": users | sizes}, train)
+        return site.under({"zero_optimization": users | _SMALL_PIECES}, train)
 
-    # A new back end compares the ranks' orders of gradients, at the end of a first pass. If they differ, only
-    # a single bucket gets that far: buckets of unequal sizes crash the ranks, or hang them.
-    under(_ONE_BUCKET, "fp32").backend(network_from(encoder, dropout=0.0))
     precisions = dict.fromkeys(("fp32", site.train.precision))
-    errors = {precision: _error(under(_SMALL_PIECES, precision), encoder) for precision in precisions}
+    errors = {precision: _error(under(precision), encoder) for precision in precisions}
     measured = ", ".join(f"{error:.1g} in {precision}" for precision, error in errors.items())
     detail = (
         f"{len(_STEPS)} steps at stage {site.deepspeed.stage}, in which each rank had no, one and many "

@@ -13,7 +13,6 @@ they still reach ZeRO module by module, in time to overlap with the rest of the 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -21,6 +20,8 @@ from torch import Tensor, nn
 
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import TrainingError
+
+_END = "nothing"  # arrives after the last gradient
 
 
 class _Hold(torch.autograd.Function):
@@ -80,44 +81,42 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
 
 
 class OrderGuard:
-    """The ranks compare the order of their first pass. From then on each holds itself to it, unasked.
+    """In their first pass, the ranks compare each gradient as it comes. Then each keeps to that order alone.
 
     A gradient that is out of turn raises before ZeRO sees it, so that nothing wrong is ever summed.
     """
 
     def __init__(self, network: nn.Module, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._agreed: list[str] | None = None
-        self._arrived: list[str] = []
+        self._agreed: list[str] = []
+        self._turn = 0
         for name, parameter in network.named_parameters():
-            if parameter.requires_grad:
+            if parameter.requires_grad and ranks.size > 1:
                 parameter.register_hook(partial(self._arrive, name))
 
     def end_pass(self) -> None:
         """Collective, the first time only."""
-        arrived, self._arrived = self._arrived, []
-        if self._agreed is None:
-            self._agreed = self._ranks.everyones(arrived)[0]
-            with self._ranks.together():
-                self._require_agreed(arrived)
-        elif len(arrived) != len(self._agreed):
-            self._require_agreed(arrived)
+        self._arrive(_END)
+        self._turn = 0
 
-    def _arrive(self, name: str, _: Tensor) -> None:
-        self._arrived.append(name)
-        turn = len(self._arrived)
-        if self._agreed is not None and self._agreed[turn - 1 : turn] != [name]:
-            self._require_agreed(self._arrived)
+    def _arrive(self, name: str, _: Tensor | None = None) -> None:
+        if self._turn < len(self._agreed):
+            self._require(self._ranks.rank, name, self._agreed[self._turn])
+        else:
+            names = self._ranks.everyones(name)
+            for rank, theirs in enumerate(names):
+                self._require(rank, theirs, names[0], is_known_to_all=True)
+            self._agreed.append(name)
+        self._turn += 1
 
-    def _require_agreed(self, arrived: list[str]) -> None:
-        if self._ranks.size == 1:
-            return
-        for came, due in zip_longest(arrived, self._agreed or (), fillvalue="nothing"):
-            if came != due:
-                raise TrainingError(
-                    f"the gradients of rank {self._ranks.rank} arrive in another order than the ranks agreed "
-                    f"on: that of {came} came when that of {due} was due. ZeRO would sum the wrong "
-                    "gradients, so the run stops; its last checkpoint is sound. Turn off any setting of the "
-                    "encoder that skips layers at random, such as `layerdrop`. If it has none, continue with "
-                    "WCACL_KERNELS=reference and --resume, and report this with the output of `wcacl doctor`."
-                )
+    def _require(self, rank: int, came: str, due: str, is_known_to_all: bool = False) -> None:
+        if came != due:
+            error = TrainingError(
+                f"the gradients of rank {rank} arrive in another order than the ranks agreed on: that of "
+                f"{came} came when that of {due} was due. ZeRO would sum the wrong gradients, so the run "
+                "stops; its last checkpoint is sound. Turn off any setting of the encoder that skips layers "
+                "at random, such as `layerdrop`. If it has none, continue with WCACL_KERNELS=reference and "
+                "--resume, and report this with the output of `wcacl doctor`."
+            )
+            error.reported_by_another_rank = is_known_to_all and not self._ranks.leads
+            raise error

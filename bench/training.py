@@ -24,7 +24,7 @@ from bench.harness import print_table, spread, use_our_malloc_settings, without_
 from bench.peers import StepDone, grouped_batches, long_run, padding, paper_recipe, tuned_trainer
 from bench.workload import DOCUMENTS, Workload
 from wcacl_fast.engine import hardware
-from wcacl_fast.ops.linear import product, weight_gradient
+from wcacl_fast.ops.product import product, weight_gradient
 
 Contender = Callable[[Workload, int, StepDone], None]
 PAPER, TRAINER, PRODUCTS = "paper's recipe", "tuned Trainer", "matrix products"

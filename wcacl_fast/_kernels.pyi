@@ -26,6 +26,7 @@ attention_backward: CpuKernel
 optimizer_step: CpuKernel
 squared_norm: CpuKernel
 reptile: CpuKernel
+product: CpuKernel
 blend_logits: CpuKernel
 blend_spans: CpuKernel
 

@@ -83,6 +83,15 @@ struct Argument<cpu::Positions> {
 };
 
 template <>
+struct Argument<cpu::Factor> {
+  using Python = std::tuple<Address, int64_t, int64_t>;
+  static cpu::Factor read(const Python& value) {
+    const auto [address, row_stride, column_stride] = value;
+    return {at<const float>(address), row_stride, column_stride};
+  }
+};
+
+template <>
 struct Argument<OptimizerStep> {
   using Python = std::tuple<int64_t, Address, Address, Address, Address, Address, int, Address, int, double,
                             double, double, double, bool>;
@@ -189,6 +198,7 @@ PYBIND11_MODULE(_kernels, module) {
   DEF_CPU(optimizer_step);
   DEF_CPU(squared_norm);
   def_cpu(module, "reptile", &cpu::KernelTable::reptile);
+  def_cpu(module, "product", &cpu::KernelTable::product);
   def_cpu(module, "blend_logits", &cpu::KernelTable::blend_logits);
   def_cpu(module, "blend_spans", &cpu::KernelTable::blend_spans);
 

@@ -6,7 +6,7 @@ from itertools import permutations
 import pytest
 import torch
 
-from wcacl_fast.ops import blend_logits
+from wcacl_fast.ops import blend_logits, product
 from wcacl_fast.ops import linear as ops
 from wcacl_fast.ops.blend import blend_logits_reference
 from wcacl_fast.ops.in_place import gradients_in_place
@@ -17,14 +17,14 @@ from wcacl_fast.ops.mode import using_kernels
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 39, 83), (131, 83, 39), (64, 128, 384)], ids=str)
 @pytest.mark.parametrize(
-    ("dtype", "onednn", "tolerance"),
-    [(torch.float32, False, 1e-5), (torch.float32, True, 1e-5), (torch.bfloat16, False, 2e-2)],
-    ids=["fp32", "oneDNN", "bf16"],
+    ("dtype", "library", "tolerance"),
+    [*((torch.float32, name, 1e-5) for name in ("torch", "onednn", "ours")), (torch.bfloat16, "torch", 2e-2)],
+    ids=["fp32", "oneDNN", "ours", "bf16"],
 )
-def test_outputs_and_gradients_over_two_passes(monkeypatch, dtype, onednn, tolerance, sizes, in_place):
-    if onednn and not torch.backends.mkldnn.is_available():
+def test_outputs_and_gradients_over_two_passes(monkeypatch, dtype, library, tolerance, sizes, in_place):
+    if library == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setattr(ops, "_mkl_is_slow", lambda: onednn)
+    monkeypatch.setattr(product, "_fastest_in_fp32", lambda: library)
     tokens, inputs, outputs = sizes
 
     def results(function):
@@ -54,7 +54,7 @@ USES = {
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
 @pytest.mark.parametrize("uses", list(permutations(USES, 2)), ids="-".join)
 def test_a_weight_may_be_used_twice_in_a_pass(monkeypatch, uses, dtype, tolerance):
-    monkeypatch.setattr(ops, "_mkl_is_slow", lambda: False)
+    monkeypatch.setattr(product, "_fastest_in_fp32", lambda: "torch")
 
     def gradient(context):
         torch.manual_seed(0)

@@ -6,6 +6,7 @@
 #include "ops/cpu/gelu.h"
 #include "ops/cpu/layer_norm.h"
 #include "ops/cpu/optimizer.h"
+#include "ops/cpu/product.h"
 #include "ops/cpu/reptile.h"
 #include "ops/cpu/spans.h"
 
@@ -30,7 +31,7 @@ constexpr Kernels<T> kernels_for() {
   return kernels;
 }
 
-extern constexpr KernelTable table{kernels_for<float>(), kernels_for<BFloat16>(), reptile, blend_logits,
-                                   blend_spans};
+extern constexpr KernelTable table{kernels_for<float>(), kernels_for<BFloat16>(), reptile, product,
+                                   blend_logits, blend_spans};
 
 }  // namespace wcacl::cpu::WCACL_ISA

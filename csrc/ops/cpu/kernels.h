@@ -29,6 +29,12 @@ struct Positions {
   const void *relative_keys, *relative_queries;  // [relative rows, H], in the type of q
 };
 
+// A matrix in any layout.
+struct Factor {
+  const float* data;
+  int64_t row_stride, column_stride;
+};
+
 // LayerNorm(dropout(x + bias) + residual). Any of x, bias and shift may be null. So may `total`, the rows
 // before LayerNorm, and `normed` [rows, width] and `inverse_std` [rows], which the backward pass needs.
 template <class T, class Residual>
@@ -68,6 +74,9 @@ struct KernelTable {
   Kernels<BFloat16> bf16;
   // These are told their dtype, like their CUDA twins.
   void (*reptile)(DType always_fp32, ReptileStep);
+  // out [rows, columns] = left [rows, depth] right [depth, columns], plus itself if `add`. No size is 0.
+  void (*product)(DType always_fp32, int64_t rows, int64_t depth, int64_t columns, Factor left, Factor right,
+                  float* out, bool add);
   void (*blend_logits)(DType, Blend, const void* logits, void* out);
   void (*blend_spans)(DType, Blend, SpanSearch);
 };

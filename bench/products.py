@@ -7,7 +7,7 @@ import torch
 from bench.harness import interleave, print_table, spread, use_our_malloc_settings, write_report
 from wcacl_fast.ops.product import library_for, product, weight_gradient
 
-SHAPES = [(1216, 768, 2304), (1216, 3072, 768), (400, 768, 768), (1216, 384, 1536), (1216, 128, 512)]
+SHAPES = [(1216, 768, 2304), (1216, 768, 768), (1216, 3072, 768), (2048, 1152, 768)]
 
 
 def measure(tokens: int, inputs: int, outputs: int, repeats: int) -> dict[str, dict[str, float]]:

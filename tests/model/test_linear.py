@@ -25,6 +25,7 @@ def test_outputs_and_gradients_over_two_passes(monkeypatch, dtype, library, tole
     if library == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("this PyTorch has no oneDNN")
     monkeypatch.setattr(product, "_fastest_in_fp32", lambda: library)
+    monkeypatch.setattr(product, "_LEAST_SIZE", 1)
     tokens, inputs, outputs = sizes
 
     def results(function):

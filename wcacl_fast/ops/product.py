@@ -11,13 +11,13 @@ from wcacl_fast.ops import native
 
 Library = Literal["torch", "onednn", "ours"]
 
-_LEAST_SIZE = 64  # below it, copying the factors costs our kernel more than it gains
+_LEAST_SIZE = 512  # of each dimension. Below it, copying the factors costs our kernel more than it gains
 _MOST_THREADS = 8  # it was written for laptops, and shares one copy of a factor among all threads
 
 
 @functools.cache
 def _fastest_in_fp32() -> Library:
-    """PyTorch gives fp32 to MKL, which is slow on AMD's CPUs, and leaves their AVX-512 unused.
+    """PyTorch gives fp32 to MKL, which leaves AMD's AVX-512 unused, and with AVX2 suffers on shared cores.
 
     No timing decides this: the libraries round differently, and a resumed run has to choose as before.
     """

@@ -65,8 +65,8 @@ def test_content_tokeniser_and_settings_are_all_in_the_key(tmp_path):
 )
 def test_a_damaged_entry_is_built_again(tmp_path, cache, caplog, name, damage):
     expected = sequences(load(tmp_path, ROWS).train)
-    (path,) = cache.rglob(name)
-    path.write_bytes(damage(path.read_bytes()))
+    for path in cache.rglob(name):  # of the whole file, and of its division
+        path.write_bytes(damage(path.read_bytes()))
     task = load(tmp_path, ROWS)
     assert (sequences(task.train), task.head.labels) == (expected, ("a", "b"))
     assert "is damaged" in caplog.text

@@ -63,10 +63,10 @@ def test_the_others_notice_a_dead_rank(tmp_path, start, stage, victim):
 
 def spoil_the_second_ranks_file(path, rank):
     """As if that node had a copy of its own."""
-    load_task = starting.load_task
+    load_tasks = starting.load_tasks
     if rank == 1:
-        starting.load_task = lambda config, *rest: load_task(
-            config.replace(train=str(path)) if config.name == "colours" else config, *rest
+        starting.load_tasks = lambda configs, *rest: load_tasks(
+            [own.replace(train=str(path)) if own.name == "colours" else own for own in configs], *rest
         )
 
 

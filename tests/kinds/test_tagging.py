@@ -198,7 +198,7 @@ def test_numbers_mark_no_entities(tmp_path):
 
 
 def test_holding_out_leaves_every_tag_in_training(tmp_path):
-    sentences = [("ab" * 20, ["O"] * 39 + [f"S-{number // 2}"]) for number in range(60)]
-    sentences += [("a", [f"S-rare{number}"]) for number in range(40)]
+    sentences = [(f"{number:040}", ["O"] * 39 + [f"S-{number // 2}"]) for number in range(60)]
+    sentences += [([f"a{number}"], [f"S-rare{number}"]) for number in range(40)]
     task = load(tmp_path, conll(sentences), suffix=".conll", kind="tagging")
     assert 0 < task.dev["dev"].n_rows < 10 and min(task.summary()["labels"].values()) > 0

@@ -60,6 +60,8 @@ class TaskConfig(Section):
     """The training file; with `dataset`, the name of a split (default `train`)."""
     dev: Name | None = None
     """The evaluation file or split. Default: a tenth of `train`, held out."""
+    split_by: Name | None = None
+    """A column of `train`. Rows that share its value are held out together, by all tasks that name it."""
     test: Name | None = None
     """A file or split that is scored once, at the end, and never used to choose a model."""
     text: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1, max_length=2)] = ["text"]
@@ -122,8 +124,8 @@ class TaskConfig(Section):
     @model_validator(mode="after")
     def _has_fitting_columns(self) -> Self:
         if self.preset:
-            if self.text != ["text"] or self.label != "label" or self.group:
-                raise ValueError("a preset knows its columns: remove `text`, `label` and `group`")
+            if self.text != ["text"] or self.label != "label" or self.group or self.split_by:
+                raise ValueError("a preset knows its columns: remove `text`, `label`, `group` and `split_by`")
         elif self.kind == "ranking" and not self.group:
             raise ValueError("a ranking needs `group`: name the column that says whose candidate a row is")
         elif self.kind != "multilabel" and isinstance(self.label, list):

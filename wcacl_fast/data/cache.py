@@ -14,12 +14,13 @@ import numpy as np
 from filelock import FileLock
 
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.identity import IDENTITY
 from wcacl_fast.data.splits import Notes
 from wcacl_fast.errors import InputError
 
 log = logging.getLogger(__name__)
 
-FORMAT = 3  # part of every key: raise it when the layout changes, or when a file would be read differently
+FORMAT = 4  # part of every key: raise it when the layout changes, or when a file would be read differently
 
 MAPPED_FROM = 2**20  # bytes. A mapping keeps its file open, which many small tasks could not afford
 
@@ -29,7 +30,8 @@ Parts = Mapping[str, Examples]
 class Entry(NamedTuple):
     parts: Parts
     notes: Notes
-    digest: str  # of the arrays alone
+    digest: str  # of the arrays that training reads. Runs store it, so it must not change between releases
+    name: str  # follows from the key
 
 
 def cache_folder() -> Path:
@@ -77,8 +79,11 @@ def _digest(arrays: Mapping[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def _seal(digest: str, notes: Notes) -> str:
-    return hashlib.sha256(f"{digest} {notes}".encode()).hexdigest()
+def _digests(arrays: Mapping[str, np.ndarray], notes: Notes) -> tuple[str, str]:
+    """The entry's digest, and a seal over all of it."""
+    identities = {name: array for name, array in arrays.items() if name.endswith(f".{IDENTITY}")}
+    digest = _digest({name: array for name, array in arrays.items() if name not in identities})
+    return digest, hashlib.sha256(f"{digest} {_digest(identities)} {notes}".encode()).hexdigest()
 
 
 def _save(folder: Path, parts: Parts, notes: Notes) -> None:
@@ -92,7 +97,7 @@ def _save(folder: Path, parts: Parts, notes: Notes) -> None:
         "format": FORMAT,
         "arrays": list(arrays),
         "notes": asdict(notes),
-        "seal": _seal(_digest(arrays), notes),
+        "seal": _digests(arrays, notes)[1],
     }
     (draft / "index.json").write_text(json.dumps(index), encoding="utf-8")
     draft.rename(folder)
@@ -108,12 +113,13 @@ def _load(folder: Path) -> Entry:
     if index["format"] != FORMAT:
         raise ValueError(f"its format is {index['format']}, not {FORMAT}")
     arrays = {name: _load_array(folder / f"{name}.npy") for name in index["arrays"]}
-    digest, notes = _digest(arrays), Notes(**index["notes"])
-    if _seal(digest, notes) != index["seal"]:
+    notes = Notes(**index["notes"])
+    digest, seal = _digests(arrays, notes)
+    if seal != index["seal"]:
         raise ValueError("its content does not match its checksum")
     parts: dict[str, dict[str, Any]] = {}
     for name, array in arrays.items():
         part, field, *key = name.split(".")
         values = parts.setdefault(part, {})
         values[field] = values.get(field, {}) | {key[0]: array} if key else array
-    return Entry({part: Examples(**values) for part, values in parts.items()}, notes, digest)
+    return Entry({part: Examples(**values) for part, values in parts.items()}, notes, digest, folder.name)

@@ -33,8 +33,9 @@ class Examples:
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)  # [N, ...] each
     token_extras: Mapping[str, np.ndarray] = field(default_factory=dict)  # [total, ...] each
     shared: Mapping[str, np.ndarray] = field(default_factory=dict)  # never cut; `extras` point into them
-    # Two names mean something outside the kind: rows of equal extras["group"] are sampled together, and
-    # token_extras["targets"], [total, 2] float32, is packed as `Batch.token_targets`.
+    # Three names mean something outside the kind: rows of equal extras["group"] are sampled together,
+    # extras["identity"] is explained in identity.py, and token_extras["targets"], [total, 2] float32, is
+    # packed as `Batch.token_targets`.
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -12,9 +12,9 @@ from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.ranks.variables import naming_lost_variables
 from wcacl_fast.engine.run.folder import RunFolder
-from wcacl_fast.engine.start import InMemory, Start
+from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
-from wcacl_fast.tasks import Task
+from wcacl_fast.tasks import InMemory, Task
 
 log = logging.getLogger(__name__)
 

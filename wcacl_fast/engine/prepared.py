@@ -36,6 +36,11 @@ class Prepared:
         """Those that the starting point comes with."""
         return self._start.known_heads
 
+    @property
+    def as_in_format_1(self) -> bool:
+        """Whether it continues a folder of that format, whose tasks each held rows out by themselves."""
+        return self._start.as_in_format_1
+
     def variant(self, experiment: Experiment, tasks: Sequence[Task]) -> "Prepared":
         """For one more run from the same starting point."""
         with self.ranks.together():
@@ -100,8 +105,13 @@ class Prepared:
             "weights": self._start.checksum(),
             "ds_config": placement.identity,
         }
+        held_out = {
+            task.name: task.held_out
+            for task in self.tasks
+            if task.held_out is not None and not self.as_in_format_1
+        }
         with (
-            folder.claimed(self.ranks, resume, self.experiment, inputs | more) as finished,
+            folder.claimed(self.ranks, resume, self.experiment, inputs | more, held_out) as finished,
             placement.naming_the_limit_on_memory(train),
         ):
             yield finished

@@ -1,8 +1,8 @@
 """An experiment's starting point, and its tasks and its network as that starting point shapes them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from wcacl_fast.config import Experiment, ModelConfig, TaskConfig, TrainConfig
 from wcacl_fast.data.examples import Head
@@ -13,14 +13,21 @@ from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import freeze, require_layers
 from wcacl_fast.model.storage import MODEL_FOLDER
-from wcacl_fast.tasks import Task, load_task, resolved, warn_of_forgotten_prefixes
+from wcacl_fast.tasks import (
+    InMemory,
+    Task,
+    leaks_of_old_splits,
+    load_tasks,
+    resolved,
+    warn_of_forgotten_prefixes,
+)
 
-InMemory = Mapping[str, Mapping[str, Any]]  # a task's name -> a split's name -> a `datasets.Dataset`
+log = logging.getLogger(__name__)
 
 
 class Start:
     def __init__(self, model: ModelConfig, seed: int, as_in_format_1: bool = False) -> None:
-        self._model, self._arguments = model, (model, seed, as_in_format_1)
+        self._model, self._seed, self.as_in_format_1 = model, seed, as_in_format_1
         self._pretrained = pretrained = load_pretrained(
             model.encoder,
             model.dropout,
@@ -33,7 +40,7 @@ class Start:
 
     def again(self) -> "Start":
         """With weights of its own, since a network trains those of its start."""
-        return Start(*self._arguments)
+        return Start(self._model, self._seed, self.as_in_format_1)
 
     def filled_in(self) -> ModelConfig:
         longest = min(Kind.default_max_length, self._pretrained.encoder.max_length)
@@ -56,13 +63,13 @@ class Start:
         self, experiment: Experiment, heads: Mapping[str, Head], in_memory: InMemory | None = None
     ) -> list[Task]:
         """A task may borrow one of `heads`, or that of a task before it."""
-        configs, heads, tasks = experiment.tasks, dict(heads), []
+        configs = experiment.tasks
         lengths = [max_length_of(each, experiment, self._pretrained.encoder.max_length) for each in configs]
-        for config, max_length in zip(configs, lengths, strict=True):
-            task = load_task(config, self.tokenizer, max_length, heads, (in_memory or {}).get(config.name))
-            self._pretrained.type_for(task.head, config.head_type)  # refuses one that cannot be
-            heads[task.head.name] = task.head
-            tasks.append(task)
+        tasks = load_tasks(configs, self.tokenizer, lengths, heads, in_memory, self.as_in_format_1)
+        for task in tasks:
+            self._pretrained.type_for(task.head, task.config.head_type)  # refuses one that cannot be
+        for warning in leaks_of_old_splits(tasks) if self.as_in_format_1 else ():
+            log.warning("%s", warning)
         warn_of_forgotten_prefixes([task.config for task in tasks], self._earlier_tasks())
         return tasks
 

@@ -21,7 +21,7 @@ class Classification(ClassKind):
 
     name = "classification"
     targets = 2
-    keys: ClassVar[tuple[str, ...]] = ("label_map", "class_weights", "positive")
+    keys: ClassVar[tuple[str, ...]] = ("label_map", "class_weights", "positive", "split_by")
     known_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1", "f1", "matthews")
     default_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1")
     problem_type = "single_label_classification"

@@ -20,7 +20,7 @@ class Multilabel(ClassKind):
 
     name = "multilabel"
     targets = 2
-    keys = ("label_map", "class_weights", "separator")
+    keys = ("label_map", "class_weights", "separator", "split_by")
     known_metrics = ("f1", "macro_f1", "exact_match")
     default_metrics = ("f1", "macro_f1")
     problem_type = "multi_label_classification"

@@ -17,7 +17,7 @@ class Regression(Kind):
     """The targets are in the head's units, and the extra `value` in the task's."""
 
     name = "regression"
-    keys = ("label_map",)
+    keys = ("label_map", "split_by")
     known_metrics = default_metrics = ("pearson", "spearman")
     problem_type = "regression"
 

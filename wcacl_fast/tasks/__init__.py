@@ -1,6 +1,7 @@
 """From a task's settings to its tokenised examples, and from logits to its scores."""
 
-from wcacl_fast.tasks.loading import load_for_evaluation, load_task
+from wcacl_fast.tasks.leaks import leaks_between, leaks_of_old_splits
+from wcacl_fast.tasks.loading import InMemory, load_for_evaluation, load_task, load_tasks
 from wcacl_fast.tasks.locations import IN_MEMORY
 from wcacl_fast.tasks.prediction import Trained, load_for_prediction, load_in_step
 from wcacl_fast.tasks.prefixes import warn_of_forgotten_prefixes
@@ -10,14 +11,18 @@ from wcacl_fast.tasks.task import HELD_OUT, Task
 __all__ = [
     "HELD_OUT",
     "IN_MEMORY",
+    "InMemory",
     "Task",
     "Trained",
     "head_name",
     "kind_of",
+    "leaks_between",
+    "leaks_of_old_splits",
     "load_for_evaluation",
     "load_for_prediction",
     "load_in_step",
     "load_task",
+    "load_tasks",
     "resolved",
     "warn_of_forgotten_prefixes",
 ]

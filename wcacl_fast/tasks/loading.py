@@ -1,27 +1,52 @@
-"""Reading a task's splits through the token cache, and fitting them to its head."""
+"""From tasks' settings to their rows, divided into training and dev rows and fitted to their heads."""
 
-import gc
-import hashlib
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.data.cache import Entry, Parts, cached
-from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.data.sources import Source
-from wcacl_fast.data.splits import Notes
+from wcacl_fast.data.examples import Head
+from wcacl_fast.data.identity import Identities
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.base import FileLabels
-from wcacl_fast.tasks.locations import file_source, require_present, sources_of
-from wcacl_fast.tasks.readers import Reading, reader_of
+from wcacl_fast.tasks.holdout import Division, divide, divide_alone
+from wcacl_fast.tasks.locations import file_source, sources_of
 from wcacl_fast.tasks.settings import head_name, kind_of, preset_of
+from wcacl_fast.tasks.splits import Splits, has_dev
 from wcacl_fast.tasks.task import Task
 
 log = logging.getLogger(__name__)
+
+InMemory = Mapping[str, Mapping[str, Any]]  # a task's name -> a split's name -> a `datasets.Dataset`
+
+
+def load_tasks(
+    configs: Sequence[TaskConfig],
+    tokenizer: Any,
+    max_lengths: Sequence[int],
+    known_heads: Mapping[str, Head],
+    in_memory: InMemory | None = None,
+    as_in_format_1: bool = False,
+) -> list[Task]:
+    """A task's own head among `known_heads` keeps the order of its labels, and new ones follow them.
+
+    A task may borrow one of them, or that of a task before it. A borrowed head stays as it is.
+    """
+    _require_heads(configs, known_heads)
+    files = [
+        Splits(config, tokenizer, length, sources_of(config, (in_memory or {}).get(config.name)))
+        for config, length in zip(configs, max_lengths, strict=True)
+    ]
+    pools = [splits.pool for splits in files]
+    divisions = list(map(divide_alone, pools)) if as_in_format_1 else divide(pools)
+    heads, tasks = dict(known_heads), []
+    for splits, division in zip(files, divisions, strict=True):
+        _report_left_out(splits.config, division)
+        splits.divide(division)
+        tasks.append(splits.task(_head(splits, heads)))
+        heads[tasks[-1].head.name] = tasks[-1].head
+    return tasks
 
 
 def load_task(
@@ -31,21 +56,8 @@ def load_task(
     known_heads: Mapping[str, Head],
     in_memory: Mapping[str, Any] | None = None,
 ) -> Task:
-    """The task's own head among `known_heads` keeps the order of its labels, and new ones follow them.
-
-    A head that it borrows stays as it is. `in_memory` holds `datasets.Dataset`s by the name of their split.
-    """
-    name, preset = head_name(config, known_heads), preset_of(config)
-    loader = _Loader(config, tokenizer, max_length, sources_of(config, in_memory))
-    known, kind = known_heads.get(name), loader.kind
-    if known and (name != kind.own_head or known.kind != kind.head_kind):
-        kind_of(config, known)  # a head that does not fit is refused before any file is read
-    entries = loader.entries()
-    if name != kind.own_head:
-        return loader.task(known_heads[name], entries)
-    # A preset's labels are fixed, so that any other is reported as a mistake.
-    labels = preset.labels if preset else sorted(entries["train"].notes.labels)
-    return loader.task(kind.new_head(known_heads, labels, entries["train"].parts["train"]), entries)
+    """An experiment's only task. `in_memory` holds `datasets.Dataset`s by the name of their split."""
+    return load_tasks([config], tokenizer, [max_length], known_heads, {config.name: in_memory or {}})[0]
 
 
 def load_for_evaluation(
@@ -55,92 +67,65 @@ def load_for_evaluation(
     head: Head,
     path: str | None = None,
     in_memory: Mapping[str, Any] | None = None,
+    held_out: np.ndarray | None = None,
 ) -> Task:
-    """The dev and test rows, or those of `path`. The training file is read only to hold rows out of it."""
+    """The dev and test rows, or those of `path`. The training file is read only for rows held out of it.
+
+    `held_out` are their keys. A run of format 1 has none, and its file is divided again.
+    """
     kind_of(config, head)
     sources = sources_of(config, in_memory) if path is None else {"dev": file_source(config, path)}
-    if _has_dev(sources):
+    if has_dev(sources):
         sources.pop("train", None)
-    loader = _Loader(config, tokenizer, max_length, sources)
-    return loader.task(head, loader.entries())
+    splits = Splits(config, tokenizer, max_length, sources)
+    if "train" in sources:
+        splits.divide(divide_alone(splits.pool) if held_out is None else _remembered(splits, held_out))
+    return splits.task(head)
 
 
-def _has_dev(sources: Mapping[str, Source]) -> bool:
-    return bool(sources.keys() - {"train", "test"})
+def _require_heads(configs: Sequence[TaskConfig], known_heads: Mapping[str, Head]) -> None:
+    """A head that is missing or does not fit is refused before any file is read."""
+    names = dict.fromkeys(known_heads)
+    for config in configs:
+        name, kind = head_name(config, names), kind_of(config)
+        if (known := known_heads.get(name)) and (name != kind.own_head or known.kind != kind.head_kind):
+            kind_of(config, known)
+        names[name] = None
 
 
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Rows hold no cycles, but their number sets off full collections, which walk all of PyTorch."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+def _head(splits: Splits, heads: Mapping[str, Head]) -> Head:
+    if (name := head_name(splits.config, heads)) != splits.kind.own_head:
+        return heads[name]
+    # A preset's labels are fixed, so that any other is reported as a mistake.
+    preset, train = preset_of(splits.config), splits.entries["train"]
+    labels = preset.labels if preset else sorted(train.notes.labels)
+    return splits.kind.new_head(heads, labels, train.parts["train"])
 
 
-class _Loader:
-    def __init__(
-        self, config: TaskConfig, tokenizer: Any, max_length: int, sources: Mapping[str, Source]
-    ) -> None:
-        self.config, self.sources = config.replace(max_length=max_length), sources
-        self.kind, self.reader = kind_of(self.config), reader_of(self.config)
-        self.reading = Reading.of(config, tokenizer, max_length)
-
-    def entries(self) -> dict[str, Entry]:
-        return {split: self._entry(split, source) for split, source in self.sources.items()}
-
-    def _entry(self, split: str, source: Source) -> Entry:
-        require_present(self.config, source)
-        training, reading = split == "train", self.reading
-        hold_out = training and not _has_dev(self.sources)
-        max_rows = self.config.max_rows if training else None
-
-        def build() -> tuple[Parts, Notes]:
-            with _without_garbage_collection():
-                examples, notes = self.reader.read(source, reading, training)
-            if not len(examples):
-                skipped = "".join(f" Skipped for {reason}: {rows}." for reason, rows in notes.skipped.items())
-                raise InputError(
-                    f"{source}: there are no labelled rows.{skipped} Add some, or name another file."
-                )
-            parts = self._hold_out(examples, source) if hold_out else {split: examples}
-            return parts | {split: parts[split].sample_rows(max_rows)}, notes
-
-        prefix = [reading.prefix] if reading.prefix else []  # without one, earlier entries still serve
-        settings = self.kind.name, reading.max_length, reading.overlap, self.config.separator, *prefix
-        entry = cached(
-            (source.identity(), reading.tokeniser.digest, settings, split, hold_out, max_rows), build
+def _report_left_out(config: TaskConfig, division: Division) -> None:
+    if not division.train.any():
+        raise InputError(
+            f"task {config.name!r}: each of its rows is held out, or would give away a row that is. "
+            "Add rows, or give each task a `dev`."
         )
-        notes = entry.notes
-        for reason, rows in notes.skipped.items():
-            place = notes.first_skipped[reason]
-            log.warning("%s: skipped %d row(s) with %s, the first at %s", source, rows, reason, place)
-        return entry
+    if left_out := int((~division.train & ~division.dev).sum()):
+        log.info(
+            "task %r: %s row(s) are not trained, since they would give away held-out rows.",
+            *(config.name, f"{left_out:,}"),
+        )
 
-    def _hold_out(self, examples: Examples, source: Source) -> dict[str, Examples]:
-        dev = self.reader.held_out(examples)
-        if not len(dev):
-            raise InputError(
-                f"{source}: no row can be spared for evaluation. Add rows, or give the task a `dev`."
-            )
-        train = np.setdiff1d(np.arange(examples.n_rows), dev)
-        return {"train": examples.take_rows(train), "dev": examples.take_rows(dev)}
 
-    def task(self, head: Head, entries: Mapping[str, Entry]) -> Task:
-        kind = kind_of(self.config, head)
-        parts = {
-            part: kind.aligned(examples, FileLabels(str(self.sources[split]), entry.notes.labels), head)
-            for split, entry in entries.items()
-            for part, examples in entry.parts.items()
-        }
-        train = parts.pop("train") if "train" in parts else next(iter(parts.values())).sample_rows(0)
-        if len(train) and kind.config.class_weights:
-            train = kind.weighted(train, head)
-        test = {"test": parts.pop("test")} if "test" in parts else {}
-        content = [(entry.digest, list(entry.notes.labels)) for entry in entries.values()]
-        fingerprint = hashlib.sha256(repr(content).encode()).hexdigest()
-        skipped = sum(sum(entry.notes.skipped.values()) for entry in entries.values())
-        return Task(kind.config, head, train, parts, fingerprint, skipped, test)
+def _remembered(splits: Splits, held_out: np.ndarray) -> Division:
+    keys, source = Identities.of(splits.pool.examples).keys, splits.sources["train"]
+    dev, missing = np.isin(keys, held_out), len(np.setdiff1d(held_out, keys))
+    if not dev.any():
+        raise InputError(
+            f"{source} no longer has any of the rows that the run held out. Restore the file, or give "
+            "other rows with --data."
+        )
+    if missing:
+        log.warning(
+            "%s no longer has %d of the %d inputs that the run held out. The rest are scored.",
+            *(source, missing, len(held_out)),
+        )
+    return Division(~dev, dev)

@@ -7,6 +7,7 @@ from wcacl_fast.config import Experiment
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
 from wcacl_fast.engine.strategy import strategy_for
+from wcacl_fast.tasks import leaks_between
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ def check(experiment: Experiment) -> dict[str, Any]:
     tasks = prepared.tasks
     strategy_for(experiment, tasks)
     warnings = [warning for task in tasks for warning in task.warnings()]
+    warnings += leaks_between(tasks)
     for warning in warnings:
         log.warning("%s", warning)
     return {"tasks": {task.name: task.summary() for task in tasks}, "warnings": warnings}

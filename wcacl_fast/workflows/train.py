@@ -7,7 +7,7 @@ from wcacl_fast.config import Experiment
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results, RunFolder
-from wcacl_fast.engine.start import InMemory
+from wcacl_fast.tasks import InMemory
 from wcacl_fast.workflows.parts import ensure_report
 
 log = logging.getLogger(__name__)

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -21,7 +22,15 @@ from wcacl_fast.engine.start import max_length_of
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.pretrained import Pretrained
-from wcacl_fast.tasks import Trained, head_name, load_for_evaluation, load_in_step
+from wcacl_fast.tasks import (
+    Task,
+    Trained,
+    head_name,
+    leaks_of_old_splits,
+    load_for_evaluation,
+    load_in_step,
+    load_tasks,
+)
 from wcacl_fast.tasks.locations import sources_of
 
 log = logging.getLogger(__name__)
@@ -80,7 +89,7 @@ class TrainedModel:
     def evaluate(self, task: str | None = None, data: Any = None) -> Results:
         """On the run's own dev rows, or for one task on all rows of a file or a `datasets.Dataset`."""
         if data is None:
-            tasks = [load_for_evaluation(*own) for own in self.tasks(task or list(self.configs))]
+            tasks = self._with_own_dev_rows(self.tasks(task or list(self.configs)))
         elif isinstance(data, str | PathLike):
             tasks = [load_for_evaluation(*self.task(task), path=str(data))]
         else:
@@ -110,6 +119,30 @@ class TrainedModel:
             task.kind.predictions(own, chunk, task.head)
             for task, own, chunk in zip(tasks, logits, chunks, strict=True)
         ]
+
+    def _with_own_dev_rows(self, trained: Sequence[Trained]) -> list[Task]:
+        remembered = self.folder.held_out()
+        tasks = [load_for_evaluation(*own, held_out=remembered.get(own.config.name)) for own in trained]
+        if guessed := [task for task in tasks if task.held_out is not None and task.name not in remembered]:
+            self._warn_of_guessed_splits(guessed)
+        return tasks
+
+    def _warn_of_guessed_splits(self, guessed: Sequence[Task]) -> None:
+        """A run of format 1 does not know its held-out rows, so its file was divided again."""
+        for task in guessed:
+            if task.fingerprint != self.folder.fingerprint(task.name):
+                log.warning(
+                    "task %r: this run did not record which rows it held out, and its data or settings have "
+                    "changed. It may have trained on the rows that are scored. Give other rows with --data.",
+                    task.name,
+                )
+        everyone = self.tasks(list(self.configs))
+        configs, lengths = [own.config for own in everyone], [own.max_length for own in everyone]
+        tokenizer, heads = self.pretrained.tokenizer, self.pretrained.known_heads
+        with suppress(InputError):  # another task's training file may be gone
+            guessed = load_tasks(configs, tokenizer, lengths, heads, as_in_format_1=True)
+        for warning in leaks_of_old_splits(guessed):
+            log.warning("%s", warning)
 
     def _rows(self, tasks: Sequence[Trained], data: Any) -> Iterator[tuple[Answer, ...]]:
         done, told, cut = 0, time.monotonic(), Counter[str]()

@@ -4,11 +4,13 @@ import fcntl
 import json
 import os
 import shutil
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError
 from transformers import PreTrainedTokenizerBase
 
@@ -21,9 +23,12 @@ from wcacl_fast.model.network import Network
 from wcacl_fast.model.storage import MODEL_FOLDER, save_model
 
 Results = dict[str, Any]
+HeldOut = Mapping[str, np.ndarray]  # by task, the keys of the rows that it holds out of its training file
 
 RESULTS_FORMAT = 1
-_RECORD_FORMAT = 2  # a run of format 1 has other weights for some families: see `load_pretrained`
+# A run of format 1 has other weights for some families, and other dev rows: see `as_in_format_1`.
+_RECORD_FORMAT = 2
+_KEY = np.dtype("<u8")
 
 # They decide how a run is computed and watched, not what it computes, so a resumed run may change them.
 _FREE_KEYS = (
@@ -62,7 +67,19 @@ class RunFolder:
     @property
     def format(self) -> int | None:
         """That of the release that began the run."""
-        return read_versioned(self._record, _RECORD_FORMAT)["format"] if self.begun else None
+        return self._recorded().get("format")
+
+    def held_out(self) -> HeldOut:
+        """Empty for a run of format 1."""
+        keys = self._recorded().get("held_out", {})
+        return {name: np.frombuffer(b64decode(text), _KEY) for name, text in keys.items()}
+
+    def fingerprint(self, task: str) -> str | None:
+        """Of the task's data, when the run began."""
+        return self._recorded().get("inputs", {}).get("data", {}).get(f"task {task!r}")
+
+    def _recorded(self) -> dict[str, Any]:
+        return read_versioned(self._record, _RECORD_FORMAT) if self.begun else {}
 
     def results(self) -> Results:
         if not self.finished:
@@ -88,7 +105,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(
-        self, ranks: Ranks, resume: bool, experiment: Experiment, inputs: Mapping[str, Any]
+        self, ranks: Ranks, resume: bool, experiment: Experiment, inputs: Mapping[str, Any], held_out: HeldOut
     ) -> Iterator[bool]:
         """Begins or reopens the run, and yields whether it is finished. `inputs` must not change either."""
         with ExitStack() as held:
@@ -96,7 +113,7 @@ class RunFolder:
                 if ranks.leads:
                     self._lock(held)
                     self.require_available(resume)
-                    self._begin(experiment, inputs)
+                    self._begin(experiment, inputs, held_out)
             try:
                 yield ranks.everyones(self.finished)[0]
             except InputError:
@@ -155,12 +172,19 @@ class RunFolder:
                 f"{self.path} cannot be written ({error.strerror}). Give another --out."
             ) from error
 
-    def _begin(self, experiment: Experiment, inputs: Mapping[str, Any]) -> None:
+    def _begin(self, experiment: Experiment, inputs: Mapping[str, Any], held_out: HeldOut) -> None:
         with self.writing():
             if self.begun:
                 self._require_same(experiment, inputs)
             else:
-                record = {"experiment": experiment.model_dump(exclude_none=True), "inputs": inputs}
+                keys = {
+                    name: b64encode(own.astype(_KEY).tobytes()).decode() for name, own in held_out.items()
+                }
+                record = {
+                    "experiment": experiment.model_dump(exclude_none=True),
+                    "inputs": inputs,
+                    "held_out": keys,
+                }
                 write_versioned(self._record, _RECORD_FORMAT, record)
             if not self.finished:
                 overruled = _LEFT_TO_DS_CONFIG - experiment.train.model_fields_set
@@ -178,7 +202,7 @@ class RunFolder:
                 self.path.rmdir()
 
     def _require_same(self, experiment: Experiment, inputs: Mapping[str, Any]) -> None:
-        record = read_versioned(self._record, _RECORD_FORMAT)
+        record = self._recorded()
         then = _binding_settings(Experiment.model_validate(record["experiment"]), record["inputs"])
         now = _binding_settings(experiment, json.loads(json.dumps(inputs)))
         then.setdefault("weights", now["weights"])  # a record need not have their checksum

@@ -51,3 +51,14 @@ class Reader(ABC):
     @abstractmethod
     def held_out(self, examples: Examples) -> np.ndarray:
         """About a tenth of the rows, always the same, to evaluate on. Empty if none can be spared."""
+
+    def held_out_units(self, examples: Examples, units: np.ndarray) -> np.ndarray:
+        """About a tenth of the units, given [rows] each row's. Its first row stands for a unit."""
+        firsts = np.sort(np.unique(units, return_index=True)[1])
+        return units[
+            firsts[self.held_out(examples if len(firsts) == len(units) else examples.take_rows(firsts))]
+        ]
+
+    def labelled(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the number of each label that occurs, for the kinds that have labels."""
+        return np.zeros(0, dtype=np.int64), np.zeros(0, dtype=np.int64)

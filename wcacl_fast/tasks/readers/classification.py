@@ -22,3 +22,6 @@ class ClassificationReader(RowReader):
         classes, order = classes_of(examples), fixed_order(len(examples))
         order = order[np.bincount(classes)[classes[order]] > 1]
         return every_tenth(order[np.argsort(classes[order], kind="stable")], len(examples))
+
+    def labelled(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+        return examples.rows, classes_of(examples)

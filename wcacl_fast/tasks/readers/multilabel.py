@@ -50,8 +50,10 @@ class MultilabelReader(RowReader):
         return labels
 
     def held_out(self, examples: Examples) -> np.ndarray:
-        rows, classes, _ = unpaired(examples)
-        return tenth_sparing_labels(rows, classes, examples.n_rows)
+        return tenth_sparing_labels(*self.labelled(examples), examples.n_rows)
+
+    def labelled(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+        return unpaired(examples)[:2]
 
 
 def _flagged(row: Row, source: Source) -> list[str]:

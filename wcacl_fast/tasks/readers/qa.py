@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from wcacl_fast.data.examples import Examples, fixed_order
+from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.data.questions import Question, read_passages
+from wcacl_fast.data.records import lookup
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Notes, every_tenth
 from wcacl_fast.data.tokeniser import chunked
@@ -30,7 +32,7 @@ class QAReader(Reader):
 
         for passages in chunked(read_passages(source), CHUNK_PASSAGES):
             collector.add(passages, keep)
-        return collector.examples(), notes
+        return _identified(collector.examples()), notes
 
     def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
         # Known before the first chunk, so that no question's answer depends on where it stands in the file.
@@ -49,3 +51,12 @@ class QAReader(Reader):
         contexts = np.unique(examples.extras["context"])
         chosen = every_tenth(contexts[fixed_order(len(contexts))], len(contexts))
         return np.unique(examples.rows[np.isin(examples.extras["context"], chosen)])
+
+
+def _identified(examples: Examples) -> Examples:
+    """A question is known by its passage."""
+    _, firsts, passages = np.unique(examples.extras["context"], return_index=True, return_inverse=True)
+    identities = IdentityCollector()
+    for sequence in firsts:
+        identities.add([lookup(examples, "context", sequence)])
+    return identities.attached_to(examples, passages)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -39,3 +40,7 @@ class RankingReader(ClassificationReader):
         parts = order[mixed[order]], order[~mixed[order]]
         chosen = np.concatenate([every_tenth(part, len(part)) for part in parts])
         return np.flatnonzero(np.isin(groups, chosen))
+
+    def held_out_units(self, examples: Examples, units: np.ndarray) -> np.ndarray:
+        as_groups = replace(examples, extras={"group": np.unique(units, return_inverse=True)[1]})
+        return units[self.held_out(as_groups)]

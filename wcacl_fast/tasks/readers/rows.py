@@ -2,12 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 
-from wcacl_fast.data.columns import Row, wrong_type
+from wcacl_fast.data.columns import Row, plain, wrong_type
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Collector, Notes
 from wcacl_fast.data.tokeniser import chunked
@@ -24,17 +26,28 @@ class RowReader(Reader):
         """The rows hold the cells of `source.columns.labels`."""
 
     def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
-        collector, notes, n_texts = Collector(), Notes(), len(source.columns.text)
+        collector, identities, notes = Collector(), IdentityCollector(), Notes()
+        columns, split_by = source.columns, self.config.split_by if training else None
+        n_texts, first_label = len(columns.text), len(columns.text) + bool(split_by)
+        wider = (
+            replace(source, columns=replace(columns, labels=(split_by, *columns.labels)))
+            if split_by
+            else source
+        )
 
         def labels() -> Iterator[Row]:
-            for rows in chunked(self._labelled_rows(source, notes), CHUNK_ROWS):
-                yield from (Row(row.place, row.cells[n_texts:]) for row in rows)
+            for rows in chunked(self._labelled_rows(wider, notes), CHUNK_ROWS):
+                yield from (Row(row.place, row.cells[first_label:]) for row in rows)
                 texts = [row.cells[:n_texts] for row in rows]
+                for own, (_, cells) in zip(texts, rows, strict=True):
+                    value = str(cells[n_texts]).strip() if split_by else ""
+                    group = cells[first_label].strip() if self.config.group else ""
+                    identities.add(own, value and f"{plain(split_by or '')}={value}", group)
                 for sequence in reading.tokeniser.encode(texts, reading.max_length, reading.prefix):
                     collector.add(sequence)
 
         targets, extras = self.parse_labels(labels(), source, notes)
-        return collector.examples(targets, **extras), notes
+        return identities.attached_to(collector.examples(targets, **extras)), notes
 
     def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
         for rows in chunked(source.rows(labelled=False), CHUNK_ROWS):

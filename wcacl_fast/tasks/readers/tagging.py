@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.data.sentences import Sentence, is_table, read_sentences
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Notes, tenth_sparing_labels
@@ -17,12 +18,13 @@ from wcacl_fast.tasks.readers.tagging_windows import WordCollector
 
 class TaggingReader(Reader):
     def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
-        collector, notes = WordCollector(reading), Notes()
+        collector, identities, notes = WordCollector(reading), IdentityCollector(), Notes()
         number = Numbering(source, notes)
 
         def tagged() -> Iterator[Sentence]:
             for sentence in read_sentences(source, labelled=True):
                 if sentence.tags:
+                    identities.add([sentence.text])
                     yield sentence
                 else:
                     notes.skip("no tags", sentence.place)
@@ -31,7 +33,7 @@ class TaggingReader(Reader):
             collector.add(
                 sentences, [[number(tag, one.place) for tag in one.tags or ()] for one in sentences]
             )
-        return collector.examples(), notes
+        return identities.attached_to(collector.examples()), notes
 
     def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
         for sentences in chunked(read_sentences(source, labelled=False), CHUNK_ROWS):
@@ -43,5 +45,8 @@ class TaggingReader(Reader):
         return super().reads_as(source) if is_table(source) else "text without a header"
 
     def held_out(self, examples: Examples) -> np.ndarray:
+        return tenth_sparing_labels(*self.labelled(examples), examples.n_rows)
+
+    def labelled(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
         windows = np.searchsorted(examples.offsets, first_tokens(examples), side="right") - 1
-        return tenth_sparing_labels(examples.rows[windows], tags_of(examples), examples.n_rows)
+        return examples.rows[windows], tags_of(examples)

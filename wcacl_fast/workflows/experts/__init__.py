@@ -24,6 +24,7 @@ from wcacl_fast.files import atomically
 from wcacl_fast.kinds.blending import BLENDINGS, Experts
 from wcacl_fast.model.gate import Gate, train_gate
 from wcacl_fast.tasks import HELD_OUT, Task
+from wcacl_fast.tasks.holdout import Pool, divide, divide_alone
 from wcacl_fast.workflows.experts.mixture import GATE_FILE, expert_folder, load_predictor
 from wcacl_fast.workflows.experts.table import BASE, FINE_TUNED, SYSTEMS, Part, gate_table, systems_table
 from wcacl_fast.workflows.parts import claimed, finish, fit_part
@@ -41,11 +42,7 @@ def experts(experiment: Experiment, out: Path, ranks: Ranks, ds_config: Path | N
     )
     with ranks.together():
         _require_alike(prepared.tasks)
-        tasks = (
-            [_holding_out(task) for task in prepared.tasks]
-            if settings.choose_on == "held-out"
-            else prepared.tasks
-        )
+        tasks = _holding_out(prepared) if settings.choose_on == "held-out" else prepared.tasks
     folder = RunFolder(out)
     with claimed(prepared, folder, resume, "experts") as finished:
         if finished:
@@ -83,17 +80,18 @@ def _require_alike(tasks: Sequence[Task]) -> None:
             )
 
 
-def _holding_out(task: Task) -> Task:
-    """With a tenth of its training rows in place of its dev rows."""
-    held = task.reader.held_out(task.train)
-    if not len(held):
-        raise InputError(
-            f'task {task.name!r} has no row to spare. Add rows, or set experts.choose_on = "dev".'
-        )
-    rest = np.setdiff1d(np.arange(task.train.n_rows), held)
-    return replace(
-        task, train=task.train.take_rows(rest), dev={HELD_OUT: task.train.take_rows(held)}, test={}
-    )
+def _holding_out(prepared: Prepared) -> list[Task]:
+    """The tasks, each with a tenth of its training rows in place of its dev rows."""
+    pools, tasks = [Pool(task.train, task.reader, holds_out=True) for task in prepared.tasks], []
+    divisions = list(map(divide_alone, pools)) if prepared.as_in_format_1 else divide(pools)
+    for task, division in zip(prepared.tasks, divisions, strict=True):
+        if not (division.train.any() and division.dev.any()):
+            raise InputError(
+                f'task {task.name!r} has no row to spare. Add rows, or set experts.choose_on = "dev".'
+            )
+        train, held = (task.train.take_rows(np.flatnonzero(rows)) for rows in division)
+        tasks.append(replace(task, train=train, dev={HELD_OUT: held}, test={}))
+    return tasks
 
 
 def _recipe(experiment: Experiment, name: str) -> Experiment:

@@ -1,0 +1,121 @@
+"""Coin-flip labels score at chance, however the rows are arranged and whatever happens to the file."""
+
+import json
+import random
+
+import pytest
+import tomli_w
+from toy_run import signal_after, train, wcacl, write_encoder
+
+from wcacl_fast import api
+from wcacl_fast.engine.run import folder as run_folder
+
+WORDS = [a + b for a in "abcdefghijklmnop" for b in "abcdefghijklmnop"]
+CHANCE = 75  # at most, on some fifty coins. A model that has seen the rows gets them all
+
+
+def coins(count):
+    rng = random.Random(0)
+    return [(" ".join(rng.sample(WORDS, 3)), rng.choice(["heads", "tails"])) for _ in range(count)]
+
+
+def experiment(folder, files, *tasks, steps=300):
+    for name, (header, rows) in files.items():
+        (folder / name).write_text("\n".join(",".join(row) for row in [header, *rows]))
+    encoder = str(write_encoder(folder / "encoder", hidden_size=64, intermediate_size=128))
+    settings = {"steps": steps, "batch_size": 32, "accumulation": 2, "optimizer": "adamw", "lr": 5e-3}
+    tables = {
+        "model": {"encoder": encoder, "dropout": 0.0, "pooling": "mean"},
+        "train": settings | {"eval_every": 0, "precision": "fp32"},
+        "sampler": {"strategy": "uniform"},
+        "task": [{"name": f"t{number}", "train": "a.csv"} | task for number, task in enumerate(tasks)],
+    }
+    (folder / "coins.toml").write_text(tomli_w.dumps(tables))
+    return folder / "coins.toml"
+
+
+ROWS, HEADER = coins(533), ("text", "label")
+ARRANGEMENTS = {
+    "two columns": (
+        {"a.csv": ((*HEADER, "again"), [(*row, row[1].replace("heads", "z")) for row in ROWS])},
+        {},
+        {"label": "again"},
+    ),
+    "two files": ({"a.csv": (HEADER, ROWS), "b.csv": (HEADER, ROWS[::-1])}, {}, {"train": "b.csv"}),
+    "duplicates": ({"a.csv": (HEADER, ROWS + [(text.upper(), label) for text, label in ROWS])}, {}),
+    "groups": (
+        {
+            "a.csv": (
+                (*HEADER, "who"),
+                [(f"{text} {end}", label, text) for text, label in ROWS for end in "xyz"],
+            )
+        },
+        {"split_by": "who"},
+    ),
+}
+
+
+@pytest.fixture
+def as_release_1(monkeypatch):
+    """Within it, new runs divide their rows and record them as that release did."""
+
+    def begin():
+        monkeypatch.setattr(run_folder.RunFolder, "format", 1)
+        monkeypatch.setattr(run_folder, "_RECORD_FORMAT", 1)
+        return monkeypatch
+
+    return begin
+
+
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+def test_coins_score_at_chance_where_they_once_scored_high(tmp_path, as_release_1, arrangement):
+    toy = experiment(tmp_path, *ARRANGEMENTS[arrangement])
+    assert max(task["score"] for task in train(toy, tmp_path / "new")["tasks"].values()) < CHANCE
+    as_release_1()
+    assert train(toy, tmp_path / "old")["average"] > CHANCE
+
+
+def test_a_run_finds_its_rows_in_a_file_that_has_changed(tmp_path, caplog):
+    files = {"a.csv": (HEADER, ROWS)}
+    score = train(experiment(tmp_path, files, {}), tmp_path / "run")["tasks"]["t0"]
+    assert score["score"] < CHANCE
+
+    def scored(rows):
+        (tmp_path / "a.csv").write_text("\n".join(",".join(row) for row in [HEADER, *rows]))
+        return api.load_run(tmp_path / "run").evaluate()["tasks"]["t0"]
+
+    assert scored([("new", "heads"), *reversed(ROWS)])["metrics"] == score["metrics"]
+    assert "no longer" not in caplog.text
+    half = scored(ROWS[::2])
+    assert f"no longer has {53 - half['examples']} of the 53 inputs" in caplog.text
+    with pytest.raises(api.InputError, match="no longer has any of the rows"):
+        scored([("new", "heads"), ("newer", "tails")])
+
+
+def test_a_run_of_the_first_release_keeps_its_split_and_says_what_is_wrong(tmp_path, as_release_1, caplog):
+    toy = experiment(tmp_path, *ARRANGEMENTS["two files"], steps=4)
+    patches = as_release_1()
+    whole = train(toy, tmp_path / "whole")
+    with signal_after(2):
+        assert wcacl("train", toy, "--out", tmp_path / "old") == 143
+    patches.undo()
+    caplog.clear()
+    assert train(toy, tmp_path / "old", resume=True)["tasks"] == whole["tasks"]
+    assert "held-out rows are training rows of 't1'" in caplog.text
+    caplog.clear()
+    assert api.load_run(tmp_path / "old").evaluate("t0")["average"] == whole["tasks"]["t0"]["score"]
+    assert "held-out rows are training rows of 't1'" in caplog.text and "have changed" not in caplog.text
+    (tmp_path / "a.csv").write_text("\n".join(",".join(row) for row in [HEADER, *ROWS[1:]]))
+    api.load_run(tmp_path / "old").evaluate("t0")
+    assert "did not record which rows it held out, and its data or settings have changed" in caplog.text
+
+
+def test_check_warns_of_a_dev_file_that_another_task_trains_on(tmp_path, capsys):
+    files = {
+        name: (HEADER, ROWS[start : start + 50])
+        for name, start in [("a.csv", 0), ("b.csv", 50), ("c.csv", 95)]
+    }
+    toy = experiment(tmp_path, files, {"dev": "c.csv"}, {"train": "b.csv", "dev": "a.csv"})
+    assert wcacl("check", toy, "--json") == 0
+    first, second = json.loads(capsys.readouterr().out)["warnings"]
+    assert "5 of 50 dev rows are training rows of 't1'" in first and "50 of 50" in second

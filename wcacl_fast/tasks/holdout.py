@@ -1,0 +1,96 @@
+"""Choosing the rows to hold out, for all tasks together, so that no task trains on another's dev rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.identity import Identities
+from wcacl_fast.tasks.overlap import Marks, Numbered, numbered
+from wcacl_fast.tasks.readers import Reader
+
+
+class Pool(NamedTuple):
+    """All rows of a task's training file."""
+
+    examples: Examples
+    reader: Reader
+    holds_out: bool  # whether its dev rows have to come from here
+
+
+class Division(NamedTuple):
+    """[rows] bool each. A row in neither would give away a dev row, and so is left out."""
+
+    train: np.ndarray
+    dev: np.ndarray
+
+
+def divide(pools: Sequence[Pool]) -> list[Division]:
+    """A tenth of each pool that holds out. Tasks that share rows hold out the same ones."""
+    if not any(pool.holds_out for pool in pools):
+        return [divide_alone(pool) for pool in pools]
+    rows, size = numbered([pool.examples for pool in pools])
+    units = {place: units_of(pool.examples) for place, pool in enumerate(pools) if pool.holds_out}
+    devs = [np.zeros(pool.examples.n_rows, dtype=bool) for pool in pools]
+    held, settled = Marks(size), Marks(size)
+    for place in sorted(units, key=lambda place: units[place].max()):  # those with least choice go first
+        devs[place] = _choose(pools[place], units[place], rows[place], held, settled)
+        held.add(rows[place].take(devs[place]))
+        settled.add(rows[place])
+
+    needed = Marks(size)
+    for pool, own in zip(pools, rows, strict=True):
+        needed.add(own.take(_last_of_their_labels(pool, ~held.give_away(own))))
+    held = Marks(size)
+    for place, own_units in units.items():
+        devs[place] &= ~_spread(needed.give_away(rows[place]), own_units)
+        held.add(rows[place].take(devs[place]))
+    return [Division(~held.give_away(own), dev) for own, dev in zip(rows, devs, strict=True)]
+
+
+def divide_alone(pool: Pool) -> Division:
+    """With no regard to duplicates or to other tasks, as runs of format 1 were divided."""
+    dev = np.zeros(pool.examples.n_rows, dtype=bool)
+    if pool.holds_out:
+        dev[pool.reader.held_out(pool.examples)] = True
+    return Division(~dev, dev)
+
+
+def _choose(pool: Pool, units: np.ndarray, rows: Numbered, held: Marks, settled: Marks) -> np.ndarray:
+    """What earlier tasks hold out of its rows, and a tenth of the rows that they do not have."""
+    inherited = ~_spread(~held.give_away(rows), units)
+    dev = inherited | _tenth(pool, units, among=~_spread(settled.give_away(rows), units))
+    is_too_few = len(np.unique(units[dev])) < (units.max() + 1) / 20
+    return dev | _tenth(pool, units, among=~dev) if is_too_few else dev
+
+
+def _tenth(pool: Pool, units: np.ndarray, among: np.ndarray) -> np.ndarray:
+    if not among.any():
+        return among
+    examples = pool.examples if among.all() else pool.examples.take_rows(np.flatnonzero(among))
+    return np.isin(units, pool.reader.held_out_units(examples, units[among]))
+
+
+def units_of(examples: Examples) -> np.ndarray:
+    """[rows], numbered as they first appear. A unit is a cluster or a group, or else duplicates."""
+    own, n_rows = Identities.of(examples), examples.n_rows
+    links = np.stack([own.cluster, own.group, np.where(own.cluster | own.group, np.uint64(0), own.inputs)])
+    rows = np.nonzero(links)[1]
+    values, numbers = np.unique(links[links > 0], return_inverse=True)
+    edges = coo_array((np.ones(len(rows), bool), (rows, n_rows + numbers)), (n_rows + len(values),) * 2)
+    return connected_components(edges, directed=False)[1][:n_rows]
+
+
+def _spread(flags: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """For each row, whether any row of its unit is flagged."""
+    return np.bincount(units, flags)[units] > 0
+
+
+def _last_of_their_labels(pool: Pool, train: np.ndarray) -> np.ndarray:
+    """A row for each label that would not be trained at all."""
+    rows, labels = pool.reader.labelled(pool.examples)
+    lost = ~np.isin(labels, labels[train[rows]])
+    return rows[lost][np.unique(labels[lost], return_index=True)[1]]

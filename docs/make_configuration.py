@@ -12,7 +12,8 @@ PAGE = Path(__file__).with_name("configuration.md")
 
 INTRODUCTION = """# Configuration
 
-An experiment is a TOML file, and its paths are relative to it. The defaults are the recipe of Zhang et al.
+An experiment is a TOML file, and its paths are relative to it. The defaults are the recipe of Zhang et al.;
+[`train.recipe = "auto"`](recipe.md) chooses better ones for your data.
 An unknown key is an error. `make_configuration.py` writes this page from the code.
 """
 TABLES: dict[str, tuple[type[Section], str]] = {

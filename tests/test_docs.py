@@ -57,10 +57,10 @@ def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, caps
     (tmp_path / "wcacl_fast" / "demo").symlink_to(ROOT / "wcacl_fast" / "demo")
     monkeypatch.chdir(tmp_path)
     follow("tutorial.md")
-    assert "'label': 'billing'" in capsys.readouterr().out
     assert results("runs/support")["worst"] > 50
-    follow("predict.md")
-    assert "['billing', 'delivery']" in capsys.readouterr().out
+    follow("predict.md", "--set", "train.steps=25")
+    printed = capsys.readouterr().out
+    assert "['billing', 'delivery']" in printed and "'label': 'billing'" in printed
     follow("commands.md", "--set", "train.steps=2")
     follow("python.md")
 

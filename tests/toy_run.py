@@ -3,6 +3,7 @@
 import json
 import random
 import signal
+import tomllib
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -100,6 +101,34 @@ def write_experiment(folder, tasks=("colours", "moods", "shares"), model_type="b
     return folder / "toy.toml"
 
 
+def write_columns(folder, **train):
+    """Four tasks on the columns of one table, with duplicates and empty cells, and one apart."""
+    path, rng = write_experiment(folder, ("tones",), model={"pooling": "mean"}), random.Random(0)
+    rows = []
+    for number in range(300):
+        colour, mood, mark, count = (
+            rng.choice("abc"),
+            rng.choice("jk"),
+            rng.choice(["x", "y", "x y"]),
+            rng.randint(0, 4),
+        )
+        text = " ".join([colour, mood, mark, *"1" * count, *"0" * (4 - count)])
+        rows.append(f"{text},{colour},{mood * (number % 3 > 0)},{count},{mark.replace(' ', ';')}\n")
+    (path.parent / "columns.csv").write_text("text,colour,mood,share,marks\n" + "".join(rows))
+    kinds = {
+        "colour": {},
+        "mood": {},
+        "share": {"kind": "regression"},
+        "marks": {"kind": "multilabel", "separator": ";"},
+    }
+    experiment = tomllib.loads(path.read_text())
+    tasks = [{"name": name, "train": "columns.csv", "label": name} | keys for name, keys in kinds.items()]
+    settings = experiment["train"] | {"steps": None, "optimizer": "adamw", "share_rows": True} | train
+    experiment["train"] = {key: value for key, value in settings.items() if value is not None}
+    path.write_text(tomli_w.dumps(experiment | {"task": [*tasks, experiment["task"][0] | {"name": "apart"}]}))
+    return path
+
+
 def wcacl(*arguments):
     """The command line, in this process. Returns its exit status."""
     return main([str(argument) for argument in arguments])
@@ -124,10 +153,14 @@ def weights(run):
     return load_file(model / "model.safetensors") | load_file(model / "heads.safetensors")
 
 
-def assert_same_run(run, other):
-    """Bit for bit, but for the time taken."""
+def assert_same_run(run, other, ignored=()):
+    """Bit for bit, but for the time taken and these keys of each task's results."""
     assert lines(run) == lines(other)
-    assert results(run)["tasks"] == results(other)["tasks"]
+    ours, theirs = (
+        {name: task | dict.fromkeys(ignored) for name, task in results(each)["tasks"].items()}
+        for each in (run, other)
+    )
+    assert ours == theirs
     torch.testing.assert_close(weights(run), weights(other), rtol=0, atol=0)
 
 

@@ -13,7 +13,7 @@ from toy_data import LETTERS, question, squad, texts
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.identity import Identities
 from wcacl_fast.errors import InputError
-from wcacl_fast.tasks import leaks_between, leaks_of_old_splits, load_tasks
+from wcacl_fast.tasks import leaks_between, leaks_of_held_out, load_tasks
 
 
 def write(path, rows):
@@ -65,7 +65,7 @@ def test_tasks_that_share_nothing_keep_the_split_of_the_first_release(tmp_path):
     configs = [{"train": file} | kind for file, kind in zip(files, kinds, strict=True)]
     now, then = load(*configs), load(*configs, as_in_format_1=True)
     assert [task.fingerprint for task in now] == [task.fingerprint for task in then]
-    assert not list(leaks_of_old_splits(then))
+    assert not list(leaks_of_held_out(then))
 
 
 def test_duplicates_go_together_however_they_are_spelt_and_make_a_tenth(tmp_path):
@@ -75,7 +75,7 @@ def test_duplicates_go_together_however_they_are_spelt_and_make_a_tenth(tmp_path
     assert Counter(Counter(text.split()[-1] for text in dev(task)).values()) == {4: 10}
     assert task.train.n_rows == 360
     [old] = load({"train": str(tmp_path / "rows.csv")}, as_in_format_1=True)
-    assert "held-out rows are training rows of 't0'" in next(leaks_of_old_splits([old]))
+    assert "held-out rows are training rows of 't0'" in next(leaks_of_held_out([old]))
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
@@ -110,6 +110,30 @@ def test_a_pair_is_one_input_in_either_order_and_gives_away_its_halves(tmp_path)
     assert dev(bodies) == [text.split()[1] for text in dev(pairs)]
     [sharing_a_half] = load({"train": file, "text": ["topic", "text"]})
     assert sharing_a_half.train.n_rows == 90
+
+
+def test_an_empty_half_costs_no_other_row(tmp_path):
+    rows = coins(range(200), topic=lambda n: "abc"[n % 3])
+    rows = [row | {"text": "" if n % 4 == 0 else row["text"]} for n, row in enumerate(rows)]
+    for seed in range(8):
+        random.Random(seed).shuffle(rows)
+        [task] = load({"train": write(tmp_path / "rows.csv", rows), "text": ["topic", "text"]})
+        assert task.train.n_rows + len(dev(task)) == 200
+
+
+def test_a_duplicate_that_leaked_nothing_changes_no_split(tmp_path):
+    rows = coins(range(200))
+    [old] = load({"train": write(tmp_path / "rows.csv", rows)}, as_in_format_1=True)
+    first, second = map(int, texts(old.train)[:2])
+    rows[second]["text"] = rows[first]["text"]
+    assert dev(load({"train": write(tmp_path / "rows.csv", rows)})[0]) == dev(old)
+
+
+def test_a_task_with_one_text_a_class_still_trains_and_is_warned_of(tmp_path):
+    [task] = load(
+        {"train": write(tmp_path / "rows.csv", [{"text": text, "label": text} for text in "ab" * 20])}
+    )
+    assert task.train.n_rows == 36 and "4 of 4 held-out rows" in next(leaks_of_held_out([task]))
 
 
 def test_other_kinds_of_file_give_a_text_away_too(tmp_path):

@@ -133,8 +133,8 @@ def scripted_scores(monkeypatch, averages):
 
     evaluate, remaining = training.evaluate, list(averages)
 
-    def scripted(*arguments):
-        scores = evaluate(*arguments)
+    def scripted(*arguments, **options):
+        scores = evaluate(*arguments, **options)
         return scores | {"average": remaining.pop(0)} if remaining else scores
 
     monkeypatch.setattr(training, "evaluate", scripted)

@@ -150,7 +150,7 @@ def test_the_cache_and_the_fingerprint_tell_prefixes_apart(tmp_path, monkeypatch
     none, empty, one, other = (load(tmp_path, table("ab" * 10), prefix=x) for x in (None, "", "a ", "b "))
     assert none.fingerprint == empty.fingerprint
     assert len({none.fingerprint, one.fingerprint, other.fingerprint}) == 3
-    assert len(list(cache_folder().glob("tokens/*/index.json"))) == 3
+    assert len(list(cache_folder().glob("tokens/*/index.json"))) == 6  # each whole, and divided
 
 
 def test_only_tasks_with_the_same_prefix_share_a_reading(tmp_path):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import tomli_w
 from toy_kinds import write_tasks
+from toy_models import FAMILY_SETTINGS
 from toy_run import signal_after, train, wcacl, write_encoder, write_experiment
 
 from wcacl_fast import Curriculum, __version__, api, make_strategy
@@ -91,9 +92,23 @@ def write_runs(folder):
     assert wcacl("transfer", folder / "compared" / "uniform" / "seed-0", toy, *flags) == 0
 
 
+def write_pooled_run(folder):
+    """What format 2 added: a newer family, mean pooling, a prefix, and held-out rows that are recorded."""
+    encoder = write_encoder(folder / "modernbert", "modernbert", **SIZES | FAMILY_SETTINGS["modernbert"])
+    tasks = [{"name": name, "train": f"toy/{name}-train.csv", "prefix": "q: "} for name in ("moods", "tones")]
+    experiment = {
+        "model": {"encoder": str(encoder), "pooling": "mean", "dropout": 0.0},
+        "train": {"recipe": "auto", "steps": 4, "lr": 0.01, "precision": "fp32", "checkpoint_every": 0},
+        "task": tasks,
+    }
+    (folder / "pooled.toml").write_text(tomli_w.dumps(experiment))
+    train(folder / "pooled.toml", folder / "pooled")
+
+
 def write_sample(folder):
     write_runs(folder)
-    expected = {run: answers(folder / run) for run in ("finished", "experts")} | {"samplers": {}}
+    write_pooled_run(folder)
+    expected = {run: answers(folder / run) for run in ("finished", "experts", "pooled")} | {"samplers": {}}
     for name in ("curriculum", *STRATEGIES):
         choices(own := sampler(name), seed=0)
         expected["samplers"][name] = {"state": own.state_dict(), "next": choices(own, seed=1)}

@@ -35,6 +35,16 @@ def test_a_model_gives_the_answers_that_it_gave(stored, expected, run):
     assert api.load_run(stored / run).evaluate()["tasks"].keys() == expected[run].keys()
 
 
+@pytest.mark.parametrize("stored", SAMPLES[1:], ids=lambda path: path.stem, indirect=True)
+def test_a_pooled_model_gives_its_answers_and_finds_its_held_out_rows(stored, expected):
+    assert sample.answers(stored / "pooled") == nearly(expected["pooled"])
+    file = stored / "toy" / "tones-train.csv"
+    header, *rows = file.read_text().splitlines()
+    file.with_name("turned.csv").write_text("\n".join([header, *reversed(rows)]))
+    run = api.load_run(stored / "pooled", [f"task.tones.train={file.with_name('turned.csv')}"])
+    assert run.evaluate()["tasks"] == nearly(results(stored / "pooled")["tasks"])
+
+
 def test_a_checkpoint_ends_where_its_run_did(stored):
     with signal_after(-1) as taken:
         assert wcacl("train", "--out", stored / "stopped", "--resume") == 0

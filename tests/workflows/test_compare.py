@@ -4,6 +4,7 @@ from statistics import fmean, stdev
 import pytest
 from toy_run import assert_same_run, contents, results, signal_after, train, wcacl, write_experiment
 
+from wcacl_fast.tasks.appraisal import APPRAISAL
 from wcacl_fast.workflows.compare.summary import verdict
 from wcacl_fast.workflows.parts import folder_name
 
@@ -30,7 +31,7 @@ def test_rows_are_the_mean_and_spread_of_ordinary_runs(toy, tmp_path, capsys):
         fmean(r["worst"] for r in runs),
     )
     train(toy, tmp_path / "alone", "seed=1", "sampler.phi=1")
-    assert_same_run(tmp_path / "alone", tmp_path / "out" / row["runs"][1])
+    assert_same_run(tmp_path / "alone", tmp_path / "out" / row["runs"][1], ignored=APPRAISAL)
 
 
 def test_it_runs_the_log_of_counterfactual_and_a_model_per_task_and_transfers(toy, tmp_path):
@@ -66,7 +67,7 @@ def test_a_failed_job_stops_the_comparison_with_its_own_message(toy, tmp_path, c
 
 def test_equal_time_becomes_as_many_steps_as_fit(toy, tmp_path, monkeypatch):
     with signal_after(-1) as taken:  # on this clock a step takes half a second
-        monkeypatch.setattr("wcacl_fast.workflows.compare.variants.perf_counter", lambda: len(taken) * 0.5)
+        monkeypatch.setattr("wcacl_fast.engine.budget.perf_counter", lambda: len(taken) * 0.5)
         rows = compare(toy, tmp_path, "--strategies", "uniform", "--seeds", "1", "--seconds", "10")
     assert rows["uniform"]["steps"] == 20
 

@@ -37,7 +37,7 @@ def experiment(folder, files, *tasks, steps=300):
 ROWS, HEADER = coins(533), ("text", "label")
 ARRANGEMENTS = {
     "two columns": (
-        {"a.csv": ((*HEADER, "again"), [(*row, row[1].replace("heads", "z")) for row in ROWS])},
+        {"a.csv": ((*HEADER, "again"), [(*row, row[1] * (row != ROWS[0])) for row in ROWS])},
         {},
         {"label": "again"},
     ),

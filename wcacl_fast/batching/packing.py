@@ -19,6 +19,7 @@ class Item(NamedTuple):
     length: int
     head: int
     weight: float = 0.0  # its share of the step's loss
+    others: tuple["Item", ...] = ()  # the same sequence in other tasks, which train on it too
 
 
 class Shape(NamedTuple):
@@ -36,6 +37,7 @@ class Wanted(NamedTuple):
     per_token: bool = False  # whether a head that takes part reads every token
     logits: tuple[int, ...] = ()  # instead, the logits of each of these heads, for all sequences
     means: bool = False  # instead, the mean of each sequence's last states
+    labels: int = 1  # L: the most that a sequence has. The losses are [L × S], its own task's first
 
 
 LOSSES = Wanted()
@@ -74,16 +76,16 @@ class Batch:
     positions: Tensor  # [T], from 0 in each sequence
     owners: Tensor  # [T], the sequence of each token
     offsets: Tensor  # [S + 1]
-    heads: Tensor  # [S]
-    weights: Tensor  # [S] float32
-    targets: Tensor  # [S, k] float32
+    heads: Tensor  # [L × S]
+    weights: Tensor  # [L × S] float32
+    targets: Tensor  # [L × S, k] float32
     token_targets: Tensor  # [T, 2] float32, zeros unless the examples have them
 
     @classmethod
     def view(cls, buffer: Tensor, shape: Shape, wanted: Wanted) -> "Batch":
-        *parts, token_targets = buffer.split(_sizes(shape))
+        *parts, token_targets = buffer.split(_sizes(shape, wanted))
         tokens, segments, positions, owners, offsets, heads, weights, targets = parts
-        targets = targets.view(torch.float32).view(shape.sequences, shape.targets)
+        targets = targets.view(torch.float32).view(-1, shape.targets)
         return cls(
             buffer,
             shape,
@@ -105,12 +107,13 @@ class Batch:
         return Batch.view(self.buffer.to(device, non_blocking=True), self.shape, self.wanted)
 
 
-def _sizes(shape: Shape) -> list[int]:
+def _sizes(shape: Shape, wanted: Wanted) -> list[int]:
+    labels = wanted.labels * shape.sequences
     return [shape.tokens] * 4 + [
         shape.sequences + 1,
-        shape.sequences,
-        shape.sequences,
-        shape.sequences * shape.targets,
+        labels,
+        labels,
+        labels * shape.targets,
         shape.tokens * 2,
     ]
 
@@ -120,30 +123,37 @@ def pack(
 ) -> Batch:
     """With no items, the batch is one token of zero weight: a rank without examples still makes its pass."""
     lengths = [item.length for item in items]
+    labels = [
+        (layer, row, own) for row, item in enumerate(items) for layer, own in enumerate((item, *item.others))
+    ]
     exact = Shape(
         tokens=max(sum(lengths), 1),
         sequences=max(len(items), 1),
         max_length=max(lengths, default=1),
-        targets=max((item.examples.targets.shape[1] for item in items), default=1),
+        targets=max((own.examples.targets.shape[1] for _, _, own in labels), default=1),
     )
     shape = rounding(exact) if rounding else exact
     spare, fillers = shape.tokens - sum(lengths), shape.sequences - len(items)
     lengths += [(spare + filler) // fillers for filler in range(fillers)]
 
-    batch = Batch.view(torch.zeros(sum(_sizes(shape)), dtype=torch.int32, pin_memory=pin), shape, wanted)
+    batch = Batch.view(
+        torch.zeros(sum(_sizes(shape, wanted)), dtype=torch.int32, pin_memory=pin), shape, wanted
+    )
     tokens, segments, targets = batch.tokens.numpy(), batch.segments.numpy(), batch.targets.numpy()
     offsets = np.cumsum([0, *lengths])
-    for row, (item, start) in enumerate(zip(items, offsets.tolist(), strict=False)):
+    for item, start in zip(items, offsets.tolist(), strict=False):
         examples, first = item.examples, int(item.examples.offsets[item.number])
         tokens[start : start + item.length] = examples.tokens[first : first + item.length]
         segments[start : start + item.length] = examples.segments[first : first + item.length]
-        targets[row, : examples.targets.shape[1]] = examples.targets[item.number]
         if (per_token := examples.token_extras.get("targets")) is not None:
             batch.token_targets.numpy()[start : start + item.length] = per_token[first : first + item.length]
     owners = np.repeat(np.arange(shape.sequences), lengths)
     batch.owners.numpy()[:] = owners
     batch.positions.numpy()[:] = np.arange(shape.tokens) - offsets[owners]
     batch.offsets.numpy()[:] = offsets
-    batch.heads.numpy()[: len(items)] = [item.head for item in items]
-    batch.weights.numpy()[: len(items)] = [item.weight for item in items]
+    heads, weights = batch.heads.numpy(), batch.weights.numpy()
+    for layer, row, own in labels:
+        place = layer * shape.sequences + row
+        heads[place], weights[place] = own.head, own.weight
+        targets[place, : own.examples.targets.shape[1]] = own.examples.targets[own.number]
     return batch

@@ -20,6 +20,13 @@ from wcacl_fast.errors import InputError, Interrupted
 log = logging.getLogger(__name__)
 
 
+def init(arguments: Namespace) -> None:
+    from wcacl_fast.workflows.init import Hints, init
+
+    hints = Hints(arguments.text, arguments.label, arguments.kind, arguments.encoding, arguments.sheet)
+    _show(arguments, init(arguments.files, arguments.out, hints), tables.guesses)
+
+
 def train(arguments: Namespace) -> None:
     from wcacl_fast.workflows.train import train
 

@@ -19,6 +19,8 @@ def make_parser() -> Parser:
         added.add_argument("--json", action="store_true", help="print JSON instead of a table")
         return added
 
+    _init(command("init", "Write an experiment for these files, guessing their columns and kinds."))
+
     train = command("train", "Train and evaluate. With no experiment, the bundled demo.")
     _experiment(train, nargs="?")
     _training(train)
@@ -57,6 +59,20 @@ def make_parser() -> Parser:
 
     _doctor(command("doctor", "Test this machine, or under a launcher this cluster, with random weights."))
     return parser
+
+
+def _init(parser: Parser) -> None:
+    add = parser.add_argument
+    add("files", type=Path, nargs="+", metavar="FILE", help="with `dev` or `test` in its name if it is one")
+    add("--out", type=Path, default=Path("experiment.toml"), metavar="EXPERIMENT", help="(experiment.toml)")
+    for flag, metavar, purpose in [
+        ("--text", "COLUMN", "the text; twice for a pair"),
+        ("--label", "COLUMN", "a task's label; repeat it for more tasks"),
+        ("--kind", "[COLUMN=]KIND", "such as stars=regression; with no column, of every task"),
+    ]:
+        add(flag, action="append", default=[], metavar=metavar, help=purpose)
+    add("--encoding", default="utf-8", metavar="NAME", help="of text files (utf-8)")
+    add("--sheet", metavar="NAME", help="of a workbook that has several")
 
 
 def _doctor(parser: Parser) -> None:

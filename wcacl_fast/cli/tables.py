@@ -1,5 +1,6 @@
 """Results as tables on standard output."""
 
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,28 +10,35 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from wcacl_fast.cli.text import printable
+from wcacl_fast.config.section import listed
 
 Results = Mapping[str, Any]
 
 _LABELS_SHOWN = 6
+_SCORE_COLUMNS = "score", "95% interval", "constant", "tfidf", "examples", "share", "metrics"
 
 
 def scores(results: Results) -> None:
-    rows: list[Sequence[object]] = [
-        (
-            name,
-            task["score"],
-            task["examples"],
-            f"{task['share']:.0%}" if "share" in task else "",
-            _pairs(task["metrics"]),
-        )
-        for name, task in results["tasks"].items()
-    ]
-    rows += [(key, results[key], "", "", "") for key in ("average", "worst")]
-    print_table(("task", "score", "examples", "share", "metrics"), rows, left=("metrics",))
+    """A column that no task has is left out."""
+    cells = {name: _task_cells(task) for name, task in results["tasks"].items()}
+    cells |= {key: {"score": results[key]} for key in ("average", "worst")}
+    header = [column for column in _SCORE_COLUMNS if any(column in row for row in cells.values())]
+    rows = [(name, *(row.get(column, "") for column in header)) for name, row in cells.items()]
+    print_table(("task", *header), rows, left=("metrics",))
+    if "chosen_on" in results and "systems" not in results:
+        print("These rows also chose the step that was kept, which flatters their scores.")
     if "test" in results:
         print("\nOn the test files:")
         scores(results["test"])
+
+
+def _task_cells(task: Results) -> dict[str, object]:
+    cells = {"score": task["score"], "examples": task["examples"], "metrics": _pairs(task["metrics"])}
+    if "interval" in task:
+        cells["95% interval"] = "{:.0f} to {:.0f}".format(*task["interval"])
+    if "share" in task:
+        cells["share"] = f"{task['share']:.0%}"
+    return cells | task.get("baselines", {})
 
 
 def transfer(results: Results) -> None:
@@ -98,6 +106,15 @@ def data(results: Results) -> None:
         for name, task in results["tasks"].items()
     ]
     print_table(header, rows, left=header[-1:])
+
+
+def guesses(results: Results) -> None:
+    header = "name", "kind", "text", "label", "train", "dev", "test"
+    rows = [[" + ".join(listed(task.get(key, ""))) for key in header] for task in results["tasks"]]
+    print_table(("task", *header[1:]), rows, left=header)
+    for note in results["notes"]:
+        print(printable(note))
+    print(printable(f"Next: wcacl train {shlex.quote(results['experiment'])}"))
 
 
 def facts(results: Results) -> None:

@@ -26,15 +26,15 @@ def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
     except ValueError as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}. Correct that place.") from error
     _anchor_paths(table, path.parent)
-    return _validated(table, str(path), overrides)
+    return validated(table, str(path), overrides)
 
 
 def overridden(experiment: Experiment, overrides: Sequence[str] = ()) -> Experiment:
     """With its paths made absolute, too."""
-    return _validated(experiment.model_dump(exclude_unset=True), "the experiment", overrides)
+    return validated(experiment.model_dump(exclude_unset=True), "the experiment", overrides)
 
 
-def _validated(table: Table, path: str, overrides: Sequence[str]) -> Experiment:
+def validated(table: Table, path: str, overrides: Sequence[str] = ()) -> Experiment:
     for override in overrides:
         _apply(table, override)
     _anchor_paths(table, Path())

@@ -32,14 +32,21 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
+    recipe: Literal["paper", "auto"] = "paper"
+    """`auto` decides the keys that are left out, from the encoder, the data and the hardware. `paper` takes
+    the defaults of this page."""
     epochs: Count = 5
     """An epoch trains as many batches as all tasks have together."""
     steps: Natural | None = None
     """This many steps instead, split evenly into the epochs. 0 only evaluates."""
+    minutes: Positive | None = None
+    """As many steps as fit into this time instead, by a short trial. `steps` overrides it."""
     batch_size: Count = 8
     """Examples per batch. A batch comes from one task."""
     accumulation: Count = 4
     """Batches per step, over all ranks together."""
+    share_rows: bool = False
+    """Tasks that label the same rows of one table train together, in one pass through the encoder."""
     optimizer: Literal["adamax", "adamw", "sgd"] = "adamax"
     """All three decouple their weight decay. SGD has no momentum."""
     lr: Positive = 5e-5

@@ -109,6 +109,11 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
             )
 
 
+def delimited_header(path: Path, encoding: str) -> list[str]:
+    """With no column known, it is the first line that has several fields."""
+    return list(_find_header(path, (), encoding, Layout()).header)
+
+
 def _find_header(path: Path, columns: Sequence[str], encoding: str, layout: Layout) -> _Table:
     """The first line that holds all the columns, or failing that the likeliest, for the error to name."""
     lines = enumerate(islice(read_lines(path, encoding), HEADER_WITHIN), 1)

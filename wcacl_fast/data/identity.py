@@ -42,9 +42,9 @@ class IdentityCollector:
         self._hashes = array("Q")
 
     def add(self, texts: Sequence[str], cluster: str = "", group: str = "") -> None:
-        """One row's. A pair with an empty half is a single text."""
-        first, second, *_ = *filter(None, map(_essence, texts)), "", ""
-        self._hashes.extend(map(_hash, (first or " ", second, cluster and f" {cluster}", group)))
+        """One row's. A pair with an empty half is still a pair."""
+        first, second, *_ = *(_essence(text) or " " for text in texts), ""
+        self._hashes.extend(map(_hash, (first, second, cluster and f" {cluster}", group)))
 
     def attached_to(self, examples: Examples, rows: np.ndarray | None = None) -> Examples:
         """`rows` [N] says which of the added rows each sequence has, if not its own."""

@@ -27,7 +27,7 @@ class Sentence(NamedTuple):
 def read_sentences(source: Source, labelled: bool) -> Iterator[Sentence]:
     if not isinstance(source, FileSource) or is_table(source):
         sentences = _tagged_rows(source) if labelled else _untagged_rows(source)
-    elif labelled or _is_conll(source):
+    elif labelled or is_conll(source):
         sentences = _conll(source, labelled)
     else:
         lines = enumerate(read_lines(source.path, source.encoding), 1)
@@ -55,7 +55,7 @@ def is_table(source: Source) -> bool:
     return ".tsv" in source.path.name.lower() and n_named((*source.columns.text, "text"), header) > 0
 
 
-def _is_conll(source: FileSource) -> bool:
+def is_conll(source: FileSource) -> bool:
     return ".conll" in source.path.name.lower() or all(map(_ENDS_IN_TAG.search, _opening(source)))
 
 

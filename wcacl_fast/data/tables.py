@@ -5,13 +5,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from wcacl_fast.data.columns import MissingColumn, Row, find_column, plain, spell
-from wcacl_fast.data.delimited import Layout, read_delimited
+from wcacl_fast.data.delimited import Layout, delimited_header, read_delimited
 from wcacl_fast.data.files import read_lines, reading
-from wcacl_fast.data.workbooks import read_workbook
+from wcacl_fast.data.workbooks import read_workbook, workbook_header
 from wcacl_fast.errors import InputError
 
 BATCH_ROWS = 4096
@@ -42,6 +43,31 @@ def read_table(path: Path, columns: Sequence[str], encoding: str, layout: Layout
             return read_workbook(path, columns, layout)
         case _:
             return read_delimited(path, columns, encoding, layout)
+
+
+def read_header(path: Path, encoding: str, layout: Layout) -> list[str]:
+    """The names of the columns that could be read: not those of nested objects."""
+    match table_format(path):
+        case "json":
+            records = [
+                own for _, own in islice(json_records(path, encoding), BATCH_ROWS) if isinstance(own, dict)
+            ]
+        case "parquet":
+            with open_parquet(path) as table:
+                records = next((batch.to_pylist() for batch in table.iter_batches(BATCH_ROWS)), [])
+        case "xlsx":
+            return workbook_header(path, layout)
+        case _:
+            return delimited_header(path, encoding)
+    names = dict.fromkeys(name for record in records for name in record)
+    for record in records:
+        for name, value in record.items():
+            try:
+                spell(value, name, "")
+            except InputError:
+                names.pop(name, None)
+    # JSON is read on the premise that every record has the first column.
+    return sorted(names, key=lambda name: not all(name in record for record in records))
 
 
 def cell_list(cell: str | list[str]) -> list[str] | None:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,25 @@ class _Header(NamedTuple):
 
 
 def read_workbook(path: Path, columns: Sequence[str], layout: Layout) -> Iterator[Row]:
+    with _opened(path) as book:
+        header = _find_header(path, book, columns, layout.sheet)
+        yield from _rows(path, header, columns, layout.keeps_empty_rows)
+
+
+def workbook_header(path: Path, layout: Layout) -> list[str]:
+    with _opened(path) as book:
+        filled = [
+            sheet.title
+            for sheet in book.worksheets
+            if any(map(any, sheet.iter_rows(1, HEADER_WITHIN, values_only=True)))
+        ]
+        if layout.sheet is None and len(filled) > 1:
+            raise InputError(f"{path} has the sheets {filled}. Choose one with --sheet.")
+        return _find_header(path, book, (), layout.sheet).names
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     import openpyxl
 
     with reading(path), path.open("rb") as file:
@@ -29,8 +48,7 @@ def read_workbook(path: Path, columns: Sequence[str], layout: Layout) -> Iterato
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions that it drops
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             with closing(book):
-                header = _find_header(path, book, columns, layout.sheet)
-                yield from _rows(path, header, columns, layout.keeps_empty_rows)
+                yield book
         except InputError:
             raise
         except Exception as error:  # the ZIP reader, the XML parser and openpyxl share no base class

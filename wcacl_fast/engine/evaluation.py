@@ -8,17 +8,20 @@ import numpy as np
 
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.tasks import Task
+from wcacl_fast.tasks.appraisal import appraised
 
 Scores = dict[str, Any]  # `tasks`, `average` and `worst`, as in results.json
 Logits = Callable[[Examples, Head], np.ndarray]
 
 
-def evaluate(logits: Logits, tasks: Sequence[Task], rows: int | None = None) -> Scores:
-    """On each task's dev splits, or on a fixed sample of `rows` of each."""
-    scores = {}
+def evaluate(
+    logits: Logits, tasks: Sequence[Task], rows: int | None = None, appraise: bool = False
+) -> Scores:
+    """On each task's dev splits, or on a fixed sample of `rows` of each. `appraise` adds baselines."""
+    scores, measure = {}, appraised if appraise else Task.measure
     for task in tasks:
         splits = sampled(task.dev, rows)
-        scores[task.name] = task.measure({name: logits(splits[name], task.head) for name in splits}, splits)
+        scores[task.name] = measure(task, {name: logits(splits[name], task.head) for name in splits}, splits)
     return summarise(scores)
 
 

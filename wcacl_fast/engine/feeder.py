@@ -49,7 +49,10 @@ class Feeder:
         return self._losses(batches, lambda batch, _: self.backend.score(batch))
 
     def learn(self, batches: Sequence[Sequence[Item]], seed: int, step: int) -> Losses:
-        """Leaves the gradient of the mean of the batches' mean losses with the back end."""
+        """Leaves the gradient of the mean of the batches' mean losses with the back end.
+
+        A sequence with several labels counts the mean of their losses, and returns its own task's.
+        """
         backend = self.backend
         assert isinstance(backend, Backend)
 
@@ -58,9 +61,7 @@ class Feeder:
             key = int.from_bytes(hashlib.blake2b(position, digest_size=8).digest()) >> 1
             return backend.learn(batch, key)
 
-        weighted = [
-            [item._replace(weight=1 / len(items) / len(batches)) for item in items] for items in batches
-        ]
+        weighted = [[_weighted(item, 1 / len(items) / len(batches)) for item in items] for items in batches]
         return self._losses(weighted, learn)
 
     def fetch(self, pending: Sequence[Losses]) -> np.ndarray:
@@ -76,9 +77,15 @@ class Feeder:
 
     def _losses(self, batches: Sequence[Sequence[Item]], run: Callable[[Batch, int], Tensor]) -> Losses:
         items = [item for items in batches for item in items]
-        wanted = Wanted(per_token=any(self._per_token[items[0].head] for items in batches))
+        per_token = any(self._per_token[items[0].head] for items in batches)
+        wanted = Wanted(per_token, labels=1 + max((len(item.others) for item in items), default=0))
         losses = Losses([len(items) for items in batches], [], [])
         for number, (indices, batch) in enumerate(self.passes(items, wanted, self.rounding)):
             losses.places.extend(indices)
             losses.values.append(run(batch, number)[: len(indices)])
         return losses
+
+
+def _weighted(item: Item, weight: float) -> Item:
+    each = weight / (1 + len(item.others))
+    return item._replace(weight=each, others=tuple(other._replace(weight=each) for other in item.others))

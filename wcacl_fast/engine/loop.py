@@ -18,6 +18,7 @@ from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import TrainingError
 from wcacl_fast.sampling.driver import Driver
 from wcacl_fast.tasks import Task
+from wcacl_fast.tasks.sharing import shared_rows
 
 _FP16_PATIENCE = 20  # non-finite losses of a task in a row: in fp16 a single one can be a mere overflow
 _MAX_SKIPPED_STEPS = 50
@@ -54,6 +55,7 @@ class Loop(ABC):
             BatchOrder(experiment.seed, number, len(task.train), experiment.train.batch_size)
             for number, task in enumerate(tasks)
         ]
+        self._shared = shared_rows(tasks) if experiment.train.share_rows else {}
         self._unread: list[tuple[list[int], Losses]] = []  # (the batches' tasks, their training losses)
 
     @abstractmethod
@@ -156,12 +158,26 @@ class Loop(ABC):
 
     def _learn(self, tasks: list[int], batches: list[list[Item]]) -> None:
         """Leaves the batches' gradient with the back end."""
+        batches = [self._with_other_labels(*pair) for pair in zip(tasks, batches, strict=True)]
         self._unread.append((tasks, self.feeder.learn(batches, self.experiment.seed, self.updates)))
         self.updates += 1
         for task, items in zip(tasks, batches, strict=True):
             self.tallies[task].trained += 1
             self.tallies[task].examples += len(items)
             self.tallies[task].tokens += sum(item.length for item in items)
+
+    def _with_other_labels(self, task: int, items: list[Item]) -> list[Item]:
+        """Those of the tasks that share its rows, for which they count as examples too."""
+        if (shared := self._shared.get(task)) is None:
+            return items
+        labelled = []
+        for item in items:
+            others = []
+            for other, number in shared.others(task, item.number):
+                others.append(Item(self.tasks[other].train, number, item.length, self._heads[other]))
+                self.tallies[other].examples += 1
+            labelled.append(item._replace(others=tuple(others)))
+        return labelled
 
     def _observe_gains(self, tasks: list[int], batches: list[list[Item]], before: Losses) -> None:
         """Tells the strategy each batch's loss before and after the step that has just trained it."""

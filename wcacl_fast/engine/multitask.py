@@ -1,5 +1,6 @@
 """Multi-task training: the strategy queues batches, and each step takes the next few."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from wcacl_fast.config import Experiment, TrainConfig
 from wcacl_fast.engine.backends.base import Backend
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.tasks import Task
+from wcacl_fast.tasks.sharing import distinct_shares
 
 Schedule = Callable[[int], float]  # the number of a step, from 0 -> its learning rate
 
@@ -17,7 +19,8 @@ Schedule = Callable[[int], float]  # the number of a step, from 0 -> its learnin
 def count_steps(train: TrainConfig, tasks: Sequence[Task]) -> int:
     if train.steps is not None:
         return train.steps
-    batches = sum(-(-len(task.train) // train.batch_size) for task in tasks)
+    shares = zip(tasks, distinct_shares(tasks, train.share_rows), strict=True)
+    batches = sum(math.ceil(len(task.train) * share / train.batch_size) for task, share in shares)
     return -(-train.epochs * batches // train.accumulation)
 
 

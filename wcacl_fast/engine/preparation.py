@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from wcacl_fast.config import Experiment
@@ -11,6 +12,7 @@ from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.ranks.variables import naming_lost_variables
+from wcacl_fast.engine.recipe import Recipe
 from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
@@ -27,22 +29,40 @@ def prepare(
     ds_config: Path | None = None,
     in_memory: InMemory | None = None,
     out: Path | None = None,
+    is_part: bool = False,
 ) -> Prepared:
-    """`out` is the folder that the work is for. What an earlier release began there goes on as it began."""
+    """`out` is the folder that the work is for. What was begun there goes on as it began.
+
+    `is_part` says that the experiment is not that folder's own, but one of several within it.
+    """
+    is_old, begun_as = _beginning(out, ranks)
+    begun_as, deepspeed = None if is_part else begun_as, None
     with ranks.together():
-        is_old = bool(ranks.leads and out and RunFolder(out).format == 1)
-    is_old = ranks.everyones(is_old)[0]
-    deepspeed = None
-    if ds_config:
-        with ranks.together():
+        if ds_config:
             experiment, deepspeed = read_ds_config(ds_config, experiment, ranks)
+        recipe = Recipe(experiment, ranks.device, begun_as)
     for turn in (ranks.leads, not ranks.leads):  # one rank downloads and fills the cache for all
         with ranks.together(), naming_lost_variables():
             if turn:
-                start = Start(experiment.model, experiment.seed, as_in_format_1=is_old)
-                tasks = start.load_tasks(experiment, start.known_heads, in_memory)
+                recipe.choose_encoder(in_memory)
+                start = Start(recipe.experiment.model, experiment.seed, as_in_format_1=is_old)
+                recipe.choose_length(start.positions)
+                tasks = start.load_tasks(recipe.experiment, start.known_heads, in_memory)
     _require_same_data(tasks, ranks)
-    return Prepared(_filled_in(experiment, start, tasks, ranks), tasks, start, Placement(ranks, deepspeed))
+    recipe.choose_training(start, tasks, own_optimizer=bool(deepspeed and deepspeed.optimizer))
+    experiment = _filled_in(recipe.experiment, start, tasks, ranks)
+    if begun_as and experiment.train.minutes and experiment.train.steps is None:
+        experiment = experiment.replace(train=experiment.train.replace(steps=begun_as.train.steps))
+    deepspeed = deepspeed and replace(deepspeed, train=experiment.train)
+    return Prepared(experiment, tasks, start, Placement(ranks, deepspeed))
+
+
+def _beginning(out: Path | None, ranks: Ranks) -> tuple[bool, Experiment | None]:
+    """Whether `out` holds a run of format 1, and the experiment of any run there."""
+    with ranks.together():
+        found = [RunFolder(out).format, RunFolder(out).settings()] if ranks.leads and out else [None, None]
+    version, settings = ranks.everyones(found)[0]
+    return version == 1, settings and Experiment.model_validate(settings)
 
 
 def _require_same_data(tasks: Sequence[Task], ranks: Ranks) -> None:
@@ -61,6 +81,10 @@ def _filled_in(experiment: Experiment, start: Start, tasks: Sequence[Task], rank
     if train.precision == "auto":
         train = train.replace(precision=hardware.best_precision(ranks.device))
     if experiment.meta:
+        if train.share_rows:
+            raise InputError(
+                "train.share_rows does not go with [meta], which adapts to one task at a time. Remove it."
+            )
         unset: Mapping[str, int] = {
             key: value for key, value in _META_DEFAULTS.items() if key not in train.model_fields_set
         }
@@ -68,4 +92,6 @@ def _filled_in(experiment: Experiment, start: Start, tasks: Sequence[Task], rank
         if train.steps:
             log.warning("train.steps has no effect under [meta], which takes meta.steps meta-steps.")
     own = tasks[len(tasks) - len(experiment.task) :]  # GLUE's come first
-    return experiment.replace(model=start.filled_in(), train=train, task=[task.config for task in own])
+    return experiment.replace(
+        model=start.filled_in(experiment.model), train=train, task=[task.config for task in own]
+    )

@@ -8,6 +8,7 @@ from typing import Any
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.data.examples import Head
+from wcacl_fast.engine.budget import TRIAL_STEPS, seconds_per_step
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.predictor import Predictor
@@ -15,6 +16,7 @@ from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.engine.run.signals import deferred_signals
 from wcacl_fast.engine.start import Start
 from wcacl_fast.engine.training import Training
+from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
 from wcacl_fast.tasks import Task
 
@@ -62,6 +64,20 @@ class Prepared:
     def loop(self) -> Loop:
         return self._placement.loop(self.experiment, self.tasks, self.network())
 
+    def steps_in(self, seconds: float, trial_seconds: float) -> int:
+        """How many steps would take `seconds`, going by a trial on a copy."""
+        key = "meta" if self.experiment.meta else "train"
+        trial = self.experiment.replace(**{key: getattr(self.experiment, key).replace(steps=TRIAL_STEPS)})
+        self._placement.require_resources(trial.train, self._start.packed)
+        with self._placement.naming_the_limit_on_memory(trial.train):
+            return max(
+                round(seconds / seconds_per_step(self.variant(trial, self.tasks).loop(), trial_seconds)), 1
+            )
+
+    def with_steps(self, steps: int) -> "Prepared":
+        experiment = self.experiment.replace(train=self.experiment.train.replace(steps=steps))
+        return Prepared(experiment, self.tasks, self._start, self._placement)
+
     def untrained(self, keep_in: RunFolder | None = None) -> Predictor:
         """The starting point under this experiment's heads. It can be kept as a folder's model."""
         network = self.network()
@@ -70,7 +86,8 @@ class Prepared:
                 keep_in.save_model(network, self._start.tokenizer)
         return Predictor.in_fp32(network, self.experiment.train, self.ranks)
 
-    def fit(self, out: Path, resume: bool = False) -> Results:
+    def fit(self, out: Path, resume: bool = False, appraise: bool = False) -> Results:
+        """`appraise` adds intervals and baselines to the scores."""
         folder, ranks, train = RunFolder(out), self.ranks, self.experiment.train
         with self.claimed(folder, resume, "train") as finished:
             if finished:
@@ -83,6 +100,7 @@ class Prepared:
                     folder,
                     poll,
                     starts_trained=self._start.has_trained(self.tasks),
+                    appraise=appraise,
                 )
                 log.info(
                     "Training %s on %d task(s) for %d steps (%s, %s) into %s",
@@ -97,6 +115,11 @@ class Prepared:
         train, placement = self.experiment.train, self._placement
         placement.require_resources(train, self._start.packed)
         with self.ranks.together():
+            if train.minutes and train.steps is None:
+                raise InputError(
+                    "train.minutes is only for `wcacl train` without [meta]. Remove it. "
+                    "`compare` has --seconds."
+                )
             if self.ranks.leads and not folder.begun:
                 self.require_trainable()
         inputs = {
@@ -105,11 +128,7 @@ class Prepared:
             "weights": self._start.checksum(),
             "ds_config": placement.identity,
         }
-        held_out = {
-            task.name: task.held_out
-            for task in self.tasks
-            if task.held_out is not None and not self.as_in_format_1
-        }
+        held_out = {task.name: task.held_out for task in self.tasks if task.held_out is not None}
         with (
             folder.claimed(self.ranks, resume, self.experiment, inputs | more, held_out) as finished,
             placement.naming_the_limit_on_memory(train),

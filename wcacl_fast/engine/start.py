@@ -16,7 +16,7 @@ from wcacl_fast.model.storage import MODEL_FOLDER
 from wcacl_fast.tasks import (
     InMemory,
     Task,
-    leaks_of_old_splits,
+    leaks_of_held_out,
     load_tasks,
     resolved,
     warn_of_forgotten_prefixes,
@@ -36,17 +36,17 @@ class Start:
             as_in_format_1=as_in_format_1,
         )
         self.tokenizer, self.known_heads = pretrained.tokenizer, pretrained.known_heads
-        self.packed = pretrained.encoder.packed
+        encoder = pretrained.encoder
+        self.has_layers = encoder.layer_list() is not None
+        self.packed, self.config, self.positions = encoder.packed, encoder.config, encoder.max_length
 
     def again(self) -> "Start":
         """With weights of its own, since a network trains those of its start."""
         return Start(self._model, self._seed, self.as_in_format_1)
 
-    def filled_in(self) -> ModelConfig:
-        longest = min(Kind.default_max_length, self._pretrained.encoder.max_length)
-        return self._model.replace(
-            max_length=self._model.max_length or longest, pooling=self._pretrained.design.pooling
-        )
+    def filled_in(self, model: ModelConfig) -> ModelConfig:
+        longest = min(Kind.default_max_length, self.positions)
+        return model.replace(max_length=model.max_length or longest, pooling=self._pretrained.design.pooling)
 
     def checksum(self) -> int:
         """Random weights follow from the seed, though not to the last bit on every CPU."""
@@ -64,11 +64,11 @@ class Start:
     ) -> list[Task]:
         """A task may borrow one of `heads`, or that of a task before it."""
         configs = experiment.tasks
-        lengths = [max_length_of(each, experiment, self._pretrained.encoder.max_length) for each in configs]
+        lengths = [max_length_of(each, experiment, self.positions) for each in configs]
         tasks = load_tasks(configs, self.tokenizer, lengths, heads, in_memory, self.as_in_format_1)
         for task in tasks:
             self._pretrained.type_for(task.head, task.config.head_type)  # refuses one that cannot be
-        for warning in leaks_of_old_splits(tasks) if self.as_in_format_1 else ():
+        for warning in leaks_of_held_out(tasks):
             log.warning("%s", warning)
         warn_of_forgotten_prefixes([task.config for task in tasks], self._earlier_tasks())
         return tasks

@@ -36,13 +36,17 @@ class Training:
         folder: RunFolder,
         poll: Callable[[], None],
         starts_trained: bool,
+        appraise: bool,
     ) -> None:
-        """`starts_trained` says that the network already does every task, and so competes for the best."""
+        """`starts_trained` says that the network already does every task, and so competes for the best.
+
+        `appraise` adds intervals and baselines to the final scores.
+        """
         self.skeleton = _without_trained_weights(network)
         self.loop = make_loop(network)
         self.folder, self.poll, self.starts_trained = folder, poll, starts_trained
         self.ranks, self.train = self.loop.backend.ranks, self.loop.experiment.train
-        self.backend = self.loop.backend
+        self.backend, self.appraise = self.loop.backend, appraise and self.ranks.leads
         self.standing, self.best = restore_state(folder, self.loop)
         self.last_scores: Scores | None = None  # of the last step's weights, in fp32
         self.standing.seconds += self.backend.startup_seconds
@@ -101,9 +105,11 @@ class Training:
 
     def _evaluate(self) -> dict[str, Any]:
         if self.loop.step == self.loop.steps:
-            scores = self.last_scores = self._scores(self._predictor_with(self.backend.gather()))
+            scores = self.last_scores = self._final_scores(self.backend.gather())
         else:
-            scores = self._scores(Predictor(self.loop.feeder, self.poll))
+            scores = evaluate(
+                Predictor(self.loop.feeder, self.poll).logits, self.loop.tasks, self.train.eval_rows
+            )
         log.info("step %d: dev average %.1f, worst %.1f", self.loop.step, scores["average"], scores["worst"])
         by_task = {name: task["score"] for name, task in scores["tasks"].items()}
         if self.train.keep_best:
@@ -120,8 +126,10 @@ class Training:
             standing.evaluations_since_best = 0
             self.best = {name: weights.clone() for name, weights in self.backend.gather().items()}
 
-    def _scores(self, predictor: Predictor) -> Scores:
-        return evaluate(predictor.logits, self.loop.tasks, self.train.eval_rows)
+    def _final_scores(self, weights: WeightsByName) -> Scores:
+        return evaluate(
+            self._predictor_with(weights).logits, self.loop.tasks, self.train.eval_rows, self.appraise
+        )
 
     def _network_with(self, weights: WeightsByName) -> Network:
         network = copy.deepcopy(self.skeleton)
@@ -134,9 +142,9 @@ class Training:
     def _finish(self, tokenizer: PreTrainedTokenizerBase) -> Results:
         weights = self.best or self.backend.gather()
         keeps_last = self.standing.best_step in (None, self.loop.step)
-        scores = (keeps_last and self.last_scores) or self._scores(self._predictor_with(weights))
+        scores = (keeps_last and self.last_scores) or self._final_scores(weights)
         if tested := [replace(task, dev=task.test) for task in self.loop.tasks if task.test]:
-            scores["test"] = evaluate(self._predictor_with(weights).logits, tested)
+            scores["test"] = evaluate(self._predictor_with(weights).logits, tested, appraise=self.appraise)
         results = self.ranks.everyones(self._results(scores))[0]
         with self.ranks.together():
             if self.ranks.leads:
@@ -156,7 +164,7 @@ class Training:
         train |= {"seconds": standing.seconds, "startup_seconds": standing.startup_seconds}
         train["packed"] = self.skeleton.encoder.packed
         if self.train.keep_best:
-            train["best_step"] = standing.best_step or 0
+            train["best_step"], scores["chosen_on"] = standing.best_step or 0, "dev"
         if any(HELD_OUT in task.dev for task in loop.tasks):
             scores["scored_on"] = HELD_OUT
         return {"format": RESULTS_FORMAT, **scores, "train": train}

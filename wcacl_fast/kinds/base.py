@@ -106,6 +106,14 @@ class Kind(ABC):
     def predictions(self, logits: np.ndarray, examples: Examples, head: Head) -> list[dict[str, Any]]:
         """One per row, as JSON data."""
 
+    def ideal_logits(self, examples: Examples, head: Head) -> np.ndarray | None:
+        """[N, width] that would answer every row rightly, for baselines to fit. None if there are none."""
+        return None
+
+    def only_answer(self, logits: np.ndarray, head: Head) -> str | None:
+        """The class that every row gets, if they all get the same."""
+        return None
+
     def readout(self, head: Head) -> Readout:
         """What an exported model has to do to the head, so that it needs no decoding of ours."""
         return Readout(dict(enumerate(head.labels)))

@@ -1,6 +1,5 @@
 """One class per row."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -13,7 +12,7 @@ from wcacl_fast.batching.packing import Batch
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.errors import suggest
 from wcacl_fast.kinds.base import FileLabels, Tallies
-from wcacl_fast.kinds.classes import ClassKind, entropy
+from wcacl_fast.kinds.classes import ClassKind, class_scores, entropy, f1_scores
 
 
 class Classification(ClassKind):
@@ -76,21 +75,24 @@ class Classification(ClassKind):
     def metrics(
         self, logits: np.ndarray, examples: Examples, head: Head, names: Sequence[str]
     ) -> dict[str, float]:
-        from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
-
-        gold, predicted = classes_of(examples), self.masked(logits, head).argmax(axis=1)
-
-        def f1(labels: list[int] | None) -> float:
-            return f1_score(gold, predicted, labels=labels, average="macro", zero_division=0)
-
+        tallies = self.tallies(logits, examples, head)
+        right, predicted, gold = np.array(list(tallies.values()), dtype=np.float64).T
+        rows = gold.sum()
+        spread = np.sqrt((rows**2 - predicted @ predicted) * (rows**2 - gold @ gold))
         formulas = {
-            "accuracy": lambda: accuracy_score(gold, predicted),
-            "f1": lambda: f1([self.positive(head)]),
-            "macro_f1": lambda: f1(None),
-            "matthews": lambda: matthews_corrcoef(gold, predicted),
+            "accuracy": lambda: 100 * (right.sum() / rows),
+            "f1": lambda: class_scores(tallies[self.names(head)[self.positive(head)]])["f1"],
+            "macro_f1": lambda: f1_scores(tallies)["macro_f1"],
+            "matthews": lambda: spread and 100 * (right.sum() * rows - predicted @ gold) / spread,
         }
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about few rows or one class
-            return {name: 100 * float(formulas[name]()) for name in names}
+        return {name: float(formulas[name]()) for name in names}
+
+    def ideal_logits(self, examples: Examples, head: Head) -> np.ndarray:
+        return (classes_of(examples)[:, None] == np.arange(len(head.labels))).astype(np.float32)
+
+    def only_answer(self, logits: np.ndarray, head: Head) -> str | None:
+        first, *others = np.unique(self.masked(logits, head).argmax(axis=1))
+        return None if others else self.names(head)[first]
 
     def tallies(self, logits: np.ndarray, examples: Examples, head: Head) -> Tallies:
         gold, predicted = classes_of(examples), self.masked(logits, head).argmax(axis=1)

@@ -61,6 +61,11 @@ class Multilabel(ClassKind):
         surprise = np.log(masses.sum(axis=0) / np.where(masses > 0, masses, 1))
         return float((masses * surprise).sum() / width / len(examples))
 
+    def ideal_logits(self, examples: Examples, head: Head) -> np.ndarray:
+        logits = np.full((len(examples), len(head.labels)), -1, dtype=np.float32)
+        logits[unpaired(examples)[:2]] = 1
+        return logits
+
     def predictions(self, logits: np.ndarray, examples: Examples, head: Head) -> list[dict[str, Any]]:
         names = self.names(head)
         rows = torch.tensor(logits[:, list(names)], dtype=torch.float64).sigmoid().tolist()

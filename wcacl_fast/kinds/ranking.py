@@ -54,5 +54,8 @@ class Ranking(Classification):
         }
         return {name: 100 * fmean(values[name] or [0]) for name in names}
 
+    def only_answer(self, logits: np.ndarray, head: Head) -> None:
+        """A ranking needs no candidate to be likelier right than wrong."""
+
     def tallies(self, logits: np.ndarray, examples: Examples, head: Head) -> Tallies:
         return {}

@@ -63,6 +63,9 @@ class Regression(Kind):
     def prior_loss(self, examples: Examples, head: Head) -> float:
         return float(examples.targets.var(dtype=np.float64))
 
+    def ideal_logits(self, examples: Examples, head: Head) -> np.ndarray:
+        return examples.targets
+
     def predictions(self, logits: np.ndarray, examples: Examples, head: Head) -> list[dict[str, Any]]:
         return [{"prediction": value} for value in self._values(logits, head).tolist()]
 

@@ -1,6 +1,6 @@
 """From a task's settings to its tokenised examples, and from logits to its scores."""
 
-from wcacl_fast.tasks.leaks import leaks_between, leaks_of_old_splits
+from wcacl_fast.tasks.leaks import leaks_between, leaks_of_held_out
 from wcacl_fast.tasks.loading import InMemory, load_for_evaluation, load_task, load_tasks
 from wcacl_fast.tasks.locations import IN_MEMORY
 from wcacl_fast.tasks.prediction import Trained, load_for_prediction, load_in_step
@@ -17,7 +17,7 @@ __all__ = [
     "head_name",
     "kind_of",
     "leaks_between",
-    "leaks_of_old_splits",
+    "leaks_of_held_out",
     "load_for_evaluation",
     "load_for_prediction",
     "load_in_step",

@@ -26,13 +26,47 @@ class Division(NamedTuple):
 
     train: np.ndarray
     dev: np.ndarray
+    is_apart: bool = True  # False if no care was taken that `train` gives none of `dev` away
 
 
 def divide(pools: Sequence[Pool]) -> list[Division]:
     """A tenth of each pool that holds out. Tasks that share rows hold out the same ones."""
+    alone = [divide_alone(pool) for pool in pools]
     if not any(pool.holds_out for pool in pools):
-        return [divide_alone(pool) for pool in pools]
+        return alone
     rows, size = numbered([pool.examples for pool in pools])
+    held = _marks(rows, [division.dev for division in alone], size)
+    # An experiment that was sound in the first release keeps its rows, and so its model.
+    if not any(held.give_away(own)[division.train].any() for own, division in zip(rows, alone, strict=True)):
+        return [division._replace(is_apart=True) for division in alone]
+    devs = _dev_rows(pools, rows, size)
+    held, divisions = _marks(rows, devs, size), []
+    for own, dev, fallback in zip(rows, devs, alone, strict=True):
+        train = ~held.give_away(own)
+        # If each label has one text, many times over, a flattering score with a warning beats no run at all.
+        is_stuck = not dev.any() and not fallback.is_apart and not own.cluster.any()
+        divisions.append(
+            fallback._replace(train=fallback.train & train) if is_stuck else Division(train, dev)
+        )
+    return divisions
+
+
+def divide_alone(pool: Pool) -> Division:
+    """With no regard to duplicates or to other tasks, as runs of format 1 were divided."""
+    dev = np.zeros(pool.examples.n_rows, dtype=bool)
+    if pool.holds_out:
+        dev[pool.reader.held_out(pool.examples)] = True
+    return Division(~dev, dev, is_apart=not pool.holds_out)
+
+
+def _marks(rows: Sequence[Numbered], chosen: Sequence[np.ndarray], size: int) -> Marks:
+    marks = Marks(size)
+    for own, flags in zip(rows, chosen, strict=True):
+        marks.add(own.take(flags))
+    return marks
+
+
+def _dev_rows(pools: Sequence[Pool], rows: Sequence[Numbered], size: int) -> list[np.ndarray]:
     units = {place: units_of(pool.examples) for place, pool in enumerate(pools) if pool.holds_out}
     devs = [np.zeros(pool.examples.n_rows, dtype=bool) for pool in pools]
     held, settled = Marks(size), Marks(size)
@@ -41,22 +75,11 @@ def divide(pools: Sequence[Pool]) -> list[Division]:
         held.add(rows[place].take(devs[place]))
         settled.add(rows[place])
 
-    needed = Marks(size)
-    for pool, own in zip(pools, rows, strict=True):
-        needed.add(own.take(_last_of_their_labels(pool, ~held.give_away(own))))
-    held = Marks(size)
+    last = [_last_of_their_labels(pool, ~held.give_away(own)) for pool, own in zip(pools, rows, strict=True)]
+    needed = _marks(rows, last, size)
     for place, own_units in units.items():
         devs[place] &= ~_spread(needed.give_away(rows[place]), own_units)
-        held.add(rows[place].take(devs[place]))
-    return [Division(~held.give_away(own), dev) for own, dev in zip(rows, devs, strict=True)]
-
-
-def divide_alone(pool: Pool) -> Division:
-    """With no regard to duplicates or to other tasks, as runs of format 1 were divided."""
-    dev = np.zeros(pool.examples.n_rows, dtype=bool)
-    if pool.holds_out:
-        dev[pool.reader.held_out(pool.examples)] = True
-    return Division(~dev, dev)
+    return devs
 
 
 def _choose(pool: Pool, units: np.ndarray, rows: Numbered, held: Marks, settled: Marks) -> np.ndarray:

@@ -22,15 +22,19 @@ def leaks_between(tasks: Sequence[Task]) -> Iterator[str]:
             )
 
 
-def leaks_of_old_splits(tasks: Sequence[Task]) -> Iterator[str]:
+def leaks_of_held_out(tasks: Sequence[Task]) -> Iterator[str]:
     """A warning for each task that was divided alone, and whose held-out rows any task trains on."""
-    scored = [(task, "dev", task.dev["dev"]) for task in tasks if task.held_out is not None]
+    scored = [
+        (task, "dev", task.dev["dev"])
+        for task in tasks
+        if task.held_out is not None and not len(task.held_out)
+    ]
     for (task, _, _), (rows, trainers) in zip(scored, _given_away(tasks, scored, own=True), strict=True):
         if rows.any():
             yield (
-                f"task {task.name!r}: this run keeps the split that release 0.1 made, in which "
-                f"{rows.sum():,} of {len(rows):,} held-out rows are training rows of {trainers}. That flatters "
-                "the score. For a true one, train a new run."
+                f"task {task.name!r}: {rows.sum():,} of {len(rows):,} held-out rows are training rows of "
+                f"{trainers}, which flatters the score. If release 0.1 began this run, train a new one. "
+                "Otherwise the task has too few distinct texts: add some, or give it a `dev`."
             )
 
 

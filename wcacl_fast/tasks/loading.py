@@ -109,7 +109,8 @@ def _report_left_out(config: TaskConfig, division: Division) -> None:
             "Add rows, or give each task a `dev`."
         )
     if left_out := int((~division.train & ~division.dev).sum()):
-        log.info(
+        log.log(
+            logging.WARNING if left_out > len(division.train) / 10 else logging.INFO,
             "task %r: %s row(s) are not trained, since they would give away held-out rows.",
             *(config.name, f"{left_out:,}"),
         )

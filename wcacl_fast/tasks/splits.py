@@ -39,6 +39,7 @@ class Splits:
         self.config, self.sources = config.replace(max_length=max_length), sources
         self.kind, self._reader = kind_of(self.config), reader_of(self.config)
         self._reading = Reading.of(config, tokenizer, max_length)
+        self._is_apart = True
         self.entries = {split: self._read(split, source) for split, source in sources.items()}
 
     @property
@@ -52,14 +53,15 @@ class Splits:
                 f"{self.sources['train']}: no row can be spared for evaluation. Add rows"
                 f"{' or values of `split_by`' if self.config.split_by else ''}, or give the task a `dev`."
             )
+        sides, self._is_apart = (division.train, division.dev), division.is_apart
         if division.train.all() and (limit or examples.n_rows) >= examples.n_rows:
             return
 
         def build() -> tuple[Parts, Notes]:
-            train, dev = (examples.take_rows(np.flatnonzero(rows)) for rows in division)
+            train, dev = (examples.take_rows(np.flatnonzero(rows)) for rows in sides)
             return {"train": train.sample_rows(limit)} | ({"dev": dev} if holds_out else {}), whole.notes
 
-        rows = hashlib.sha256(np.packbits(division).tobytes()).hexdigest()
+        rows = hashlib.sha256(np.packbits(sides).tobytes()).hexdigest()
         self.entries["train"] = cached((whole.name, rows, limit), build)
 
     def task(self, head: Head) -> Task:
@@ -76,7 +78,11 @@ class Splits:
         content = [(entry.digest, list(entry.notes.labels)) for entry in entries.values()]
         fingerprint = hashlib.sha256(repr(content).encode()).hexdigest()
         skipped = sum(sum(entry.notes.skipped.values()) for entry in entries.values())
-        held_out = None if has_dev(self.sources) else np.unique(Identities.of(parts["dev"]).keys)
+        held_out = None
+        if not has_dev(self.sources):
+            held_out = np.unique(
+                Identities.of(parts["dev"]).keys if self._is_apart else np.zeros(0, np.uint64)
+            )
         return Task(kind.config, head, train, parts, fingerprint, skipped, test, held_out)
 
     def _read(self, split: str, source: Source) -> Entry:

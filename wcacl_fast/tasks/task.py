@@ -32,7 +32,8 @@ class Task:
     fingerprint: str  # of the tokenised content, wherever its files lie
     skipped: int = 0  # rows, over all files
     test: dict[str, Examples] = field(default_factory=dict)  # "test", if the task has such a file
-    held_out: np.ndarray | None = None  # if its dev rows come from its training file: their keys
+    # If its dev rows come from its training file: their keys, or none if training rows may have the same.
+    held_out: np.ndarray | None = None
 
     @property
     def name(self) -> str:

@@ -4,13 +4,17 @@ import logging
 from pathlib import Path
 
 from wcacl_fast.config import Experiment
+from wcacl_fast.config.tasks import GLUE_TASKS
 from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.tasks import InMemory
 from wcacl_fast.workflows.parts import ensure_report
 
 log = logging.getLogger(__name__)
+
+_TRIAL = 0.05  # of the budget, spent before it on measuring the speed
 
 
 def train(
@@ -28,6 +32,28 @@ def train(
     for task in prepared.tasks:
         for warning in task.label_warnings():
             log.warning("%s", warning)
-    results = prepared.fit(out, resume)
+    if _has_papers_rate_for_other_data(experiment):
+        log.info(
+            'These are the paper\'s settings for GLUE. On other data, train.recipe = "auto" learns faster.'
+        )
+    results = _within_its_minutes(prepared).fit(out, resume, appraise=True)
+    for task_scores in results["tasks"].values():
+        for warning in task_scores.get("warnings", ()):
+            log.warning("%s", warning)
     ensure_report(RunFolder(out), ranks)
     return results
+
+
+def _has_papers_rate_for_other_data(experiment: Experiment) -> bool:
+    is_chosen = experiment.meta or {"recipe", "lr"} & experiment.train.model_fields_set
+    presets = [name.lower() for name in GLUE_TASKS]
+    return not is_chosen and any(task.preset not in presets for task in experiment.tasks)
+
+
+def _within_its_minutes(prepared: Prepared) -> Prepared:
+    train = prepared.experiment.train
+    if train.minutes is None or train.steps is not None or prepared.experiment.meta:
+        return prepared
+    steps = prepared.steps_in(60 * train.minutes, 60 * train.minutes * _TRIAL)
+    log.info("train.minutes: %s steps fit into %g minute(s).", f"{steps:,}", train.minutes)
+    return prepared.with_steps(steps)

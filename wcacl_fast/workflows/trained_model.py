@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from math import isclose, nan
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,12 @@ from wcacl_fast.tasks import (
     Task,
     Trained,
     head_name,
-    leaks_of_old_splits,
+    leaks_of_held_out,
     load_for_evaluation,
     load_in_step,
     load_tasks,
 )
+from wcacl_fast.tasks.appraisal import APPRAISAL
 from wcacl_fast.tasks.locations import sources_of
 
 log = logging.getLogger(__name__)
@@ -98,7 +100,11 @@ class TrainedModel:
             tasks = [load_for_evaluation(*own, in_memory={"dev": data})]
         scores = evaluate(self.logits, tasks, self.experiment.train.eval_rows if data is None else None)
         trained = self.results["tasks"]
-        scores["tasks"] = {name: trained.get(name, {}) | new for name, new in scores["tasks"].items()}
+        scores["tasks"] = {
+            name: _updated(trained.get(name, {}), new, data is None) for name, new in scores["tasks"].items()
+        }
+        if data is None and "best_step" in self.results["train"]:
+            scores["chosen_on"] = "dev"
         return {"format": self.results["format"], **scores, "train": self.results["train"]}
 
     def predict(self, names: Names, data: Any) -> Iterator[Answer]:
@@ -128,7 +134,7 @@ class TrainedModel:
         return tasks
 
     def _warn_of_guessed_splits(self, guessed: Sequence[Task]) -> None:
-        """A run of format 1 does not know its held-out rows, so its file was divided again."""
+        """The run has no record of their held-out rows, so their files were divided again."""
         for task in guessed:
             if task.fingerprint != self.folder.fingerprint(task.name):
                 log.warning(
@@ -141,7 +147,7 @@ class TrainedModel:
         tokenizer, heads = self.pretrained.tokenizer, self.pretrained.known_heads
         with suppress(InputError):  # another task's training file may be gone
             guessed = load_tasks(configs, tokenizer, lengths, heads, as_in_format_1=True)
-        for warning in leaks_of_old_splits(guessed):
+        for warning in leaks_of_held_out(guessed):
             log.warning("%s", warning)
 
     def _rows(self, tasks: Sequence[Trained], data: Any) -> Iterator[tuple[Answer, ...]]:
@@ -156,3 +162,11 @@ class TrainedModel:
                 log.info("Answered %s rows", f"{done:,}")
         for name, rows in (+cut).items():
             log.warning("task %r: %s rows were cut to fit its `max_length`.", name, f"{rows:,} of {done:,}")
+
+
+def _updated(stored: Results, new: Results, is_on_own_rows: bool) -> Results:
+    """A task's results with a new score. Intervals and baselines hold only for their own."""
+    same = is_on_own_rows and all(
+        isclose(stored.get(key, nan), new[key], abs_tol=0.01) for key in ("score", "examples")
+    )
+    return {key: value for key, value in stored.items() if same or key not in APPRAISAL} | new

@@ -39,8 +39,11 @@ def transfer(
     if not experiment.model.pretrained:
         log.warning("model.pretrained = false has no effect on a transfer, which starts from %s.", run)
     model = experiment.model.replace(encoder=str(run.resolve()), pretrained=True)
+    train = experiment.train.replace(
+        epochs=experiment.train.epochs
+    )  # or a recipe would set steps for all rows
     prepared = prepare(
-        experiment.replace(model=model, transfer=settings, meta=None), ranks, ds_config, out=out
+        experiment.replace(model=model, train=train, transfer=settings, meta=None), ranks, ds_config, out=out
     )
     with ranks.together():
         require_heads(prepared.tasks, prepared.known_heads, settings)

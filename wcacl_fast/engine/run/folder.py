@@ -69,10 +69,14 @@ class RunFolder:
         """That of the release that began the run."""
         return self._recorded().get("format")
 
+    def settings(self) -> dict[str, Any] | None:
+        """The experiment as it was begun, as JSON."""
+        return self._recorded().get("experiment")
+
     def held_out(self) -> HeldOut:
-        """Empty for a run of format 1."""
+        """Without the tasks that have no record, as in a run of format 1."""
         keys = self._recorded().get("held_out", {})
-        return {name: np.frombuffer(b64decode(text), _KEY) for name, text in keys.items()}
+        return {name: np.frombuffer(b64decode(text), _KEY) for name, text in keys.items() if text}
 
     def fingerprint(self, task: str) -> str | None:
         """Of the task's data, when the run began."""

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wcacl_fast.batching.packing import Batch
 from wcacl_fast.data.examples import Head
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.heads.base import HeadType, HeadWeights
@@ -75,9 +76,18 @@ class Heads(nn.Module):
         return [self.types[self._type_of[head]](features, head) for head in heads]
 
     def losses(self, states: PackedStates, training: bool) -> Tensor:
-        """[S], each under its own head. Unless `Wanted.per_token`, heads on every token have a loss of 0."""
-        batch, numbers = states.batch, states.batch.heads.long()
+        """[L × S], each under its own head. Unless `Wanted.per_token`, heads on every token have none."""
+        batch, count = states.batch, states.batch.wanted.labels
         features = self.pooler(states, batch.wanted.per_token)
+        each = [features, *[features._replace(tokens=None)] * (count - 1)]
+        layers = zip(each, batch.heads.long().chunk(count), batch.targets.chunk(count), strict=True)
+        losses = [self._losses(*layer, batch, training) for layer in layers]
+        return torch.cat(losses) if count > 1 else losses[0]
+
+    def _losses(
+        self, features: Features, numbers: Tensor, targets: Tensor, batch: Batch, training: bool
+    ) -> Tensor:
+        """[S], for one label of each sequence."""
         if training:
             features = _dropped(features, self.rates.float()[numbers, None], batch.owners)
         logits = {
@@ -91,8 +101,8 @@ class Heads(nn.Module):
             kind = KINDS[kind_name]
             if (own_logits := logits[name].tokens if kind.per_token else logits[name].sentences) is not None:
                 own = objectives == number
-                targets = F.pad(batch.targets * own[:, None], (0, max(kind.targets - batch.shape.targets, 0)))
-                losses = torch.where(own, kind.losses(own_logits, targets, batch), losses)
+                padded = F.pad(targets * own[:, None], (0, max(kind.targets - batch.shape.targets, 0)))
+                losses = torch.where(own, kind.losses(own_logits, padded, batch), losses)
         return losses
 
 

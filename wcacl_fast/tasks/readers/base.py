@@ -44,6 +44,10 @@ class Reader(ABC):
     def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
         """All rows, a chunk at a time and in order, needing no labels."""
 
+    @abstractmethod
+    def texts(self, source: Source) -> Iterator[str]:
+        """Of all rows, as they are written."""
+
     def reads_as(self, source: Source) -> str:
         """What `stream` takes the source for. Tasks that agree on it find the same rows."""
         return "a table"

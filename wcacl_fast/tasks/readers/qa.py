@@ -43,6 +43,9 @@ class QAReader(Reader):
             collector.add(passages, keep=lambda question, answer: True)
             yield collector.examples()
 
+    def texts(self, source: Source) -> Iterator[str]:
+        return (passage.context for passage in read_passages(source))
+
     def reads_as(self, source: Source) -> str:
         return "questions about passages"
 

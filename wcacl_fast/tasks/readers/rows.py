@@ -57,6 +57,9 @@ class RowReader(Reader):
                 collector.add(sequence)
             yield collector.examples(np.zeros((len(rows), 1)))
 
+    def texts(self, source: Source) -> Iterator[str]:
+        return (text for row in source.rows(labelled=False) for text in row.cells)
+
     def _labelled_rows(self, source: Source, notes: Notes) -> Iterator[Row]:
         columns = source.columns
         for row in source.rows(labelled=True, lists=self.has_sets):

@@ -41,6 +41,9 @@ class TaggingReader(Reader):
             collector.add(sentences)
             yield collector.examples()
 
+    def texts(self, source: Source) -> Iterator[str]:
+        return (sentence.text for sentence in read_sentences(source, labelled=True))
+
     def reads_as(self, source: Source) -> str:
         return super().reads_as(source) if is_table(source) else "text without a header"
 

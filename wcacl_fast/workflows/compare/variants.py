@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from time import perf_counter
 from typing import Any, get_args
 
 from wcacl_fast.config import Experiment, SamplerConfig, TransferConfig
@@ -24,7 +23,6 @@ from wcacl_fast.workflows.transfer import require_heads, transfer
 _SINGLE_TASK = "single-task"
 _STRATEGIES = (*get_args(SamplerConfig.model_fields["strategy"].annotation), _SINGLE_TASK)
 _PROBE = 0.1  # of a run's time, spent on measuring its speed
-_WARM_UP_STEPS = 3
 
 Outcome = dict[str, Any]  # one seed's scores, with `steps`, `seconds`, `runs` and perhaps `transfer`
 
@@ -101,19 +99,8 @@ def _require_transferable(prepared: Prepared, targets: Experiment, model_per_tas
 
 
 def count_steps_in(seconds: float, variant: Variant, ds_config: Path | None, ranks: Ranks) -> int:
-    experiment = variant.with_steps(2**31).experiment
-    prepared = prepare(_logging(experiment) if variant.needs_a_log else experiment, ranks, ds_config)
-    loop = prepared.loop()
-    for _ in range(_WARM_UP_STEPS):
-        loop.advance()
-    loop.settle()
-    started = perf_counter()
-    while loop.step == _WARM_UP_STEPS or not ranks.most(perf_counter() - started > _PROBE * seconds):
-        loop.advance()
-    loop.settle()
-    return ranks.everyones(
-        max(round(seconds * (loop.step - _WARM_UP_STEPS) / (perf_counter() - started)), 1)
-    )[0]
+    experiment = _logging(variant.experiment) if variant.needs_a_log else variant.experiment
+    return prepare(experiment, ranks, ds_config).steps_in(seconds, _PROBE * seconds)
 
 
 def run_variant(
@@ -122,9 +109,9 @@ def run_variant(
     experiment, home = variant.experiment.replace(seed=seed), out / folder_name(variant.name) / f"seed-{seed}"
     if variant.needs_a_log:
         logged = home.with_name(f"{home.name}-log").resolve()
-        fit_part(prepare(_logging(experiment), ranks, ds_config, out=out), logged)
+        fit_part(prepare(_logging(experiment), ranks, ds_config, out=out, is_part=True), logged)
         experiment = experiment.replace(sampler=experiment.sampler.replace(log=str(logged)))
-    prepared = prepare(experiment, ranks, ds_config, out=out)
+    prepared = prepare(experiment, ranks, ds_config, out=out, is_part=True)
     runs = _fit_each_task(prepared, home) if variant.model_per_task else {home: fit_part(prepared, home)}
     outcome: Outcome = _merged(list(runs.values())) | {"runs": [str(run.relative_to(out)) for run in runs]}
     if targets:

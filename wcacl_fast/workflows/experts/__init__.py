@@ -89,7 +89,7 @@ def _holding_out(prepared: Prepared) -> list[Task]:
             raise InputError(
                 f'task {task.name!r} has no row to spare. Add rows, or set experts.choose_on = "dev".'
             )
-        train, held = (task.train.take_rows(np.flatnonzero(rows)) for rows in division)
+        train, held = (task.train.take_rows(np.flatnonzero(rows)) for rows in (division.train, division.dev))
         tasks.append(replace(task, train=train, dev={HELD_OUT: held}, test={}))
     return tasks
 

@@ -44,7 +44,8 @@ def run_page(results: Results, history: History) -> Page:
         class_section("Test scores per class", test or {"tasks": {}}),
         cost_section(train),
     ]
-    return Page("Meta-run" if is_meta else "Training run", headlines, sections)
+    warnings = [warning for task in results["tasks"].values() for warning in task.get("warnings", ())]
+    return Page("Meta-run" if is_meta else "Training run", headlines, sections, warnings)
 
 
 def _mix(results: Results, history: History) -> Section:

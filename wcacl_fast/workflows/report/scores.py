@@ -7,6 +7,7 @@ from wcacl_fast.workflows.report.blocks import Cell, Section, Table, number, sco
 
 Scores = Mapping[str, Any]  # "tasks", "average" and "worst"
 
+_BASELINES = {"constant": "Constant answer", "tfidf": "TF-IDF"}
 _COUNTS = {
     "examples": ("Rows scored", ","),
     "train_rows": ("Rows trained on", ","),
@@ -18,11 +19,14 @@ _COUNTS = {
 def score_table(scores: Scores, title: str = "") -> Table:
     tasks = scores["tasks"]
     counts = {key: count for key, count in _COUNTS.items() if any(key in task for task in tasks.values())}
+    appraisals = {name: _appraisal(task) for name, task in tasks.items()}
+    beside = list(dict.fromkeys(column for own in appraisals.values() for column in own))
     rows = [
         (
             name,
             [
                 score(task["score"], task.get("std")),
+                *(Cell(appraisals[name].get(column, number(None))) for column in beside),
                 Cell(_metrics(task), words=True),
                 *(Cell(number(task.get(key), spec)) for key, (_, spec) in counts.items()),
             ],
@@ -30,7 +34,14 @@ def score_table(scores: Scores, title: str = "") -> Table:
         for name, task in tasks.items()
     ]
     totals = [("Average", [score(scores["average"], scores.get("std"))]), ("Worst", [score(scores["worst"])])]
-    return Table(["Task", "Score", "Metrics", *(head for head, _ in counts.values())], rows, totals, title)
+    return Table(
+        ["Task", "Score", *beside, "Metrics", *(head for head, _ in counts.values())], rows, totals, title
+    )
+
+
+def _appraisal(task: Mapping[str, Any]) -> dict[str, str]:
+    interval = {"95% interval": " to ".join(map(number, task["interval"]))} if "interval" in task else {}
+    return interval | {_BASELINES[name]: number(value) for name, value in task.get("baselines", {}).items()}
 
 
 def _metrics(task: Mapping[str, Any]) -> str:

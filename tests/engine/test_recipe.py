@@ -1,0 +1,156 @@
+"""`recipe = "auto"` and `train.minutes`: what they decide is written down, and never decided twice."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+from toy_run import assert_same_run, lines, signal_after, train, wcacl, write_columns, write_experiment
+
+from wcacl_fast.config import Experiment
+from wcacl_fast.config.file import load_experiment
+from wcacl_fast.engine import budget, recipe
+from wcacl_fast.engine.loop import Loop
+from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.engine.ranks import single
+
+OPEN = dict.fromkeys(("steps", "epochs", "optimizer", "lr"))
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    tables = {"train": OPEN | {"recipe": "auto"}, "model": {"max_length": None}}
+    return write_experiment(tmp_path_factory.mktemp("toy"), **tables)
+
+
+def test_each_choice_is_logged_and_written_and_repeats_the_run(toy, tmp_path, capsys):
+    results = train(toy, tmp_path / "run")
+    logged = [line.split()[1] for line in capsys.readouterr().err.splitlines() if line.startswith("recipe: ")]
+    assert {"model.pooling", "train.lr", "train.steps", "sampler.strategy"} < set(logged)
+    written = load_experiment(tmp_path / "run" / "experiment.toml")
+    assert (written.train.optimizer, written.sampler.strategy) == ("adamw", "robust")
+    assert written.train.steps == results["train"]["steps"]
+    assert ["dev" in line for line in lines(tmp_path / "run")].count(True) == 1 and "chosen_on" not in results
+    train(tmp_path / "run" / "experiment.toml", tmp_path / "again")
+    assert "recipe: " not in capsys.readouterr().err
+    assert_same_run(tmp_path / "again", tmp_path / "run")
+
+
+def test_keys_that_are_given_stay_even_at_their_default(toy):
+    given = "train.lr=5e-5", "sampler.strategy=worst-case", "train.epochs=5", "train.keep_best=average"
+    decided = prepare(load_experiment(toy, given), single()).experiment
+    assert (decided.train.lr, decided.sampler.strategy) == (5e-5, "worst-case")
+    assert decided.train.steps is None and decided.train.eval_every is None
+    assert decided.train.optimizer == "adamw"
+
+
+def test_a_resumed_run_keeps_its_choices_when_the_recipe_would_make_others(toy, tmp_path):
+    train(toy, tmp_path / "whole", "train.steps=6")
+    with signal_after(3):
+        assert wcacl("train", toy, "--out", tmp_path / "cut", "--set", "train.steps=6") == 143
+    with mock.patch.multiple(recipe, _HIGHEST_RATE=1e-5, _LENGTH_ON_A_CPU=16):
+        train(toy, tmp_path / "cut", "train.steps=6", resume=True)
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_layers_that_share_their_weights_get_no_decay(tmp_path):
+    toy = write_experiment(tmp_path, ("moods",), "albert", train={"recipe": "auto"})
+    assert wcacl("check", toy) == 0
+
+
+def test_columns_of_one_table_share_their_rows(tmp_path):
+    toy = write_columns(tmp_path, share_rows=None, recipe="auto")
+    assert prepare(load_experiment(toy), single()).experiment.train.share_rows
+
+
+TEXTS = {
+    "English": "I was charged twice for my order and the refund has not come.",
+    "German": "Ich wurde in diesem Monat zweimal belastet, was soll ich also tun?",
+    "Dutch": "Het pakket is beschadigd en we willen het geld terug of een nieuw, dat was alles.",
+    "Spanish": "Me han cobrado dos veces y no he recibido el pedido a tiempo.",
+    "Chinese": "我的订单被重复扣款了，请在 the app 里处理一下" + "，我已经等了两个星期都没有回复" * 3,
+}
+
+
+def chosen(tmp_path, texts, device="cpu", **model):
+    tasks = [{"name": f"t{n}", "train": str(tmp_path / f"{n}.jsonl")} for n in range(len(texts))]
+    for n, text in enumerate(texts):
+        (tmp_path / f"{n}.jsonl").write_text(json.dumps({"text": text, "label": "a"}))
+    experiment = Experiment.model_validate(
+        {"train": {"recipe": "auto"}, "model": model, "glue": {}, "task": tasks}
+    )
+    (own := recipe.Recipe(experiment, torch.device(device), None)).choose_encoder(None)
+    return own.experiment
+
+
+@pytest.mark.parametrize("language", TEXTS)
+def test_one_task_in_another_language_calls_for_a_multilingual_encoder(tmp_path, language):
+    encoders = [
+        chosen(tmp_path, [TEXTS["English"], TEXTS[language]], where).model.encoder
+        for where in ("cpu", "cuda")
+    ]
+    assert ("multilingual" in encoders[0]) == ("xlm" in encoders[1]) == (language != "English")
+
+
+def test_e5_gets_its_prefix_on_every_task(tmp_path):
+    assert {task.prefix for task in chosen(tmp_path, ["a"], encoder="intfloat/e5-small-v2").tasks} == {
+        "query: "
+    }
+    assert {task.prefix for task in chosen(tmp_path, ["a"], encoder="runs/e5-small").tasks} == {None}
+
+
+def test_only_the_papers_untouched_recipe_points_to_auto(tmp_path, capsys):
+    toy = write_experiment(tmp_path, ("moods",), train=OPEN | {"steps": 1})
+    for number, (settings, points) in enumerate([((), True), (("train.lr=1e-3",), False)]):
+        train(toy, tmp_path / str(number), *settings)
+        assert ('train.recipe = "auto"' in capsys.readouterr().err) == points
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """On it a step takes 0.1 s, and 1 ms for each token. Returns the time of each step."""
+    advance, times = Loop.advance, []
+
+    def timed(loop):
+        before = loop.total("tokens")
+        advance(loop)
+        times.append(0.1 + (loop.total("tokens") - before) / 1000)
+
+    monkeypatch.setattr(Loop, "advance", timed)
+    monkeypatch.setattr(budget, "perf_counter", lambda: sum(times))
+    return times
+
+
+def test_minutes_are_kept_with_a_whole_schedule(tmp_path, clock):
+    toy = write_experiment(
+        tmp_path, ("moods", "early"), train={"steps": None, "minutes": 0.6, "log_every": 1}
+    )
+    steps = train(toy, tmp_path / "run", "sampler.strategy=sqrt")["train"]["steps"]
+    assert sum(clock[-steps:]) == pytest.approx(36, rel=0.1)
+    rates = [line["lr"] for line in lines(tmp_path / "run")]
+    assert max(rates) == pytest.approx(3e-3) and rates[-1] < 3e-3 / 40
+
+
+def test_a_timed_run_resumes_with_its_steps_and_no_new_trial(toy, tmp_path, clock):
+    with signal_after(10):  # the trial takes five
+        assert wcacl("train", toy, "--out", tmp_path / "cut", "--set", "train.minutes=0.1") == 143
+    steps = train(toy, tmp_path / "cut", "train.minutes=0.1", resume=True)["train"]["steps"]
+    assert steps < len(clock) <= steps + 6
+    train(tmp_path / "cut" / "experiment.toml", tmp_path / "whole")
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["compare", "--strategies", "sqrt", "--set", "train.minutes=1"], "`compare` has --seconds"),
+        (
+            ["train", "--set", "train.minutes=1", "--set", "meta.steps=1", "--set", "train.recipe=paper"],
+            "train.minutes",
+        ),
+        (["experts"], "no settings for [meta] or experts"),
+    ],
+)
+def test_what_they_cannot_serve_is_refused(toy, tmp_path, capsys, command, words):
+    assert wcacl(command[0], toy, *command[1:], "--out", tmp_path / "run") == 2
+    assert words in capsys.readouterr().err and not (tmp_path / "run").exists()

@@ -1,0 +1,128 @@
+"""`recipe = "auto"`: settings that follow from the encoder, the data and the hardware."""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from wcacl_fast.config import Experiment
+from wcacl_fast.engine.start import Start
+from wcacl_fast.errors import InputError
+from wcacl_fast.tasks import InMemory, Task, resolved
+from wcacl_fast.tasks.language import is_english
+from wcacl_fast.tasks.sharing import distinct_shares, shared_rows
+
+log = logging.getLogger(__name__)
+
+# By whether there is a GPU, and whether all texts are English.
+_ENCODERS = {
+    (False, True): "sentence-transformers/all-MiniLM-L6-v2",
+    (False, False): "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    (True, True): "answerdotai/ModernBERT-base",
+    (True, False): "FacebookAI/xlm-roberta-base",
+}
+_E5 = re.compile(r"intfloat/(multilingual-)?e5-(small|base|large)(-v2)?")
+_LENGTH_ON_A_CPU = 256
+_RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
+_EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
+_LEAST_STEPS = 60
+_MOST_FLOPS = {False: 3e14, True: 3e17}  # by whether there is a GPU: roughly an hour's work
+
+
+class Recipe:
+    """Sets the keys that an experiment leaves out, as soon as enough is loaded to decide them.
+
+    Under the paper's recipe it sets none.
+    """
+
+    def __init__(self, experiment: Experiment, device: torch.device, begun_as: Experiment | None) -> None:
+        """A run that is resumed keeps the choices that it was `begun_as`, on any hardware."""
+        self._decides = experiment.train.recipe == "auto"
+        if self._decides and experiment.meta:
+            raise InputError('train.recipe = "auto" has no settings for [meta] or experts. Remove the key.')
+        self.experiment, self._on_gpu, self._begun_as = experiment, device.type == "cuda", begun_as
+
+    def choose_encoder(self, in_memory: InMemory | None) -> None:
+        if self._is_open("model.encoder"):
+            tasks = self.experiment.tasks
+            other = next((t.name for t in tasks if not is_english(t, (in_memory or {}).get(t.name))), None)
+            language = "the texts are English" if other is None else f"task {other!r} does not look English"
+            size = "a GPU affords a base-sized one" if self._on_gpu else "a small one suits a CPU"
+            self._choose("model.encoder", _ENCODERS[self._on_gpu, other is None], f"{language}, and {size}")
+        self._choose("model.pooling", "auto", "as the encoder was trained")
+        if self._decides and _E5.fullmatch(self.experiment.model.encoder):
+            self._add_prefix("query: ")
+
+    def choose_length(self, positions: int) -> None:
+        """Only long texts pay for a high limit, since nothing is padded."""
+        has_passages = any(resolved(task).kind == "qa" for task in self.experiment.tasks)
+        if not has_passages and (self._begun_as or not self._on_gpu):
+            length = min(_LENGTH_ON_A_CPU, positions)
+            self._choose("model.max_length", length, "longer texts are slow on a CPU")
+
+    def choose_training(self, start: Start, tasks: Sequence[Task], own_optimizer: bool) -> None:
+        """`own_optimizer` says that ds.json names one."""
+        if not self._decides:
+            return
+        width, depth = start.config.hidden_size, start.config.num_hidden_layers
+        rate = min(_RATE * (_RATE_AT_WIDTH / width) ** 1.5, _HIGHEST_RATE)
+        if not own_optimizer:
+            self._choose("train.optimizer", "adamw", "it learns faster than Adamax in a short run")
+        self._choose("train.lr", float(f"{rate:.1g}"), f"for AdamW and a width of {width}")
+        if start.has_layers:
+            decay = round(_EMBEDDINGS_RATE ** (1 / depth), 2)
+            self._choose("train.layer_decay", decay, f"the lowest of {depth} layers need to change least")
+        self._choose("train.head_lr_factor", 10.0, "new heads have most to learn")
+        self._choose("sampler.strategy", "robust", "it needs no scoring pass, and starves no task")
+        if self._is_open("train.share_rows") and (self._begun_as or shared_rows(tasks)):
+            self._choose("train.share_rows", True, "several tasks label the same rows")
+        if all(map(self._is_open, ("train.epochs", "train.minutes"))):
+            self._choose("train.steps", *self._steps(tasks, flops_per_token=72 * depth * width**2))
+        if self._is_open("train.keep_best"):
+            self._choose("train.eval_every", 0, "the last step is kept, so the dev rows choose nothing")
+
+    def _steps(self, tasks: Sequence[Task], flops_per_token: float) -> tuple[int, str]:
+        """Ten passes over a thousand rows, falling to two over a million."""
+        train = self.experiment.train
+        parts = list(zip(tasks, distinct_shares(tasks, train.share_rows), strict=True))
+        rows, per_step = (
+            sum(len(task.train) * share for task, share in parts),
+            train.batch_size * train.accumulation,
+        )
+        passes = min(max(10 * (1000 / rows) ** 0.25, 2), 10)
+        wanted = max(round(passes * rows / per_step), _LEAST_STEPS)
+        length = sum(len(task.train.tokens) * share for task, share in parts) / rows
+        affordable = max(
+            round(_MOST_FLOPS[self._on_gpu] / (flops_per_token * length * per_step)), _LEAST_STEPS
+        )
+        steps = min(wanted, affordable)
+        reason = f"{steps * per_step / rows:.2g} passes over {rows:,.0f} examples"
+        return steps, reason + ", and more would take long here: set train.minutes for that" * (
+            steps < wanted
+        )
+
+    def _add_prefix(self, prefix: str) -> None:
+        tasks = self.experiment.tasks
+        if any(task.prefix is None for task in tasks):
+            log.info("recipe: task.prefix = %r: the encoder was trained with it", prefix)
+            tasks = [task.replace(prefix=prefix) if task.prefix is None else task for task in tasks]
+            self.experiment = self.experiment.replace(glue=None, task=tasks)
+
+    def _is_open(self, name: str) -> bool:
+        table, key = name.split(".")
+        section = getattr(self.experiment, table)
+        return self._decides and (key not in section.model_fields_set or getattr(section, key) is None)
+
+    def _choose(self, name: str, value: Any, reason: str) -> None:
+        if not self._is_open(name):
+            return
+        table, key = name.split(".")
+        if self._begun_as:
+            value = getattr(getattr(self._begun_as, table), key)
+        else:
+            log.info("recipe: %s = %r: %s", name, value, reason)
+        self.experiment = self.experiment.replace(
+            **{table: getattr(self.experiment, table).replace(**{key: value})}
+        )

@@ -1,0 +1,63 @@
+"""What a task scores without an encoder: by always giving the commonest answer, and with TF-IDF."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from wcacl_fast.data.examples import Examples
+from wcacl_fast.tasks.task import Task
+
+# They keep the baselines to a few seconds a task.
+_MOST_ROWS = 20_000
+_LEAST_ROWS = 2_000  # to which many labels may cut them
+_MOST_TARGETS = 200_000  # rows times labels
+
+
+def baselines(task: Task, splits: Mapping[str, Examples]) -> dict[str, float]:
+    """Scores on `splits`. The kinds that label every token have none."""
+    affordable = _MOST_TARGETS // len(task.head.labels)
+    train = task.train.sample_rows(min(max(affordable, _LEAST_ROWS), _MOST_ROWS))
+    if (targets := task.kind.ideal_logits(train, task.head)) is None:
+        return {}
+    mean = targets.mean(axis=0)
+    logits = {"constant": [np.broadcast_to(mean, (len(own), len(mean))) for own in splits.values()]}
+    if len(train) <= affordable:
+        logits["tfidf"] = _tfidf_logits(train, targets, list(splits.values()))
+    return {
+        name: task.measure(dict(zip(splits, own, strict=True)), splits)["score"]
+        for name, own in logits.items()
+    }
+
+
+def _tfidf_logits(train: Examples, targets: np.ndarray, scored: list[Examples]) -> list[np.ndarray]:
+    """Ridge regression serves classes, sets of them and numbers alike."""
+    from sklearn.feature_extraction.text import TfidfTransformer
+    from sklearn.linear_model import Ridge
+    from sklearn.pipeline import make_pipeline
+
+    vocabulary = np.unique(_terms(train)[1])
+    model = make_pipeline(TfidfTransformer(sublinear_tf=True), Ridge()).fit(
+        _counts(train, vocabulary), targets
+    )
+    return [
+        model.predict(_counts(own, vocabulary)).reshape(len(own), -1).astype(np.float32) for own in scored
+    ]
+
+
+def _terms(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """The sequence and a number for each token, and for each two tokens in a row."""
+    owners = np.repeat(np.arange(len(examples), dtype=np.int32), examples.lengths)
+    single = 2 * examples.tokens.astype(np.int64) + examples.segments + 1
+    within = owners[1:] == owners[:-1]
+    double = (single[:-1] << 32 | single[1:])[within]
+    return np.concatenate([owners, owners[1:][within]]), np.concatenate([single, double])
+
+
+def _counts(examples: Examples, vocabulary: np.ndarray) -> csr_array:
+    owners, terms = _terms(examples)
+    columns = np.searchsorted(vocabulary, terms).clip(max=len(vocabulary) - 1).astype(np.int32)
+    known = vocabulary[columns] == terms
+    return csr_array(
+        (np.ones(known.sum()), (owners[known], columns[known])), (len(examples), len(vocabulary))
+    )

@@ -12,7 +12,7 @@ from bench.workload import Workload
 
 # By words in an operator's name; the first part that matches takes it.
 PARTS = {
-    "matrix products": ("::mm", "::addmm", "mkldnn"),
+    "matrix products": ("::mm", "::addmm", "mkldnn", "::product"),
     "attention": ("attention",),
     "bias and GELU": ("gelu", "geglu"),
     "dropout, residual and LayerNorm": ("layer_norm", "dropout"),

@@ -35,13 +35,14 @@ def experiment(folder, files, *tasks, steps=300):
 
 
 ROWS, HEADER = coins(533), ("text", "label")
+# A shared head carries what one task has seen to the other, which two heads on so small an encoder hardly do.
 ARRANGEMENTS = {
     "two columns": (
         {"a.csv": ((*HEADER, "again"), [(*row, row[1] * (row != ROWS[0])) for row in ROWS])},
         {},
-        {"label": "again"},
+        {"label": "again", "head": "t0"},
     ),
-    "two files": ({"a.csv": (HEADER, ROWS), "b.csv": (HEADER, ROWS[::-1])}, {}, {"train": "b.csv"}),
+    "two files": ({"a.csv": (HEADER, ROWS), "b.csv": (HEADER, ROWS[::-1])}, {}, {"train": "b.csv", "head": "t0"}),
     "duplicates": ({"a.csv": (HEADER, ROWS + [(text.upper(), label) for text, label in ROWS])}, {}),
     "groups": (
         {

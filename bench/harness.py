@@ -69,22 +69,32 @@ def without_folders(argument: str) -> str:
     return re.sub(r"(^|=)(/|~|\.\./)(.*/)?(?=[^/])", r"\1", argument)
 
 
-def write_report(name: str, results: object) -> Path:
-    """Write bench/results/NAME.json."""
+def _report(results: object) -> dict[str, object]:
     command = ["python", "-m", f"bench.{Path(sys.argv[0]).stem}", *map(without_folders, sys.argv[1:])]
     versions = {package: metadata.version(package) for package in ("numpy", "torch", "transformers")}
     versions["python"] = platform.python_version()
-    report = {
+    return {
         "format": 1,
         "command": shlex.join(command),
         "hardware": hardware(),
         "versions": versions,
         "results": results,
     }
+
+
+def write_report(name: str, results: object) -> Path:
+    """Write bench/results/NAME.json."""
     RESULTS.mkdir(exist_ok=True)
     path = RESULTS / f"{name}.json"
-    path.write_text(json.dumps(report, indent=2) + "\n")
+    path.write_text(json.dumps(_report(results), indent=2) + "\n")
     return path
+
+
+def add_to_log(name: str, results: object) -> None:
+    """Add a line to bench/results/NAME.jsonl, for a study that takes many commands."""
+    RESULTS.mkdir(exist_ok=True)
+    with (RESULTS / f"{name}.jsonl").open("a") as log:
+        log.write(json.dumps(_report(results)) + "\n")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,0 +1,110 @@
+"""Scores in equal time, beside the usual alternatives: python -m bench.quality data both-100
+
+Every contender gets the same encoder, rows and scorer. The time is that of the training loop: loading,
+tokenising and scoring come on top for all. The peers make a model for each task, and share out the time.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import transformers
+
+from bench import learners
+from bench.harness import add_to_log, print_table, use_our_malloc_settings, without_folders
+from bench.suites import Suite
+from wcacl_fast import api
+from wcacl_fast.tasks import load_task
+
+MAX_LENGTH = 256
+OURS = "wcacl-fast"
+PEERS: dict[str, Callable[..., np.ndarray]] = {
+    "tfidf": learners.tfidf,
+    "frozen": learners.frozen_embeddings,
+    "setfit": learners.setfit,
+    "trainer": learners.trainer,
+}
+
+Outcome = tuple[dict[str, float], float]  # the score of each task, and the seconds that were taken
+
+
+def ours(tasks: list[api.TaskConfig], encoder: str, seed: int, seconds: float, out: Path) -> Outcome:
+    experiment = api.Experiment(
+        seed=seed,
+        model=api.ModelConfig(encoder=encoder, max_length=MAX_LENGTH),
+        train=api.TrainConfig(recipe="auto", minutes=seconds / 60 / 1.05),  # its trial of the speed counts
+        task=tasks,
+    )
+    results = api.train(experiment, out).results
+    scores = {name: task["score"] for name, task in results["tasks"].items()}
+    return scores, results["train"]["seconds"] + seconds * 0.05 / 1.05
+
+
+def peer(
+    learn: Callable[[learners.Problem], np.ndarray],
+    configs: list[api.TaskConfig],
+    encoder: str,
+    seed: int,
+    seconds: float,
+) -> Outcome:
+    """A task's time is in proportion to its tokens. The seconds that are returned include all else."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
+    tasks = [load_task(config, tokenizer, MAX_LENGTH, {}) for config in configs]
+    per_token = seconds / sum(len(task.train.tokens) for task in tasks)
+    scores, started = {}, time.perf_counter()
+    for task in tasks:
+        logits = learn(learners.Problem(task, encoder, seed, per_token * len(task.train.tokens)))
+        scores[task.name] = task.measure({"dev": logits}, task.dev)["score"]
+    return scores, time.perf_counter() - started
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path, help="the folder that holds glue/ and transfer/")
+    parser.add_argument("suite", type=Suite.named, help="glue, transfer or both, and the rows: both-100")
+    parser.add_argument("--contenders", nargs="+", choices=[OURS, *PEERS], default=[OURS, *PEERS])
+    parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--minutes", type=float, default=5, help="for each contender (default: 5)")
+    parser.add_argument("--seed", type=int, default=0, help="it also draws the training rows")
+    parser.add_argument("--trainer-rate", type=float, default=1e-4, help="its peak (default: 1e-4)")
+    parser.add_argument(
+        "--tuning", action="store_true", help="score on rows held out of the training files, to choose a rate"
+    )
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = _arguments()
+    use_our_malloc_settings()
+    transformers.logging.set_verbosity_error()
+    peers = PEERS | {"trainer": partial(learners.trainer, rate=arguments.trainer_rate)}
+    conditions, table = (arguments.encoder, arguments.seed, 60 * arguments.minutes), []
+    with tempfile.TemporaryDirectory() as folder:
+        tasks = arguments.suite.write(arguments.data, Path(folder), arguments.seed, arguments.tuning)
+        for name in arguments.contenders:
+            if name == OURS:
+                scores, seconds = ours(tasks, *conditions, Path(folder, "run"))
+            else:
+                scores, seconds = peer(peers[name], tasks, *conditions)
+            average = fmean(scores.values())
+            entry = {
+                "suite": str(arguments.suite),
+                "contender": name,
+                "encoder": without_folders(arguments.encoder),
+                **{key: getattr(arguments, key) for key in ("minutes", "seed", "tuning")},
+                "seconds": round(seconds, 1),
+                "scores": {task: round(score, 2) for task, score in scores.items()},
+                "average": round(average, 2),
+            }
+            add_to_log("quality", entry)
+            table.append([name, seconds, *scores.values(), average])
+    print_table(["", "seconds", *(task.name for task in tasks), "average"], table)
+
+
+if __name__ == "__main__":
+    main()

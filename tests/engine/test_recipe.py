@@ -154,3 +154,25 @@ def test_a_timed_run_resumes_with_its_steps_and_no_new_trial(toy, tmp_path, cloc
 def test_what_they_cannot_serve_is_refused(toy, tmp_path, capsys, command, words):
     assert wcacl(command[0], toy, *command[1:], "--out", tmp_path / "run") == 2
     assert words in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_targets_are_scaled_and_weighted_to_suit_their_metric():
+    own = {"train": "a.csv"}
+    tasks = [
+        own | {"name": "even", "metric": "macro_f1"},
+        own | {"name": "plain"},
+        own | {"name": "given", "metric": "matthews", "class_weights": {"a": 2}},
+        {"name": "raw", "preset": "sts-b", "standardise": False},
+    ]
+
+    def decided(begun_as=None, name="auto"):
+        experiment = Experiment.model_validate({"train": {"recipe": name}, "glue": {}, "task": tasks})
+        (own := recipe.Recipe(experiment, torch.device("cpu"), begun_as)).choose_targets()
+        return own.experiment
+
+    def keys(experiment):
+        pairs = ((task.name, task.class_weights or task.standardise) for task in experiment.tasks)
+        return {name: value for name, value in pairs if value}
+
+    assert keys(decided()) == {"CoLA": "balanced", "STS-B": True, "even": "balanced", "given": {"a": 2}}
+    assert keys(decided(name="paper")) == keys(decided(begun_as=decided(name="paper"))) == {"given": {"a": 2}}

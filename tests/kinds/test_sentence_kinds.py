@@ -3,10 +3,12 @@ from math import inf, log, sqrt
 import numpy as np
 import pytest
 import torch
-from toy_data import load, table
+from toy_data import LETTERS, load, table
 
+from wcacl_fast.config import TaskConfig
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS
+from wcacl_fast.tasks import load_task
 from wcacl_fast.tasks.readers import READERS
 
 
@@ -90,6 +92,18 @@ def test_the_unit_of_a_regression_changes_its_predictions_and_not_its_targets(tm
     later = load(tmp_path, table("79"), table("79"), kind="regression", heads={"toy": small.head})
     assert later.head == small.head
     assert regression(tmp_path, [0.1, 0.1, 0.1]).head.deviation == 1
+
+
+def test_a_preset_is_standardised_only_on_request_and_one_s_own_task_unless_told_not_to(tmp_path):
+    assert load(tmp_path, table("79"), table("79"), kind="regression", standardise=False).head.mean == 0
+    for split in ("train", "dev"):
+        (tmp_path / f"{split}.tsv").write_text("sentence1\tsentence2\tscore\na\tb\t1\nb\tc\t5\n")
+    for standardise, targets in (None, [1, 5]), (True, [-1, 1]):
+        config = TaskConfig(name="STS-B", preset="sts-b", path=str(tmp_path), standardise=standardise)
+        task = load_task(config, LETTERS, 16, {})
+        assert task.train.targets[:, 0].tolist() == targets
+        answers = task.kind.predictions(task.train.targets, task.train, task.head)
+        assert [row["prediction"] for row in answers] == [1, 5]
 
 
 def test_a_chosen_metric_is_the_score_and_classes_are_scored_one_by_one(tmp_path):

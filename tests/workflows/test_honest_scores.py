@@ -42,7 +42,11 @@ ARRANGEMENTS = {
         {},
         {"label": "again", "head": "t0"},
     ),
-    "two files": ({"a.csv": (HEADER, ROWS), "b.csv": (HEADER, ROWS[::-1])}, {}, {"train": "b.csv", "head": "t0"}),
+    "two files": (
+        {"a.csv": (HEADER, ROWS), "b.csv": (HEADER, ROWS[::-1])},
+        {},
+        {"train": "b.csv", "head": "t0"},
+    ),
     "duplicates": ({"a.csv": (HEADER, ROWS + [(text.upper(), label) for text, label in ROWS])}, {}),
     "groups": (
         {

@@ -98,6 +98,9 @@ class TaskConfig(Section):
     """The label whose `f1` is reported, or that marks a right answer in `ranking`. Default: `1`."""
     class_weights: Annotated[Literal["balanced"] | dict[Name, float] | None, BeforeValidator(_weights)] = None
     """Weights in the loss: `balanced`, or a table by label, in which the others have 1."""
+    standardise: bool | None = None
+    """For `regression`: a new head learns the labels scaled to a mean of 0 and a deviation of 1. Answers
+    keep the labels' own unit. Default: `true`, but `false` for a preset."""
     weight: Positive = 1.0
     """Multiplies the task's loss in the eyes of the curriculum, or its chance under other strategies."""
     max_rows: Count | None = None

@@ -47,6 +47,7 @@ def prepare(
                 recipe.choose_encoder(in_memory)
                 start = Start(recipe.experiment.model, experiment.seed, as_in_format_1=is_old)
                 recipe.choose_length(start.positions)
+                recipe.choose_targets()
                 tasks = start.load_tasks(recipe.experiment, start.known_heads, in_memory)
     _require_same_data(tasks, ranks)
     recipe.choose_training(start, tasks, own_optimizer=bool(deepspeed and deepspeed.optimizer))

@@ -2,16 +2,17 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from wcacl_fast.config import Experiment
+from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import InMemory, Task, resolved
 from wcacl_fast.tasks.language import is_english
+from wcacl_fast.tasks.settings import preset_of
 from wcacl_fast.tasks.sharing import distinct_shares, shared_rows
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,14 @@ class Recipe:
             self._choose("model.encoder", _ENCODERS[self._on_gpu, other is None], f"{language}, and {size}")
         self._choose("model.pooling", "auto", "as the encoder was trained")
         if self._decides and _E5.fullmatch(self.experiment.model.encoder):
-            self._add_prefix("query: ")
+            self._choose_for_tasks("prefix", "query: ", "the encoder was trained with it", lambda _: True)
+
+    def choose_targets(self) -> None:
+        if self._decides:
+            self._choose_for_tasks("standardise", True, "large losses would drown others", _is_raw_regression)
+            self._choose_for_tasks(
+                "class_weights", "balanced", "its metric counts rare classes fully", _is_scored_by_class
+            )
 
     def choose_length(self, positions: int) -> None:
         """Only long texts pay for a high limit, since nothing is padded."""
@@ -103,12 +111,20 @@ class Recipe:
             steps < wanted
         )
 
-    def _add_prefix(self, prefix: str) -> None:
-        tasks = self.experiment.tasks
-        if any(task.prefix is None for task in tasks):
-            log.info("recipe: task.prefix = %r: the encoder was trained with it", prefix)
-            tasks = [task.replace(prefix=prefix) if task.prefix is None else task for task in tasks]
-            self.experiment = self.experiment.replace(glue=None, task=tasks)
+    def _choose_for_tasks(
+        self, key: str, value: Any, reason: str, suits: Callable[[TaskConfig], bool]
+    ) -> None:
+        tasks = {task.name: task for task in self.experiment.tasks}
+        unset = [name for name, task in tasks.items() if getattr(task, key) is None]
+        if self._begun_as:
+            chosen = {task.name: getattr(task, key) for task in self._begun_as.tasks if task.name in unset}
+        else:
+            chosen = {name: value for name in unset if suits(tasks[name])}
+            if chosen:
+                log.info("recipe: task.%s = %r for %s: %s", key, value, ", ".join(chosen), reason)
+        changed = {name: tasks[name].replace(**{key: own}) for name, own in chosen.items() if own is not None}
+        if changed:
+            self.experiment = self.experiment.replace(glue=None, task=list((tasks | changed).values()))
 
     def _is_open(self, name: str) -> bool:
         table, key = name.split(".")
@@ -126,3 +142,14 @@ class Recipe:
         self.experiment = self.experiment.replace(
             **{table: getattr(self.experiment, table).replace(**{key: value})}
         )
+
+
+def _is_raw_regression(task: TaskConfig) -> bool:
+    return bool(task.preset) and resolved(task).kind == "regression"
+
+
+def _is_scored_by_class(task: TaskConfig) -> bool:
+    """By metrics that give nothing for always answering the commonest class."""
+    preset = preset_of(task)
+    metrics = task.metric or (preset.metrics if preset else ["accuracy"])
+    return resolved(task).kind == "classification" and set(metrics) <= {"matthews", "macro_f1"}

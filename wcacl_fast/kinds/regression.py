@@ -17,7 +17,7 @@ class Regression(Kind):
     """The targets are in the head's units, and the extra `value` in the task's."""
 
     name = "regression"
-    keys = ("label_map", "split_by")
+    keys = ("label_map", "split_by", "standardise")
     known_metrics = default_metrics = ("pearson", "spearman")
     problem_type = "regression"
 
@@ -25,11 +25,13 @@ class Regression(Kind):
         """A user's numbers are standardised, so that their unit does not decide the size of the loss."""
         if self.own_head in known:  # its weights were learnt in its units
             return known[self.own_head]
-        if self.config.preset:
-            return Head(self.own_head, self.name, tuple(labels))
+        config = self.config
+        names = tuple(labels) if config.preset else (str(config.label),)
+        if not (config.preset is None if config.standardise is None else config.standardise):
+            return Head(self.own_head, self.name, names)
         values = np.polyval(self._line(), train.extras["value"])
         deviation = float(values.std()) if np.ptp(values) else 1.0
-        return Head(self.own_head, self.name, (str(self.config.label),), float(values.mean()), deviation)
+        return Head(self.own_head, self.name, names, float(values.mean()), deviation)
 
     def _line(self) -> tuple[float, float]:
         """The slope and the intercept that take the task's numbers to the head's."""

@@ -25,7 +25,7 @@ from wcacl_fast.tasks import Task
 
 Rows = list[tuple[str, ...]]  # one text each, or two
 
-_BATCH = 32
+_BATCH = 32  # for answers
 _WARM_UP = 0.1  # of the time
 
 
@@ -92,8 +92,8 @@ def frozen_embeddings(problem: Problem) -> np.ndarray:
     return _probe(problem, embed)
 
 
-def trainer(problem: Problem, rate: float) -> np.ndarray:
-    """Mean pooling, batches grouped by length, fused AdamW, and the hardware's best precision."""
+def trainer(problem: Problem, rate: float, batch_size: int) -> np.ndarray:
+    """Mean pooling, a head at ten times the rate, batches grouped by length, and the best precision."""
     transformers.set_seed(problem.seed)
     model, inputs = _MeanPooled(problem), problem.tokenised(problem.rows("train"))
     rows = [row | {"labels": target} for row, target in zip(inputs, problem.targets.tolist(), strict=True)]
@@ -101,10 +101,8 @@ def trainer(problem: Problem, rate: float) -> np.ndarray:
         arguments = transformers.TrainingArguments(
             folder,
             max_steps=10**6,
-            per_device_train_batch_size=_BATCH,
+            per_device_train_batch_size=batch_size,
             train_sampling_strategy="group_by_length",
-            optim="adamw_torch_fused",
-            weight_decay=0.01,
             seed=problem.seed,
             bf16=_has_bf16(),
             use_cpu=not torch.cuda.is_available(),
@@ -115,8 +113,15 @@ def trainer(problem: Problem, rate: float) -> np.ndarray:
             remove_unused_columns=False,
             disable_tqdm=True,
         )
-        clock = _Clock(problem.seconds, rate)
-        stock = transformers.Trainer(model, arguments, problem.collator(), rows, callbacks=[clock])
+        groups = [{"params": model.encoder.parameters()}, {"params": model.head.parameters(), "factor": 10}]
+        stock = transformers.Trainer(
+            model,
+            arguments,
+            problem.collator(),
+            rows,
+            callbacks=[_Clock(problem.seconds, rate)],
+            optimizers=(torch.optim.AdamW(groups, fused=True), None),
+        )
         stock.model_accepts_loss_kwargs = False
         stock.remove_callback(transformers.PrinterCallback)
         stock.train()
@@ -170,8 +175,9 @@ class _Clock(transformers.TrainerCallback):
         self, args: object, state: object, control: Any, optimizer: torch.optim.Optimizer, **_: object
     ) -> None:
         spent = min((perf_counter() - self.started) / self.seconds, 1)
+        rate = self.rate * min(spent / _WARM_UP, (1 - spent) / (1 - _WARM_UP))
         for group in optimizer.param_groups:
-            group["lr"] = self.rate * min(spent / _WARM_UP, (1 - spent) / (1 - _WARM_UP))
+            group["lr"] = group.get("factor", 1) * rate
         control.should_training_stop = spent == 1
 
 

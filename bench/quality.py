@@ -72,6 +72,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--minutes", type=float, default=5, help="for each contender (default: 5)")
     parser.add_argument("--seed", type=int, default=0, help="it also draws the training rows")
     parser.add_argument("--trainer-rate", type=float, default=1e-4, help="its peak (default: 1e-4)")
+    parser.add_argument("--trainer-batch", type=int, default=8, help="its rows a step (default: 8)")
     parser.add_argument(
         "--tuning", action="store_true", help="score on rows held out of the training files, to choose a rate"
     )
@@ -82,7 +83,8 @@ def main() -> None:
     arguments = _arguments()
     use_our_malloc_settings()
     transformers.logging.set_verbosity_error()
-    peers = PEERS | {"trainer": partial(learners.trainer, rate=arguments.trainer_rate)}
+    trainer = partial(learners.trainer, rate=arguments.trainer_rate, batch_size=arguments.trainer_batch)
+    peers = PEERS | {"trainer": trainer}
     conditions, table = (arguments.encoder, arguments.seed, 60 * arguments.minutes), []
     with tempfile.TemporaryDirectory() as folder:
         tasks = arguments.suite.write(arguments.data, Path(folder), arguments.seed, arguments.tuning)
@@ -101,9 +103,13 @@ def main() -> None:
                 "scores": {task: round(score, 2) for task, score in scores.items()},
                 "average": round(average, 2),
             }
+            if name == "trainer":
+                entry |= trainer.keywords
             add_to_log("quality", entry)
             table.append([name, seconds, *scores.values(), average])
-    print_table(["", "seconds", *(task.name for task in tasks), "average"], table)
+    heads = ["", "seconds", *(task.name for task in tasks), "average"]
+    header, *rows = zip(heads, *table, strict=True)
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

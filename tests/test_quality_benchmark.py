@@ -87,7 +87,7 @@ def test_a_peer_learns_what_can_be_learnt_and_nothing_else(name, coins, encoder,
     if name == "setfit":
         pytest.importorskip("setfit", reason="it needs the `bench` extra")
     monkeypatch.setattr(learners, "perf_counter", partial(next, itertools.count(step=0.01)))
-    learn = partial(learners.trainer, rate=3e-3) if name == "trainer" else quality.PEERS[name]
+    learn = partial(learners.trainer, rate=3e-3, batch_size=16) if name == "trainer" else quality.PEERS[name]
     scores, _ = quality.peer(learn, toy_tasks(tmp_path, coins), encoder, seed=0, seconds=1.2)
     assert all(abs(score) < 25 if coins else score > 90 for score in scores.values()), scores
 

@@ -56,6 +56,13 @@ def test_auto_takes_what_the_encoder_was_trained_with(tmp_path, written, pooling
     assert load_pretrained(folder).design.pooling == "first"
 
 
+@pytest.mark.parametrize(("named", "pooling"), [("mean", "mean"), ("cls", "first")])
+def test_auto_follows_a_configuration_that_names_its_pooling(tmp_path, named, pooling):
+    model = random_model("modernbert")
+    model.config.classifier_pooling = named
+    assert load_pretrained(save(model, tmp_path), pooling="auto").design.pooling == pooling
+
+
 def test_auto_on_the_hub():
     assert load_pretrained("sentence-transformers/all-MiniLM-L6-v2", pooling="auto").design.pooling == "mean"
     assert load_pretrained("google/bert_uncased_L-2_H-128_A-2", pooling="auto").design.pooling == "first"

@@ -70,7 +70,7 @@ def _from_stock(
     classifier = _classifier(stock, encoder, pools=bool(pooler_name))
     trained_with = layout.pooler.pooling if classifier and stock.purpose == SEQUENCES else None
     if pooling == "auto":
-        pooling = trained_with or sentence_pooling(name) or "first"
+        pooling = trained_with or sentence_pooling(name) or layout.pooler.pooling
         log.info("model.pooling: %s calls for %r.", name, pooling)
     design = replace(layout.pooler, pooling=pooling or trained_with or "first")
     if trained_with not in (None, design.pooling):

@@ -26,6 +26,7 @@ from wcacl_fast.tasks import Task
 Rows = list[tuple[str, ...]]  # one text each, or two
 
 _BATCH = 32  # for answers
+_SETFIT_ROWS = 2000  # at most, since it lists all their pairs
 _WARM_UP = 0.1  # of the time
 
 
@@ -128,7 +129,7 @@ def trainer(problem: Problem, rate: float, batch_size: int) -> np.ndarray:
     return model.infer(problem.tokenised(problem.rows("dev")), "logits")
 
 
-def setfit(problem: Problem) -> np.ndarray:
+def setfit(problem: Problem, rate: float) -> np.ndarray:
     """It knows only single texts and classes. So a pair is joined, and numbers are cut into five ranks."""
     import setfit
 
@@ -151,10 +152,10 @@ def setfit(problem: Problem) -> np.ndarray:
             report_to="none",
             show_progress_bar=False,
         )
-        clock = _Clock(problem.seconds, arguments.body_embedding_learning_rate)
+        clock = _Clock(problem.seconds, rate)
         stock = setfit.Trainer(model, arguments, callbacks=[clock])
         with torch.autocast(body.device.type, torch.bfloat16, enabled=_has_bf16(), cache_enabled=False):
-            stock.train_embeddings(train, classes.tolist())
+            stock.train_embeddings(train[:_SETFIT_ROWS], classes[:_SETFIT_ROWS].tolist())
     return _fit(problem, *(body.encode(texts, normalize_embeddings=True) for texts in (train, dev)))
 
 

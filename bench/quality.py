@@ -1,6 +1,6 @@
 """Scores in equal time, beside the usual alternatives: python -m bench.quality data both-100
 
-Every contender gets the same encoder, rows and scorer. The time is that of the training loop: loading,
+Every contender gets the same encoder, rows and scorer. The limit is on the training loop: loading,
 tokenising and scoring come on top for all. The peers make a model for each task, and share out the time.
 """
 
@@ -30,19 +30,17 @@ PEERS: dict[str, Callable[..., np.ndarray]] = {
     "trainer": learners.trainer,
 }
 
-Outcome = tuple[dict[str, float], float]  # the score of each task, and the seconds that were taken
+Scores = dict[str, float]  # by task
 
 
-def ours(tasks: list[api.TaskConfig], encoder: str, seed: int, seconds: float, out: Path) -> Outcome:
+def ours(tasks: list[api.TaskConfig], encoder: str, seed: int, seconds: float, out: Path) -> Scores:
     experiment = api.Experiment(
         seed=seed,
         model=api.ModelConfig(encoder=encoder, max_length=MAX_LENGTH),
         train=api.TrainConfig(recipe="auto", minutes=seconds / 60 / 1.05),  # its trial of the speed counts
         task=tasks,
     )
-    results = api.train(experiment, out).results
-    scores = {name: task["score"] for name, task in results["tasks"].items()}
-    return scores, results["train"]["seconds"] + seconds * 0.05 / 1.05
+    return {name: task["score"] for name, task in api.train(experiment, out).results["tasks"].items()}
 
 
 def peer(
@@ -51,16 +49,15 @@ def peer(
     encoder: str,
     seed: int,
     seconds: float,
-) -> Outcome:
-    """A task's time is in proportion to its tokens. The seconds that are returned include all else."""
+) -> Scores:
+    """A task's time is in proportion to its tokens."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
     tasks = [load_task(config, tokenizer, MAX_LENGTH, {}) for config in configs]
-    per_token = seconds / sum(len(task.train.tokens) for task in tasks)
-    scores, started = {}, time.perf_counter()
+    per_token, scores = seconds / sum(len(task.train.tokens) for task in tasks), {}
     for task in tasks:
         logits = learn(learners.Problem(task, encoder, seed, per_token * len(task.train.tokens)))
         scores[task.name] = task.measure({"dev": logits}, task.dev)["score"]
-    return scores, time.perf_counter() - started
+    return scores
 
 
 def _arguments() -> argparse.Namespace:
@@ -73,6 +70,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="it also draws the training rows")
     parser.add_argument("--trainer-rate", type=float, default=1e-4, help="its peak (default: 1e-4)")
     parser.add_argument("--trainer-batch", type=int, default=8, help="its rows a step (default: 8)")
+    parser.add_argument("--setfit-rate", type=float, default=2e-5, help="its peak (default: 2e-5)")
     parser.add_argument(
         "--tuning", action="store_true", help="score on rows held out of the training files, to choose a rate"
     )
@@ -83,28 +81,30 @@ def main() -> None:
     arguments = _arguments()
     use_our_malloc_settings()
     transformers.logging.set_verbosity_error()
-    trainer = partial(learners.trainer, rate=arguments.trainer_rate, batch_size=arguments.trainer_batch)
-    peers = PEERS | {"trainer": trainer}
+    settings = {
+        "trainer": {"rate": arguments.trainer_rate, "batch_size": arguments.trainer_batch},
+        "setfit": {"rate": arguments.setfit_rate},
+    }
     conditions, table = (arguments.encoder, arguments.seed, 60 * arguments.minutes), []
     with tempfile.TemporaryDirectory() as folder:
         tasks = arguments.suite.write(arguments.data, Path(folder), arguments.seed, arguments.tuning)
         for name in arguments.contenders:
+            own, started = settings.get(name, {}), time.perf_counter()
             if name == OURS:
-                scores, seconds = ours(tasks, *conditions, Path(folder, "run"))
+                scores = ours(tasks, *conditions, Path(folder, "run"))
             else:
-                scores, seconds = peer(peers[name], tasks, *conditions)
-            average = fmean(scores.values())
+                scores = peer(partial(PEERS[name], **own), tasks, *conditions)
+            seconds, average = time.perf_counter() - started, fmean(scores.values())
             entry = {
                 "suite": str(arguments.suite),
                 "contender": name,
                 "encoder": without_folders(arguments.encoder),
                 **{key: getattr(arguments, key) for key in ("minutes", "seed", "tuning")},
-                "seconds": round(seconds, 1),
+                **own,
+                "seconds": round(seconds, 1),  # with loading and scoring
                 "scores": {task: round(score, 2) for task, score in scores.items()},
                 "average": round(average, 2),
             }
-            if name == "trainer":
-                entry |= trainer.keywords
             add_to_log("quality", entry)
             table.append([name, seconds, *scores.values(), average])
     heads = ["", "seconds", *(task.name for task in tasks), "average"]

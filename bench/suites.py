@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,31 +46,42 @@ class Suite(NamedTuple):
     def write(self, data: Path, out: Path, seed: int, for_tuning: bool) -> list[TaskConfig]:
         """The seed draws the training rows. `for_tuning` takes the dev rows from the training files too."""
         out.mkdir(parents=True, exist_ok=True)
-        tasks, dev_rows = [], 500 if self.rows else 1000  # at most
-        for name, folder in COLLECTIONS[self.collection].items():
+        folders = COLLECTIONS[self.collection]
+        splits = {name: self._splits(name, data / folder, for_tuning) for name, folder in folders.items()}
+        # The sets share some pairs, from which only a model of several tasks could gain.
+        reported = set() if for_tuning else {_input(row) for _, dev in splits.values() for row in chain(*dev)}
+        tasks = []
+        for name, (train, dev) in splits.items():
+            train = [unit for unit in _shuffled(train, seed) if reported.isdisjoint(map(_input, unit))]
             preset = PRESETS[name.lower()]
-            sources = preset.sources(str(data / folder), "utf-8")
-            train = _shuffled(_units(preset, sources.pop("train")), seed=0)
-            if for_tuning:
-                dev = _first(train, min(dev_rows, sum(map(len, train)) // 5))
-                train = train[len(dev) :]
-            else:
-                dev = [unit for source in sources.values() for unit in _units(preset, source)]
-                dev = _first(_shuffled(dev, seed=0), dev_rows)
-            paths = {split: out / f"{name}-{split}.jsonl" for split in ("train", "dev")}
-            _save(paths["train"], _first(_shuffled(train, seed), self.rows))
-            _save(paths["dev"], dev)
             tasks.append(
                 TaskConfig(
                     name=name,
                     kind=preset.kind,
+                    train=_saved(_first(train, self.rows), out / f"{name}-train.jsonl"),
+                    dev=_saved(dev, out / f"{name}-dev.jsonl"),
                     text=list(TEXTS[: len(preset.text)]),
                     group=preset.group and "group",
                     metric=list(preset.metrics),
-                    **{split: str(path) for split, path in paths.items()},
                 )
             )
         return tasks
+
+    def _splits(self, name: str, folder: Path, for_tuning: bool) -> tuple[list[Unit], list[Unit]]:
+        """All that may be trained on, and what is scored."""
+        preset, dev_rows = PRESETS[name.lower()], 500 if self.rows else 1000
+        sources = preset.sources(str(folder), "utf-8")
+        train = _shuffled(_units(preset, sources.pop("train")), seed=0)
+        if for_tuning:
+            dev = _first(train, min(dev_rows, sum(map(len, train)) // 5))
+            return train[len(dev) :], dev
+        dev = [unit for source in sources.values() for unit in _units(preset, source)]
+        return train, _first(_shuffled(dev, seed=0), dev_rows)
+
+
+def _input(record: Record) -> frozenset[str]:
+    """Whatever the case, the punctuation and the order of a pair."""
+    return frozenset(re.sub(r"\W", "", record[key].lower()) for key in TEXTS if key in record)
 
 
 def _units(preset: Preset, source: Source) -> list[Unit]:
@@ -98,5 +111,6 @@ def _first(units: list[Unit], rows: int | None) -> list[Unit]:
     return taken
 
 
-def _save(path: Path, units: list[Unit]) -> None:
-    path.write_text("".join(json.dumps(record) + "\n" for unit in units for record in unit))
+def _saved(units: list[Unit], path: Path) -> str:
+    path.write_text("".join(json.dumps(record) + "\n" for record in chain(*units)))
+    return str(path)

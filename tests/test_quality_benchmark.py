@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import sys
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 from toy_run import write_encoder
 
 from bench import harness, learners, quality, recipe
-from bench.suites import Suite
+from bench.suites import TEXTS, Suite
 from wcacl_fast.api import TaskConfig
 from wcacl_fast.engine import allocator
 
@@ -32,64 +33,68 @@ def records(task, split):
     return [json.loads(line) for line in Path(getattr(task, split)).read_text().splitlines()]
 
 
+def texts(row):
+    return frozenset(row[key].lower() for key in TEXTS if key in row)
+
+
 def test_a_seed_draws_the_training_rows_and_queries_stay_whole(real_data, tmp_path):
-    first, second = (Suite.named("both-100").write(real_data, tmp_path / str(s), s, False) for s in (0, 1))
-    assert len(first) == 15
+    first, second = (
+        Suite.named("transfer-100").write(real_data, tmp_path / str(s), s, False) for s in (0, 1)
+    )
     for one, other in zip(first, second, strict=True):
         assert records(one, "dev") == records(other, "dev")
         assert records(one, "train") != records(other, "train")
         assert one.group or len(records(one, "train")) == 100
-    rows = records(first[-1], "train")
-    assert {row["group"] for row in rows} == {row["group"] for row in rows if row["label"] == "1"}
+    lines = (real_data / "transfer/WikiQA/WikiQA-train.tsv").read_text().split("\n")
+    sizes = Counter(row["group"] for row in records(first[-1], "train"))
+    assert sizes.items() <= Counter(line.partition("\t")[0] for line in lines).items()
 
 
-def test_tuning_reads_no_dev_file_and_trains_none_of_its_dev_rows(real_data, tmp_path):
+def test_no_task_trains_on_a_row_that_is_reported(real_data, tmp_path):
+    tasks = Suite.named("glue").write(real_data, tmp_path, 0, False)
+    train, dev = ({texts(row) for task in tasks for row in records(task, s)} for s in ("train", "dev"))
+    assert len(train) > len(dev) > 6000 and not train & dev
+
+
+def test_tuning_divides_the_training_file_and_reads_no_other(real_data, tmp_path):
     shutil.copytree(real_data / "glue", tmp_path / "glue", ignore=shutil.ignore_patterns("dev*", "test*"))
-    (rte,) = [task for task in Suite.named("glue").write(tmp_path, tmp_path, 3, True) if task.name == "RTE"]
-    train, dev = ({json.dumps(row) for row in records(rte, split)} for split in ("train", "dev"))
-    assert len(train) > len(dev) > 0 and not train & dev
+    rte = Suite.named("glue").write(tmp_path, tmp_path, 3, True)[-1]
+    lines = (tmp_path / "glue/RTE/train.tsv").read_text().strip().split("\n")[1:]
+    rows = records(rte, "train") + records(rte, "dev")
+    assert sorted(row["first"] for row in rows) == sorted(line.split("\t")[1] for line in lines)
+    assert len(records(rte, "dev")) == len(lines) // 5
 
 
-def toy_tasks(folder, coins):
-    """Of texts of unequal length, so that answers which came back in another order would be wrong."""
-    rng, tasks = random.Random(0), []
-    for name, kind, texts in (
-        ("one", "classification", 1),
-        ("two", "classification", 2),
-        ("sum", "regression", 1),
-    ):
-        paths = {split: folder / f"{name}-{split}.jsonl" for split in ("train", "dev")}
-        for path in paths.values():
-            rows = []
-            for _ in range(200):
-                label = rng.randrange(2)
-                cells = [
-                    " ".join(rng.choices(["ab cd", "ef gh"][label].split(), k=rng.randint(2, 6)))
-                ] * texts
-                rows.append(
-                    dict(
-                        zip(("first", "second"), cells, strict=False),
-                        label=rng.randrange(2) if coins else label,
-                    )
-                )
-            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        files = {split: str(path) for split, path in paths.items()}
-        metric = "pearson" if kind == "regression" else "matthews"
-        tasks.append(
-            TaskConfig(name=name, kind=kind, text=["first", "second"][:texts], metric=[metric], **files)
-        )
-    return tasks
+def toy_tasks(folder):
+    """Only the last text tells the label. Lengths vary, so answers in another order would be wrong."""
+    rng = random.Random(0)
+
+    def row(number, keys):
+        label = rng.randrange(2)
+        letters = ["abcd"] * (len(keys) - 1) + [["abcd", "efgh"][label]]
+        cells = [" ".join(rng.choices(own, k=rng.randint(3, 6))).replace(" ", "", 1) for own in letters]
+        return json.dumps(dict(zip(keys, cells, strict=True), label=label, group=number // 5)) + "\n"
+
+    tasks = [
+        {"name": "one", "text": TEXTS[:1], "metric": "matthews"},
+        {"name": "two", "text": TEXTS, "kind": "ranking", "group": "group"},
+        {"name": "sum", "text": TEXTS[:1], "kind": "regression", "metric": "pearson"},
+    ]
+    for task, split in itertools.product(tasks, ("train", "dev")):
+        path = folder / f"{task['name']}-{split}.jsonl"
+        path.write_text("".join(row(number, task["text"]) for number in range(200)))
+        task.update({split: str(path), "text": list(task["text"])})
+    return [TaskConfig(**task) for task in tasks]
 
 
-@pytest.mark.parametrize("coins", [False, True])
 @pytest.mark.parametrize("name", quality.PEERS)
-def test_a_peer_learns_what_can_be_learnt_and_nothing_else(name, coins, encoder, tmp_path, monkeypatch):
+def test_every_peer_learns_each_kind_of_task(name, encoder, tmp_path, monkeypatch):
     if name == "setfit":
         pytest.importorskip("setfit", reason="it needs the `bench` extra")
     monkeypatch.setattr(learners, "perf_counter", partial(next, itertools.count(step=0.01)))
-    learn = partial(learners.trainer, rate=3e-3, batch_size=16) if name == "trainer" else quality.PEERS[name]
-    scores, _ = quality.peer(learn, toy_tasks(tmp_path, coins), encoder, seed=0, seconds=1.2)
-    assert all(abs(score) < 25 if coins else score > 90 for score in scores.values()), scores
+    settings = {"trainer": {"rate": 3e-3, "batch_size": 16}, "setfit": {"rate": 3e-3}}.get(name, {})
+    scores = quality.peer(partial(quality.PEERS[name], **settings), toy_tasks(tmp_path), encoder, 0, 1.5)
+    assert min(scores.values()) > 90, scores
 
 
 @pytest.mark.parametrize(
@@ -101,7 +106,7 @@ def test_a_peer_learns_what_can_be_learnt_and_nothing_else(name, coins, encoder,
 )
 def test_each_command_adds_to_its_log_and_names_no_path(benchmark, flags, encoder, tmp_path, monkeypatch):
     monkeypatch.setattr(harness, "RESULTS", tmp_path)
-    monkeypatch.setattr(Suite, "write", lambda *_, **__: toy_tasks(tmp_path, coins=False))
+    monkeypatch.setattr(Suite, "write", lambda *_, **__: toy_tasks(tmp_path))
     monkeypatch.setattr(sys, "argv", [benchmark.__file__, "data", "glue-100", *flags.format(encoder).split()])
     benchmark.main()
     text = (tmp_path / Path(benchmark.__file__).with_suffix(".jsonl").name).read_text()

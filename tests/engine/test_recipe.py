@@ -7,6 +7,7 @@ import pytest
 import torch
 from toy_run import assert_same_run, lines, signal_after, train, wcacl, write_columns, write_experiment
 
+from wcacl_fast import api
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine import budget, recipe
@@ -156,23 +157,41 @@ def test_what_they_cannot_serve_is_refused(toy, tmp_path, capsys, command, words
     assert words in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
-def test_targets_are_scaled_and_weighted_to_suit_their_metric():
+def with_targets(glue, begun_as=None, name="auto"):
     own = {"train": "a.csv"}
     tasks = [
-        own | {"name": "even", "metric": "macro_f1"},
+        own | {"name": "even", "metric": "matthews"},
         own | {"name": "plain"},
+        own | {"name": "borrower", "metric": "matthews", "head": "plain"},
         own | {"name": "given", "metric": "matthews", "class_weights": {"a": 2}},
         {"name": "raw", "preset": "sts-b", "standardise": False},
     ]
+    experiment = Experiment.model_validate({"train": {"recipe": name}, "glue": glue, "task": tasks})
+    (chooser := recipe.Recipe(experiment, torch.device("cpu"), begun_as)).choose_targets()
+    return chooser.experiment
 
-    def decided(begun_as=None, name="auto"):
-        experiment = Experiment.model_validate({"train": {"recipe": name}, "glue": {}, "task": tasks})
-        (own := recipe.Recipe(experiment, torch.device("cpu"), begun_as)).choose_targets()
-        return own.experiment
 
+def test_targets_are_scaled_and_weighted_to_suit_their_metric():
     def keys(experiment):
         pairs = ((task.name, task.class_weights or task.standardise) for task in experiment.tasks)
         return {name: value for name, value in pairs if value}
 
-    assert keys(decided()) == {"CoLA": "balanced", "STS-B": True, "even": "balanced", "given": {"a": 2}}
-    assert keys(decided(name="paper")) == keys(decided(begun_as=decided(name="paper"))) == {"given": {"a": 2}}
+    given, own = {"given": {"a": 2}}, {"even": "balanced"}
+    assert keys(with_targets({})) == given | own | {"CoLA": "balanced", "STS-B": True}
+    assert keys(with_targets({"standardise": False, "class_weights": {}})) == given | own
+    assert keys(with_targets({}, name="paper")) == given
+    for earlier in with_targets({}), with_targets({}, name="paper"):
+        assert with_targets({}, begun_as=earlier).tasks == earlier.tasks
+
+
+def test_a_run_on_glue_resumes_with_its_targets_and_finds_its_files_elsewhere(real_data, tmp_path):
+    glue = {"path": str(real_data / "glue"), "tasks": ["CoLA", "STS-B"]}
+    toy = write_experiment(tmp_path, (), glue=glue, train={"recipe": "auto", "steps": 4, "eval_rows": 50})
+    with signal_after(2):
+        assert wcacl("train", toy, "--out", tmp_path / "run") == 143
+    average = train(toy, tmp_path / "run", resume=True)["average"]
+    written = load_experiment(tmp_path / "run" / "experiment.toml").glue
+    assert (written.standardise, written.class_weights) == (True, "balanced")
+    (tmp_path / "moved").symlink_to(real_data / "glue")
+    moved = api.load_run(tmp_path / "run", [f"glue.path={tmp_path / 'moved'}"])
+    assert moved.evaluate()["average"] == pytest.approx(average)

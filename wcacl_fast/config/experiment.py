@@ -1,7 +1,6 @@
 """The whole experiment file."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -32,12 +31,7 @@ class Experiment(Section):
         """GLUE's tasks as presets, then the `[[task]]` tables."""
         if self.glue is None:
             return self.task
-        root = self.glue.path
-        presets = [
-            TaskConfig(name=name, preset=name.lower(), path=str(Path(root, name)) if root else None)
-            for name in self.glue.tasks
-        ]
-        return presets + self.task
+        return [*map(self.glue.task, self.glue.tasks), *self.task]
 
     @model_validator(mode="after")
     def _has_distinct_tasks(self) -> Self:

@@ -1,6 +1,7 @@
 """The tables [glue] and [[task]]."""
 
 from math import inf
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -42,6 +43,7 @@ def _columns(value: Any) -> Any:
 
 
 Label = Annotated[Name, BeforeValidator(_spelt)]
+ClassWeights = Annotated[Literal["balanced"] | dict[Name, float] | None, BeforeValidator(_weights)]
 
 
 class GlueConfig(Section):
@@ -49,6 +51,20 @@ class GlueConfig(Section):
     """The folder that holds CoLA, SST-2 and the rest. Default: `nyu-mll/glue` from the hub."""
     tasks: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)] = list(GLUE_TASKS)
     """Which of the eight tasks to train, named as their folders."""
+    prefix: str | None = None
+    """Every task's `prefix`."""
+    standardise: bool | None = None
+    """STS-B's `standardise`."""
+    class_weights: ClassWeights = None
+    """CoLA's `class_weights`."""
+
+    def task(self, name: str) -> "TaskConfig":
+        own: dict[str, dict[str, Any]] = {
+            "CoLA": {"class_weights": self.class_weights},
+            "STS-B": {"standardise": self.standardise},
+        }
+        path = str(Path(self.path, name)) if self.path else None
+        return TaskConfig(name=name, preset=name.lower(), path=path, prefix=self.prefix, **own.get(name, {}))
 
 
 class TaskConfig(Section):
@@ -96,8 +112,8 @@ class TaskConfig(Section):
     """The metric that is the task's score, or several to average. Default: the kind's or the preset's."""
     positive: Label | None = None
     """The label whose `f1` is reported, or that marks a right answer in `ranking`. Default: `1`."""
-    class_weights: Annotated[Literal["balanced"] | dict[Name, float] | None, BeforeValidator(_weights)] = None
-    """Weights in the loss: `balanced`, or a table by label, in which the others have 1."""
+    class_weights: ClassWeights = None
+    """Weights in the loss: `balanced`, or a table by label, in which the others have 1. `{}`: none."""
     standardise: bool | None = None
     """For `regression`: a new head learns the labels scaled to a mean of 0 and a deviation of 1. Answers
     keep the labels' own unit. Default: `true`, but `false` for a preset."""

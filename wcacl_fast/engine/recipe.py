@@ -60,7 +60,7 @@ class Recipe:
         if self._decides:
             self._choose_for_tasks("standardise", True, "large losses would drown others", _is_raw_regression)
             self._choose_for_tasks(
-                "class_weights", "balanced", "its metric counts rare classes fully", _is_scored_by_class
+                "class_weights", "balanced", "the commonest class alone would score 0", _is_scored_by_matthews
             )
 
     def choose_length(self, positions: int) -> None:
@@ -114,17 +114,25 @@ class Recipe:
     def _choose_for_tasks(
         self, key: str, value: Any, reason: str, suits: Callable[[TaskConfig], bool]
     ) -> None:
-        tasks = {task.name: task for task in self.experiment.tasks}
-        unset = [name for name, task in tasks.items() if getattr(task, key) is None]
+        """[glue] has each such key too, for those of its tasks that it suits."""
+        experiment = self.experiment
+        unset = {task.name: task for task in experiment.tasks if getattr(task, key) is None}
+        if experiment.glue and getattr(experiment.glue, key) is not None:
+            unset = {name: task for name, task in unset.items() if task in experiment.task}
         if self._begun_as:
-            chosen = {task.name: getattr(task, key) for task in self._begun_as.tasks if task.name in unset}
-        else:
-            chosen = {name: value for name in unset if suits(tasks[name])}
-            if chosen:
-                log.info("recipe: task.%s = %r for %s: %s", key, value, ", ".join(chosen), reason)
-        changed = {name: tasks[name].replace(**{key: own}) for name, own in chosen.items() if own is not None}
-        if changed:
-            self.experiment = self.experiment.replace(glue=None, task=list((tasks | changed).values()))
+            values = {task.name: getattr(task, key) for task in self._begun_as.tasks if task.name in unset}
+            chosen = {name: own for name, own in values.items() if own is not None}
+        elif chosen := {name: value for name, task in unset.items() if suits(task)}:
+            log.info("recipe: %s = %r for %s: %s", key, value, ", ".join(chosen), reason)
+        tasks = [
+            task.replace(**{key: chosen.pop(task.name)}) if task.name in chosen else task
+            for task in experiment.task
+        ]
+        self.experiment = experiment.replace(task=tasks)
+        if experiment.glue and chosen:
+            self.experiment = self.experiment.replace(
+                glue=experiment.glue.replace(**{key: chosen.popitem()[1]})
+            )
 
     def _is_open(self, name: str) -> bool:
         table, key = name.split(".")
@@ -145,11 +153,10 @@ class Recipe:
 
 
 def _is_raw_regression(task: TaskConfig) -> bool:
-    return bool(task.preset) and resolved(task).kind == "regression"
+    return bool(task.preset) and not task.head and resolved(task).kind == "regression"
 
 
-def _is_scored_by_class(task: TaskConfig) -> bool:
-    """By metrics that give nothing for always answering the commonest class."""
+def _is_scored_by_matthews(task: TaskConfig) -> bool:
+    """Weights on a borrowed head would move its owner's answers too."""
     preset = preset_of(task)
-    metrics = task.metric or (preset.metrics if preset else ["accuracy"])
-    return resolved(task).kind == "classification" and set(metrics) <= {"matthews", "macro_f1"}
+    return not task.head and list(task.metric or (preset.metrics if preset else ())) == ["matthews"]

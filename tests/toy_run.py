@@ -101,7 +101,7 @@ def write_experiment(folder, tasks=("colours", "moods", "shares"), model_type="b
     return folder / "toy.toml"
 
 
-def write_columns(folder, **train):
+def write_columns(folder, duplicates=True, **train):
     """Four tasks on the columns of one table, with duplicates and empty cells, and one apart."""
     path, rng = write_experiment(folder, ("tones",), model={"pooling": "mean"}), random.Random(0)
     rows = []
@@ -113,6 +113,7 @@ def write_columns(folder, **train):
             rng.randint(0, 4),
         )
         text = " ".join([colour, mood, mark, *"1" * count, *"0" * (4 - count)])
+        text += "" if duplicates else " " + " ".join(f"{number:09b}")
         rows.append(f"{text},{colour},{mood * (number % 3 > 0)},{count},{mark.replace(' ', ';')}\n")
     (path.parent / "columns.csv").write_text("text,colour,mood,share,marks\n" + "".join(rows))
     kinds = {

@@ -46,7 +46,10 @@ def test_torchrun_prints_results_alone(plain, tmp_path):
     finished = call(*torchrun, "-m", "wcacl_fast", *arguments(plain, tmp_path))
     assert_same_run(tmp_path, plain.end, plain.start)
     assert json.loads(finished.stdout) == toy_run.results(tmp_path)
-    assert "2 rank(s)" in finished.stderr and "warning" not in finished.stderr.lower()
+    assert "2 rank(s)" in finished.stderr
+    warnings = [line for line in finished.stderr.splitlines() if "warning" in line.lower()]
+    tasks = toy_run.results(tmp_path)["tasks"].values()
+    assert warnings == [f"warning: {of_score}" for task in tasks for of_score in task.get("warnings", ())]
 
 
 def test_srun_on_two_nodes(plain, tmp_path):

@@ -87,7 +87,8 @@ def test_three_ranks_share_the_default_step_under_the_shipped_files(launch, plai
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_ranks_that_share_rows_equal_one_plain_process(on_ranks, ds_config, tmp_path, stage):
-    file, settings = toy_run.write_columns(tmp_path, **TRAIN | SGD), ["model.dropout=0.0"]
+    # Rounding would decide the order of duplicates' predictions, and so Spearman's score.
+    file, settings = toy_run.write_columns(tmp_path, duplicates=False, **TRAIN | SGD), ["model.dropout=0.0"]
     start = run(ALONE, file, tmp_path / "start", overrides=[*settings, "train.steps=0"])
     end = run(ALONE, file, tmp_path / "end", overrides=settings)
     assert_same_run(on_ranks(run, file, tmp_path / "run", ds_config(stage), overrides=settings), end, start)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from toy_models import PACKED, PADDED, assert_same, gradients, random_items, random_model, save
-from transformers import AutoModel, ElectraConfig
+from transformers import AutoModel, AutoTokenizer, ElectraConfig
 
 from bench.cases import CASES
 from wcacl_fast.batching.packing import pack
@@ -47,7 +47,16 @@ def test_outputs_and_gradients_equal_those_of_transformers(tmp_path, family, len
     assert_equals_stock(encoder, model, pack(random_items(lengths)), first_only)
 
 
-# The last two amplify rounding: `transformers` in fp32 is itself about 1e-4 from its result in fp64.
+def prose(name, lengths):
+    """On random tokens, MPNet's gradients in `transformers` are themselves over 1e-3 from those in fp64."""
+    tokenizer, batch = AutoTokenizer.from_pretrained(name), pack(random_items(lengths))
+    text = " ".join(f"On day {day} the ferry left the old harbour, and came back late." for day in range(20))
+    ids = [tokenizer(text, truncation=True, max_length=length)["input_ids"] for length in lengths]
+    batch.tokens.copy_(torch.tensor([token for own in ids for token in own]))
+    return batch
+
+
+# The last two amplify rounding more than BERT does.
 @pytest.mark.parametrize(
     ("name", "longest", "tolerance"),
     [
@@ -58,7 +67,7 @@ def test_outputs_and_gradients_equal_those_of_transformers(tmp_path, family, len
 )
 def test_real_models_equal_transformers(name, longest, tolerance):
     model, encoder = AutoModel.from_pretrained(name), load_pretrained(name).encoder
-    batch = pack(random_items([3, longest], vocabulary=model.config.vocab_size))
+    batch = prose(name, [3, longest])
     assert encoder.packed
     with torch.no_grad():
         hidden = stock_hidden(model, batch, first_only=False)

@@ -26,7 +26,11 @@ def kernels(site: Site) -> str:
         return "WCACL_KERNELS=reference, so no fast path runs."
     device, precision = site.ranks.device, site.train.precision
     paths = _check_paths(device, DTYPES[precision])
-    worst = max(_check_family(site, family) for family in families())
+    # Rounding to 16 bits hides a fault of a few percent. A CPU's kernels are the same code in fp32.
+    if precision != "fp32" and not dispatch.takes_gpu_paths(device):
+        for family in families():
+            _check_family(site, family, "fp32")
+    worst = max(_check_family(site, family, precision) for family in families())
     detail = (
         f"These match their references: {', '.join(paths)}. So do the losses and gradients of "
         f"{', '.join(families())} in {precision}, to a relative error of {worst:.1g}."
@@ -60,30 +64,30 @@ def _passes_on_cpu(path: dispatch.FastPath) -> bool:
     return dispatch.trusted(path.name, torch.device("cpu"), check)
 
 
-def _check_family(site: Site, family: str) -> float:
+def _check_family(site: Site, family: str, precision: str) -> float:
     """The largest relative error. On a GPU's path, attention draws other masks than its reference."""
     same_masks = not dispatch.takes_gpu_paths(site.ranks.device)
     encoder = write_encoder(site.folder, family, families()[family], drops_attention=same_masks)
-    actual = _computed(site, encoder)
+    actual = _computed(site, encoder, precision)
     with mode.using_kernels(mode.REFERENCE):
-        expected = _computed(site, encoder)
+        expected = _computed(site, encoder, precision)
     errors = {}
     for ours, theirs in zip(actual, expected, strict=True):
         floor = _NEGLIGIBLE * max(float(value.norm()) for value in theirs.values())
         for name, value in theirs.items():
             errors[name] = error = float((ours[name] - value).norm()) / max(float(value.norm()), floor)
-            if not error <= _TOLERANCES[site.train.precision]:
+            if not error <= _TOLERANCES[precision]:
                 raise Finding(
-                    f"The fast kernels are wrong in a {family} encoder in {site.train.precision}: {name} is "
+                    f"The fast kernels are wrong in a {family} encoder in {precision}: {name} is "
                     f"{error:.1%} off that of plain PyTorch. {WAY_OUT}"
                 )
     return max(errors.values())
 
 
-def _computed(site: Site, encoder: Path) -> list[dict[str, Tensor]]:
+def _computed(site: Site, encoder: Path, precision: str) -> list[dict[str, Tensor]]:
     """Losses and gradients, for first tokens alone and for every token."""
     device, results = site.ranks.device, []
-    network = network_from(encoder).to(device, DTYPES[site.train.precision])
+    network = network_from(encoder).to(device, DTYPES[precision])
     for every_token, tokens in ((False, "first tokens"), (True, "all tokens")):
         items = random_items(_LENGTHS, every_token, seed=0, weight=1.0)
         batch = pack(items, wanted=Wanted(every_token)).to(device)

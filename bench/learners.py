@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -57,9 +58,14 @@ class Problem:
         """Matthews' correlation gives nothing for always answering the commonest class."""
         return self.task.config.metric == ["matthews"]
 
+    @cached_property
+    def tokenizer(self) -> transformers.PreTrainedTokenizerBase:
+        return transformers.AutoTokenizer.from_pretrained(self.encoder)
+
     def tokenised(self, rows: Rows) -> list[dict[str, list[int]]]:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self.encoder)
-        columns = tokenizer(*map(list, zip(*rows, strict=True)), truncation=True, max_length=self.max_length)
+        columns = self.tokenizer(
+            *map(list, zip(*rows, strict=True)), truncation=True, max_length=self.max_length
+        )
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
     @property
@@ -67,7 +73,7 @@ class Problem:
         return self.task.config.max_length
 
     def collator(self) -> transformers.DataCollatorWithPadding:
-        return transformers.DataCollatorWithPadding(transformers.AutoTokenizer.from_pretrained(self.encoder))
+        return transformers.DataCollatorWithPadding(self.tokenizer)
 
 
 def tfidf(problem: Problem) -> np.ndarray:

@@ -117,8 +117,6 @@ class Recipe:
         """[glue] has each such key too, for those of its tasks that it suits."""
         experiment = self.experiment
         unset = {task.name: task for task in experiment.tasks if getattr(task, key) is None}
-        if experiment.glue and getattr(experiment.glue, key) is not None:
-            unset = {name: task for name, task in unset.items() if task in experiment.task}
         if self._begun_as:
             values = {task.name: getattr(task, key) for task in self._begun_as.tasks if task.name in unset}
             chosen = {name: own for name, own in values.items() if own is not None}

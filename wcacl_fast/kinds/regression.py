@@ -27,7 +27,8 @@ class Regression(Kind):
             return known[self.own_head]
         config = self.config
         names = tuple(labels) if config.preset else (str(config.label),)
-        if not (config.preset is None if config.standardise is None else config.standardise):
+        standardises = not config.preset if config.standardise is None else config.standardise
+        if not standardises:
             return Head(self.own_head, self.name, names)
         values = np.polyval(self._line(), train.extras["value"])
         deviation = float(values.std()) if np.ptp(values) else 1.0

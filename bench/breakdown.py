@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections import Counter
+from dataclasses import replace
 
 import torch
 
@@ -12,7 +13,7 @@ from bench.workload import Workload
 
 # By words in an operator's name; the first part that matches takes it.
 PARTS = {
-    "matrix products": ("::mm", "::addmm", "mkldnn", "::product"),
+    "matrix products": ("::mm", "::addmm", "mkldnn", "::product", "Int8Linear", "_int_mm"),
     "attention": ("attention",),
     "bias and GELU": ("gelu", "geglu"),
     "dropout, residual and LayerNorm": ("layer_norm", "dropout"),
@@ -52,10 +53,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     cases.add_arguments(parser)
     parser.add_argument("--scoring", choices=["fresh", "reuse"], default="fresh")
+    parser.add_argument("--int8", action="store_true", help="the products then include their quantising")
     parser.add_argument("--rounds", type=int, default=2, help="to warm up with, and again to profile")
     arguments = parser.parse_args()
     for case in arguments.cases:
         workload = cases.workload_of(case, arguments)
+        workload = replace(workload, precision="int8") if arguments.int8 else workload
         settings = {"precision": workload.precision, "scoring": arguments.scoring, "rounds": arguments.rounds}
         results = {"settings": settings} | profile_steps(workload, arguments.scoring, arguments.rounds)
         print(write_report(cases.report_name("breakdown", case, arguments), results))

@@ -32,6 +32,7 @@ class Case(NamedTuple):
 
 _MODERNBERT = Case("answerdotai/ModernBERT-base", partial(ModernBertConfig, classifier_pooling="mean"))
 _MPNET_BASE = partial(MPNetConfig, max_position_embeddings=514, layer_norm_eps=1e-5)
+_MINILM = partial(BertConfig, hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
 _DEBERTA_V3_BASE = partial(
     DebertaV2Config,
     num_hidden_layers=12,
@@ -55,6 +56,7 @@ CASES = {
     "modernbert": _MODERNBERT,
     "deberta": Case(None, _DEBERTA_V3_BASE),
     "mpnet": Case("sentence-transformers/all-mpnet-base-v2", _MPNET_BASE),
+    "minilm": Case("sentence-transformers/all-MiniLM-L6-v2", _MINILM),
     "documents": _MODERNBERT._replace(on_documents=True),
 }
 
@@ -66,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=list(CASES),
         default=["bert"],
-        help="an encoder of base size on the GLUE mix, or ModernBERT on long documents (default: bert)",
+        help="an encoder on the GLUE mix, or ModernBERT on long documents (default: bert)",
     )
     parser.add_argument("--synthetic", action="store_true", help="random weights and text: no downloads")
     parser.add_argument("--encoder", help="a model on the hub, or a folder, in place of the case's own")

@@ -16,15 +16,15 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from wcacl_fast.engine import allocator
+from wcacl_fast.engine import process
 
 RESULTS = Path(__file__).parent / "results"
 
 
 def use_our_malloc_settings() -> None:
     """As the command line makes them. Every contender gets them."""
-    allocator.own_the_process()
-    allocator.keep_freed_memory()
+    process.own_the_process()
+    process.keep_freed_memory()
 
 
 def _seconds(candidate: Callable[[], object]) -> float:

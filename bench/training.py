@@ -12,6 +12,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -29,6 +30,7 @@ from wcacl_fast.ops.product import product, weight_gradient
 Contender = Callable[[Workload, int, StepDone], None]
 PAPER, TRAINER, PRODUCTS = "paper's recipe", "tuned Trainer", "matrix products"
 CONTENDERS = ["fresh", "products", "reuse", "trainer", "paper"]
+IN_INT8 = ["fresh-int8", "reuse-int8"]
 
 
 class Plan(NamedTuple):
@@ -52,8 +54,9 @@ class Plan(NamedTuple):
         return values[len(values) * self.warm_up_turns // self.turns :].reshape(self.repeats, -1).sum(axis=1)
 
 
-def ours(workload: Workload, steps: int, step_done: StepDone, scoring: str, graphs: bool = False) -> None:
-    loop = workload.loop(steps, scoring, graphs)
+def ours(workload: Workload, steps: int, step_done: StepDone, choice: str, graphs: bool = False) -> None:
+    scoring, _, precision = choice.partition("-")
+    loop = replace(workload, precision=precision or workload.precision).loop(steps, scoring, graphs)
     for _ in range(steps):
         before = loop.total("tokens")
         loop.advance()
@@ -142,7 +145,12 @@ def summarise(records: dict[str, np.ndarray], workload: Workload, plan: Plan) ->
     matrix_rate, results = rates.pop(PRODUCTS, None), {}
     for name, rate in rates.items():
         figures = {"tokens_per_second": rate}
-        for key, peer in ("against_paper", PAPER), ("against_trainer", TRAINER):
+        in_floats = name.replace("-int8", "") if "-int8" in name else None
+        for key, peer in (
+            ("against_paper", PAPER),
+            ("against_trainer", TRAINER),
+            ("against_floats", in_floats),
+        ):
             if peer in rates:
                 figures[key] = rate / rates[peer]
         if matrix_rate is not None and np.isfinite(flops).all():
@@ -166,10 +174,11 @@ def _print(summary: dict) -> None:
         "tokens_per_second": ",.0f",
         "against_paper": ".2f",
         "against_trainer": ".2f",
+        "against_floats": ".2f",
         "matrix_share": ".0%",
     }
     print_table(
-        ["median (range)", "tokens/s", "× paper", "× Trainer", "of matrix rate", "peak GB"],
+        ["median (range)", "tokens/s", "× paper", "× Trainer", "× our floats", "of matrix rate", "peak GB"],
         (
             [name, *(cell(row.get(key), style) for key, style in styles.items()), row["peak_bytes"] / 1e9]
             for name, row in summary["contenders"].items()
@@ -187,7 +196,7 @@ def _plan(workload: Workload, arguments: argparse.Namespace) -> Plan:
     if workload.script == DOCUMENTS:
         return Plan(1, 1, round_, arguments.repeats or 1)
     steps = arguments.steps or round_
-    if steps % round_ and {"fresh", "paper"} & set(arguments.contenders):
+    if steps % round_ and {"fresh", "fresh-int8", "paper"} & set(arguments.contenders):
         sys.exit(f"`fresh` and `paper` score once in {round_} steps, so --steps must be a multiple of that.")
     return Plan(1, 1, steps, arguments.repeats or 3)
 
@@ -204,9 +213,9 @@ def _contenders(chosen: list[str], workload: Workload, plan: Plan) -> dict[str, 
             if workload.precision == "bf16":
                 contenders[f"{PAPER}, bf16"] = partial(paper_recipe, bf16=True)
         else:
-            contenders[choice] = partial(ours, scoring=choice)
+            contenders[choice] = partial(ours, choice=choice)
             if torch.cuda.is_available():
-                contenders[f"{choice}, graphs"] = partial(ours, scoring=choice, graphs=True)
+                contenders[f"{choice}, graphs"] = partial(ours, choice=choice, graphs=True)
     return contenders
 
 
@@ -229,7 +238,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     cases.add_arguments(parser)
     parser.add_argument(
-        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all"
+        "--contenders",
+        nargs="+",
+        choices=CONTENDERS + IN_INT8,
+        default=CONTENDERS,
+        help="default: all but int8",
     )
     parser.add_argument("--repeats", type=int, help="default: 3, but 1 for documents on a CPU")
     parser.add_argument(

@@ -10,7 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import breakdown, cases, harness, peers, training, workload
-from wcacl_fast.engine import allocator
+from wcacl_fast.engine import process
 
 FAMILIES = ["bert", "modernbert", "deberta", "mpnet"]
 TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 1, "intermediate_size": 24}
@@ -18,7 +18,7 @@ TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 1, "in
 
 @pytest.fixture(autouse=True)
 def _leave_malloc_alone(monkeypatch):
-    monkeypatch.setattr(allocator, "own_the_process", lambda: None)
+    monkeypatch.setattr(process, "own_the_process", lambda: None)
 
 
 def tiny(case, **settings):

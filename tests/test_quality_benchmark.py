@@ -15,7 +15,7 @@ from toy_run import write_encoder
 from bench import harness, learners, quality, recipe
 from bench.suites import TEXTS, Suite
 from wcacl_fast.api import TaskConfig
-from wcacl_fast.engine import allocator
+from wcacl_fast.engine import process
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def encoder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _as_for_a_tiny_encoder(monkeypatch):
-    monkeypatch.setattr(allocator, "own_the_process", lambda: None)
+    monkeypatch.setattr(process, "own_the_process", lambda: None)
     monkeypatch.setattr(quality, "MAX_LENGTH", 64)
 
 

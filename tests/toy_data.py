@@ -6,7 +6,8 @@ import string
 from transformers import BertTokenizer, RobertaTokenizer
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.tasks import load_task
+from wcacl_fast.tasks import Trained, load_for_evaluation, load_task
+from wcacl_fast.tasks.prediction import unlabelled_source
 
 
 def letter_tokenizer(**options):
@@ -34,6 +35,14 @@ def load(folder, train, dev=None, suffix=".csv", max_length=32, heads=None, toke
             path.write_text(content, encoding="utf-8", newline="")
             settings[split] = str(path)
     return load_task(TaskConfig(name="toy", **settings), tokenizer, max_length, heads or {})
+
+
+def to_evaluate(config, tokenizer, max_length, head, *arguments, **named):
+    return load_for_evaluation(Trained(config, tokenizer, max_length, head), *arguments, **named)
+
+
+def to_answer(config, tokenizer, max_length, head, data):
+    return Trained(config, tokenizer, max_length, head).stream(unlabelled_source(config, data))
 
 
 def table(labels):

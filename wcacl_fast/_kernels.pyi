@@ -11,6 +11,8 @@ class CudaKernel(Protocol):
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
 def set_instruction_set(name: str, /) -> None: ...
+def uses_vnni() -> bool: ...
+def allow_vnni(allowed: bool, /) -> None: ...
 
 dropout: CpuKernel
 gelu: CpuKernel
@@ -23,6 +25,10 @@ stream_layer_norm: CpuKernel
 stream_layer_norm_backward: CpuKernel
 attention: CpuKernel
 attention_backward: CpuKernel
+column_peaks: CpuKernel
+quantise_rows: CpuKernel
+quantise_columns: CpuKernel
+int8_product: CpuKernel
 optimizer_step: CpuKernel
 squared_norm: CpuKernel
 reptile: CpuKernel

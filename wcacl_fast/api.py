@@ -14,6 +14,7 @@ from wcacl_fast.config import (
     GlueConfig,
     MetaConfig,
     ModelConfig,
+    PredictConfig,
     SamplerConfig,
     TaskConfig,
     TrainConfig,
@@ -37,6 +38,7 @@ __all__ = [
     "Interrupted",
     "MetaConfig",
     "ModelConfig",
+    "PredictConfig",
     "Run",
     "SamplerConfig",
     "TaskConfig",
@@ -109,13 +111,17 @@ def train(
             raise InputError(f"data: the experiment has no task {name!r}. {suggest(name, names)}")
         if not isinstance(splits, Mapping):
             raise InputError(f'data[{name!r}] should name its splits: write {{"train": dataset}}.')
-    tasks = [
-        task.replace(**dict.fromkeys((data or {}).get(task.name, ()), IN_MEMORY)) for task in experiment.task
-    ]
+    data = {name: {split: _kept(rows) for split, rows in own.items()} for name, own in (data or {}).items()}
+    tasks = [task.replace(**dict.fromkeys(data.get(task.name, ()), IN_MEMORY)) for task in experiment.task]
     experiment = file.overridden(experiment.replace(task=tasks))
     with _as_a_guest(), join(deepspeed=ds_config is not None) as ranks:
         deepspeed = None if ds_config is None else Path(ds_config)
         return Run(Path(out), training.train(experiment, Path(out), ranks, deepspeed, resume, data))
+
+
+def _kept(rows: Any) -> Any:
+    """Training reads its data more than once."""
+    return list(rows) if isinstance(rows, Iterator) else rows
 
 
 @contextmanager

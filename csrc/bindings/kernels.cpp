@@ -92,6 +92,15 @@ struct Argument<cpu::Factor> {
 };
 
 template <>
+struct Argument<cpu::Quantised> {
+  using Python = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;
+  static cpu::Quantised read(const Python& value) {
+    const auto [address, lines, depth, panels, groups] = value;
+    return {at<float>(address), lines, depth, panels, groups};
+  }
+};
+
+template <>
 struct Argument<OptimizerStep> {
   using Python = std::tuple<int64_t, Address, Address, Address, Address, Address, int, Address, int, double,
                             double, double, double, bool>;
@@ -165,6 +174,15 @@ void def_cpu(py::module_& module, const char* name, void (*cpu::KernelTable::*ke
   module.def(name, run, py::call_guard<py::gil_scoped_release>());
 }
 
+template <class... Parameters>
+void def_cpu(py::module_& module, const char* name, void (*kernel)(DType, Parameters...)) {
+  const auto run = [=](int dtype, int threads, typename Argument<Parameters>::Python... arguments) {
+    omp_set_num_threads(threads);
+    kernel(DType(dtype), Argument<Parameters>::read(arguments)...);
+  };
+  module.def(name, run, py::call_guard<py::gil_scoped_release>());
+}
+
 // Defines name(dtype, device, stream, *arguments).
 template <class... Parameters>
 void def_cuda(py::module_& module, const char* name, void (*kernel)(cuda::Stream, DType, Parameters...)) {
@@ -183,6 +201,8 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("instruction_set", cpu::instruction_set);
   module.def("set_instruction_set", cpu::set_instruction_set);
+  module.def("uses_vnni", cpu::uses_vnni);
+  module.def("allow_vnni", cpu::allow_vnni);
 
   DEF_CPU(dropout);
   DEF_CPU(gelu);
@@ -195,10 +215,14 @@ PYBIND11_MODULE(_kernels, module) {
   DEF_CPU(stream_layer_norm_backward);
   DEF_CPU(attention);
   DEF_CPU(attention_backward);
+  DEF_CPU(column_peaks);
+  DEF_CPU(quantise_rows);
+  DEF_CPU(quantise_columns);
   DEF_CPU(optimizer_step);
   DEF_CPU(squared_norm);
   def_cpu(module, "reptile", &cpu::KernelTable::reptile);
   def_cpu(module, "product", &cpu::KernelTable::product);
+  def_cpu(module, "int8_product", cpu::int8_product);
   def_cpu(module, "blend_logits", &cpu::KernelTable::blend_logits);
   def_cpu(module, "blend_spans", &cpu::KernelTable::blend_spans);
 

@@ -4,13 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from toy_data import LETTERS, texts
+from toy_data import LETTERS, texts, to_answer, to_evaluate
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.presets import PRESETS
 from wcacl_fast.errors import InputError
-from wcacl_fast.tasks import head_name, kind_of, load_for_evaluation, load_for_prediction, load_task
+from wcacl_fast.tasks import head_name, kind_of, load_task
 
 ROWS = {
     "CoLA": [8151, 1043],
@@ -121,7 +121,7 @@ def test_sick_r_is_mapped_to_the_scale_of_sts_b_and_back(tmp_path):
 def test_wikiqa_ranks_by_the_probability_of_entailment(real_data):
     qnli = Head("QNLI", "classification", ("entailment", "not_entailment"))
     config = TaskConfig(name="WikiQA", preset="wikiqa", path=str(real_data / "transfer" / "WikiQA"))
-    task = load_for_evaluation(config, LETTERS, 8, qnli)
+    task = to_evaluate(config, LETTERS, 8, qnli)
     dev = task.dev["dev"]
     entails = dev.targets[:, 0] == 0
     assert (len(set(dev.extras["group"])), len(set(dev.extras["group"][entails]))) == (633, 243)
@@ -134,7 +134,7 @@ def test_cola_has_a_header_in_its_test_file_only(real_data):
     folder = real_data / "glue" / "CoLA"
     task = preset("cola", folder)
     assert (task.summary()["labels"], task.config.dropout) == ({"0": 2425, "1": 5726}, 0.05)
-    (chunk,) = load_for_prediction(task.config, LETTERS, 16, task.head, str(folder / "test.tsv"))
+    (chunk,) = to_answer(task.config, LETTERS, 16, task.head, str(folder / "test.tsv"))
     assert (len(chunk), texts(chunk)[0]) == (50, "bill whistled pa")
 
 
@@ -155,7 +155,7 @@ def test_broken_rows_are_counted_in_the_original_files_only(tmp_path, caplog):
     assert (texts(task.train), task.skipped) == (['" a b', "e f"], 4)
     assert "skipped 2 row(s) with the wrong number of fields, the first at line 3" in caplog.text
     with pytest.raises(InputError, match="line 3: expected 6 fields"):
-        load_for_evaluation(task.config, LETTERS, 16, task.head, str(tmp_path / "dev.tsv"))
+        to_evaluate(task.config, LETTERS, 16, task.head, str(tmp_path / "dev.tsv"))
 
 
 def test_mnli_is_scored_on_both_dev_files(tmp_path):

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_data import LETTERS, load, table, texts
+from toy_data import LETTERS, load, table, texts, to_answer, to_evaluate
 
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.limits import LONGEST_FIELD
 from wcacl_fast.errors import InputError
-from wcacl_fast.tasks import IN_MEMORY, load_for_evaluation, load_for_prediction, load_task
+from wcacl_fast.tasks import IN_MEMORY, load_task
 
 
 def labelled(task, examples):
@@ -109,7 +109,7 @@ def test_a_test_file_is_kept_apart_from_the_held_out_rows(tmp_path):
     task = load(tmp_path, table("ab" * 10), test=table("bba"))
     assert [task.summary()[split] for split in ("train", "dev", "test")] == [18, 2, 3]
     assert labelled(task, task.test["test"]) == {"0": "b", "1": "b", "2": "a"}
-    again = load_for_evaluation(task.config, LETTERS, 32, task.head)
+    again = to_evaluate(task.config, LETTERS, 32, task.head)
     assert (again.dev["dev"].n_rows, again.test["test"].n_rows) == (2, 3)
     assert load(tmp_path, table("ab" * 10)).test == {}
 
@@ -132,12 +132,12 @@ def test_data_sets_in_memory(tmp_path):
     task = load_task(config, LETTERS, 32, {}, in_memory={"train": rows, "dev": rows.select([2, 0])})
     assert (labelled(task, task.train), task.skipped) == ({"a": "z", "b": "y", "c": "y"}, 1)
     assert texts(task.dev["dev"]) == ["c", "a"]
-    other = load_for_evaluation(config, LETTERS, 32, task.head, in_memory={"dev": rows.select([1, 0])})
+    other = to_evaluate(config, LETTERS, 32, task.head, in_memory={"dev": rows.select([1, 0])})
     assert texts(other.dev["dev"]) == ["b", "a"]
-    (chunk,) = load_for_prediction(config, LETTERS, 32, task.head, rows.with_format("numpy"))
+    (chunk,) = to_answer(config, LETTERS, 32, task.head, rows.with_format("numpy"))
     assert texts(chunk) == list("abcd")
     with pytest.raises(InputError, match="given in memory"):
-        load_for_evaluation(config.replace(train=str(tmp_path / IN_MEMORY)), LETTERS, 32, task.head)
+        to_evaluate(config.replace(train=str(tmp_path / IN_MEMORY)), LETTERS, 32, task.head)
     with pytest.raises(InputError, match="is of type DatasetDict"):
         load_task(config, LETTERS, 32, {}, in_memory={"train": datasets.DatasetDict(train=rows)})
     with pytest.raises(InputError, match="no split 'validation'"):
@@ -179,24 +179,24 @@ def test_limits_are_refused_at_the_row_that_passes_them(tmp_path):
 
 def test_evaluation_finds_the_same_held_out_rows(tmp_path):
     task = load(tmp_path, table("ab" * 20))
-    again = load_for_evaluation(task.config, LETTERS, 32, task.head)
+    again = to_evaluate(task.config, LETTERS, 32, task.head)
     assert labelled(again, again.dev["dev"]) == labelled(task, task.dev["dev"])
 
 
 def test_evaluation_needs_no_training_file(tmp_path):
     task = load(tmp_path, table("ab"), table("b"))
     (tmp_path / "train.csv").unlink()
-    again = load_for_evaluation(task.config, LETTERS, 32, task.head)
+    again = to_evaluate(task.config, LETTERS, 32, task.head)
     assert (len(again.train), labelled(again, again.dev["dev"])) == (0, {"0": "b"})
     (tmp_path / "other.jsonl").write_text('{"text": "x", "label": "b"}')
-    other = load_for_evaluation(task.config, LETTERS, 32, task.head, str(tmp_path / "other.jsonl"))
+    other = to_evaluate(task.config, LETTERS, 32, task.head, str(tmp_path / "other.jsonl"))
     assert other.measure({"dev": np.array([[0, 1]], dtype=np.float32)}, other.dev)["score"] == 100
 
 
 def test_prediction_streams_every_row_in_order(tmp_path):
     task = load(tmp_path, table("ab"), table("b"))
     (tmp_path / "new.csv").write_text("id,text\n" + "".join(f"x,{row}\n" for row in range(2100)))
-    chunks = list(load_for_prediction(task.config, LETTERS, 32, task.head, str(tmp_path / "new.csv")))
+    chunks = list(to_answer(task.config, LETTERS, 32, task.head, str(tmp_path / "new.csv")))
     assert len(chunks) > 1
     assert [text for chunk in chunks for text in texts(chunk)] == [str(row) for row in range(2100)]
 
@@ -208,7 +208,7 @@ def test_prediction_needs_no_more_memory_for_more_rows(tmp_path, monkeypatch):
     def peak(rows):
         (tmp_path / "new.csv").write_text("text\n" + "abc def ghi jkl mno pqr stu\n" * rows)
         tracemalloc.start()
-        chunks = load_for_prediction(task.config, LETTERS, 32, task.head, tmp_path / "new.csv")
+        chunks = to_answer(task.config, LETTERS, 32, task.head, tmp_path / "new.csv")
         assert sum(map(len, chunks)) == rows
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()

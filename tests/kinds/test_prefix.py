@@ -7,7 +7,18 @@ import string
 import numpy as np
 import onnxruntime
 import pytest
-from toy_data import LETTERS, letter_tokenizer, load, question, sequences, squad, table, texts
+from toy_data import (
+    LETTERS,
+    letter_tokenizer,
+    load,
+    question,
+    sequences,
+    squad,
+    table,
+    texts,
+    to_answer,
+    to_evaluate,
+)
 from toy_kinds import nearly, quick_run, write_tasks
 from transformers import AutoConfig, RobertaTokenizer
 
@@ -19,12 +30,10 @@ from wcacl_fast.engine.ranks import single
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import (
     Trained,
-    load_for_evaluation,
-    load_for_prediction,
-    load_in_step,
     load_task,
     warn_of_forgotten_prefixes,
 )
+from wcacl_fast.tasks.prediction import load_in_step, portions
 
 PREFIX = "q: "
 
@@ -56,8 +65,8 @@ def test_tokens_are_the_stock_tokenisers_in_training_evaluation_and_prediction(t
     stock = tokenizer(*prefixed, truncation=True, max_length=16)["input_ids"]
     trained = task.config, tokenizer, 16, task.head
     assert sequences(task.train) == stock
-    assert sequences(load_for_evaluation(*trained).dev["dev"]) == stock
-    assert sequences(next(load_for_prediction(*trained, tmp_path / "dev.csv"))) == stock
+    assert sequences(to_evaluate(*trained).dev["dev"]) == stock
+    assert sequences(next(to_answer(*trained, tmp_path / "dev.csv"))) == stock
 
 
 @pytest.mark.parametrize(
@@ -116,7 +125,7 @@ def test_it_opens_every_window_of_a_sentence_and_is_never_tagged(tmp_path, token
     assert [tokenizer.decode([token]).strip() for token in task.train.tokens[weights > 0]] == words
 
     (tmp_path / "new.txt").write_text(" ".join(words) + "\n\n")
-    (new,) = load_for_prediction(task.config, tokenizer, 10, task.head, tmp_path / "new.txt")
+    (new,) = to_answer(task.config, tokenizer, 10, task.head, tmp_path / "new.txt")
     logits = np.eye(len(task.head.labels), dtype=np.float32)[np.resize(tags, len(new.tokens)).astype(int)]
     full, empty = (row["prediction"] for row in task.kind.predictions(logits, new, task.head))
     expected = [(word, word, 2 * number) for number, word in enumerate(words)]
@@ -156,7 +165,7 @@ def test_the_cache_and_the_fingerprint_tell_prefixes_apart(tmp_path, monkeypatch
 def test_only_tasks_with_the_same_prefix_share_a_reading(tmp_path):
     task = load(tmp_path, table("ab"), table("ab"))
     tasks = [Trained(task.config.replace(prefix=x), LETTERS, 16, task.head) for x in (None, "a ", "b ", "a ")]
-    (chunks,) = load_in_step(tasks, tmp_path / "dev.csv")
+    (chunks,) = load_in_step(tasks, *portions(tasks, tmp_path / "dev.csv"))
     assert [texts(chunk)[0] for chunk in chunks] == ["0", "a 0", "b 0", "a 0"]
     assert chunks[1] is chunks[3]
 

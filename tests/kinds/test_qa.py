@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_data import LETTERS, byte_tokenizer, load, question, sequences, squad
+from toy_data import LETTERS, byte_tokenizer, load, question, sequences, squad, to_answer, to_evaluate
 
 from wcacl_fast.batching.packing import Item, Shape, pack
 from wcacl_fast.config import TaskConfig
@@ -20,7 +20,6 @@ from wcacl_fast.data.windows import windows
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.kinds.qa import question_scores
-from wcacl_fast.tasks import load_for_evaluation, load_for_prediction
 
 HEAD = Head("qa", "qa", ("start", "end"))
 CONTEXT = "A b c d É f g h i j"  # a token per letter; with a one-letter question, windows of 10 hold 6
@@ -155,10 +154,10 @@ def test_all_formats_give_the_same_examples(tmp_path):
     for record in mrqa, flat:
         assert qa(tmp_path, json.dumps([record], indent=1)).fingerprint == task.fingerprint
     pq.write_table(pa.Table.from_pylist([flat]), tmp_path / "a.parquet")
-    dev = load_for_evaluation(task.config, LETTERS, 10, HEAD, str(tmp_path / "a.parquet")).dev["dev"]
+    dev = to_evaluate(task.config, LETTERS, 10, HEAD, str(tmp_path / "a.parquet")).dev["dev"]
     assert dev.targets.tolist() == [[5, 6], [0, 0]]
     (tmp_path / "dev").write_bytes(gzip.compress(f'{{"header": {{}}}}\n{json.dumps(mrqa)}\n'.encode()))
-    assert load_for_evaluation(task.config, LETTERS, 10, HEAD).dev["dev"].targets.tolist() == [[5, 6], [0, 0]]
+    assert to_evaluate(task.config, LETTERS, 10, HEAD).dev["dev"].targets.tolist() == [[5, 6], [0, 0]]
 
 
 def test_whole_passages_are_held_out(tmp_path):
@@ -176,7 +175,7 @@ def test_whole_passages_are_held_out(tmp_path):
 def test_prediction_needs_no_answers_and_no_passage(tmp_path):
     task = qa(tmp_path, squad((CONTEXT, question("x", ("b", 2)))))
     (tmp_path / "new").write_text(squad(("k", {"id": 7, "question": "x"}), ("", question("y"))))
-    (chunk,) = load_for_prediction(task.config, LETTERS, 10, HEAD, str(tmp_path / "new"))
+    (chunk,) = to_answer(task.config, LETTERS, 10, HEAD, str(tmp_path / "new"))
     found = task.kind.predictions(perfect_logits(chunk), chunk, HEAD)
     assert [(answer["id"], answer["prediction"]) for answer in found] == [("7", "k"), ("y", "")]
 
@@ -187,7 +186,7 @@ def test_prediction_needs_no_answers_and_no_passage(tmp_path):
 def test_prediction_reads_a_spreadsheet_of_questions(tmp_path, content, id):
     task = qa(tmp_path, squad((CONTEXT, question("x", ("b", 2)))))
     (tmp_path / "new.csv").write_text(content)
-    (chunk,) = load_for_prediction(task.config, LETTERS, 10, HEAD, tmp_path / "new.csv")
+    (chunk,) = to_answer(task.config, LETTERS, 10, HEAD, tmp_path / "new.csv")
     (answer,) = task.kind.predictions(perfect_logits(chunk), chunk, HEAD)
     assert (answer["id"], answer["prediction"]) == (id, "k")
 
@@ -218,7 +217,7 @@ def test_an_overlap_that_fills_the_window_is_refused(tmp_path):
 )
 def test_the_targets_of_real_files_decode_to_their_answers(real_data, name, questions):
     config = TaskConfig(name="real", kind="qa", train="unused", dev=str(real_data / "qa" / "samples" / name))
-    task = load_for_evaluation(config, LETTERS, 384, HEAD)
+    task = to_evaluate(config, LETTERS, 384, HEAD)
     dev = task.dev["dev"]
     assert (dev.n_rows, task.skipped) == (questions, 0)
     # Letters are tokens here, so many answers are longer than a span may be.

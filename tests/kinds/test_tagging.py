@@ -6,14 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_data import LETTERS, byte_tokenizer, load
+from toy_data import LETTERS, byte_tokenizer, load, to_answer
 
 from wcacl_fast.batching.packing import Item, Shape, pack
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.tagging import entities
-from wcacl_fast.tasks import load_for_prediction, load_task
+from wcacl_fast.tasks import load_task
 
 SENTENCES = [
     (["Ann", "Lee", "is", "in", "Rio"], ["B-PER", "I-PER", "O", "O", "B-LOC"]),
@@ -131,7 +131,7 @@ def test_the_loss_by_hand_in_a_batch_with_empty_fillers(tmp_path, weights, facto
 def test_plain_text_is_answered_in_its_own_characters(tmp_path, name, content):
     (tmp_path / name).write_text(content, encoding="utf-8")
     task = tagging(tmp_path, "a B-X\nb O\n", text="tokens")
-    (chunk,) = load_for_prediction(task.config, LETTERS, 32, task.head, tmp_path / name)
+    (chunk,) = to_answer(task.config, LETTERS, 32, task.head, tmp_path / name)
     first, second = task.kind.predictions(perfect_logits(chunk, task.head), chunk, task.head)  # all B-X
     found = [(one["text"], one["start"], one["end"]) for one in first["prediction"]]
     assert (found, second) == ([("Zoë", 1, 4), (",", 4, 5), ("ok", 7, 9)], {"prediction": []})
@@ -141,14 +141,12 @@ def test_plain_text_is_answered_in_its_own_characters(tmp_path, name, content):
 def test_prediction_reads_conll_too(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     task = tagging(tmp_path, conll(SENTENCES))
-    assert [c.n_rows for c in load_for_prediction(task.config, LETTERS, 32, task.head, tmp_path / name)] == [
-        2
-    ]
+    assert [c.n_rows for c in to_answer(task.config, LETTERS, 32, task.head, tmp_path / name)] == [2]
 
 
 def test_prediction_takes_a_printed_list_for_words_as_training_does(tmp_path):
     task = tagging(tmp_path, "text,label\n\"['a', 'b']\",\"['B-X', 'O']\"\n", ".csv")
-    (chunk,) = load_for_prediction(task.config, LETTERS, 32, task.head, tmp_path / "train.csv")
+    (chunk,) = to_answer(task.config, LETTERS, 32, task.head, tmp_path / "train.csv")
     assert chunk.tokens.tolist() == task.train.tokens.tolist() == LETTERS("a b")["input_ids"]
 
 

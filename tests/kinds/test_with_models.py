@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from toy_data import LETTERS, load, table
+from toy_data import LETTERS, load, table, to_answer, to_evaluate
 from toy_kinds import assert_none_is_starved, nearly, quick_run, write_robust_experiment, write_tasks
 from toy_models import random_model, save
 
@@ -17,7 +17,7 @@ from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
 from wcacl_fast.model.loading import load_pretrained
-from wcacl_fast.tasks import load_for_evaluation, load_for_prediction, load_task
+from wcacl_fast.tasks import load_task
 from wcacl_fast.workflows.trained_model import TrainedModel
 
 TEXTS = [
@@ -28,14 +28,14 @@ TEXTS = [
 
 
 def logits_of(pretrained, *heads):
-    return Predictor.in_fp32(pretrained.network(heads), TrainConfig(), single()).logits
+    return Predictor.of(pretrained.network(heads), TrainConfig(), single()).logits
 
 
 def test_a_squad_model_scores_what_it_scores_on_transformers(real_data):
     pretrained = load_pretrained("distilbert/distilbert-base-cased-distilled-squad")
     dev = real_data / "qa" / "oodomain_val" / "relation_extraction"
     config = TaskConfig(name="re", kind="qa", train="unread", dev=str(dev))
-    task = load_for_evaluation(config, pretrained.tokenizer, 384, pretrained.known_heads["qa"])
+    task = to_evaluate(config, pretrained.tokenizer, 384, pretrained.known_heads["qa"])
     metrics = evaluate(logits_of(pretrained), [task])["tasks"]["re"]["metrics"]
     assert metrics == pytest.approx({"exact_match": 57.03, "f1": 74.07}, abs=0.1)
 
@@ -45,7 +45,7 @@ def test_a_tagger_agrees_with_the_pipeline_of_transformers(tmp_path):
     tokenizer, rows = pretrained.tokenizer, "Ann B-PER\nleft O\n"
     task = load(tmp_path, rows, rows, ".conll", 128, pretrained.known_heads, tokenizer, kind="tagging")
     (tmp_path / "new.txt").write_text("\n".join(TEXTS), encoding="utf-8")
-    (chunk,) = load_for_prediction(task.config, tokenizer, 128, task.head, tmp_path / "new.txt")
+    (chunk,) = to_answer(task.config, tokenizer, 128, task.head, tmp_path / "new.txt")
     ours = task.kind.predictions(logits_of(pretrained, task.head)(chunk, task.head), chunk, task.head)
     stock = transformers.pipeline("ner", "dslim/bert-base-NER", aggregation_strategy="first", device="cpu")(
         TEXTS

@@ -20,8 +20,12 @@ USES = [
     (torch.bfloat16, 0.0, True),
     (torch.bfloat16, 0.0, False),
 ]
+INT8_USES = [(torch.bfloat16, 0.0, False)]  # its own backward pass calls the same ops
 VARIANTS = [
-    (name, dtype, p, training) for name in CASES for dtype, p, training in USES if p or name != "dropout"
+    (name, dtype, p, training)
+    for name in CASES
+    for dtype, p, training in (INT8_USES if name.startswith("int8") else USES)
+    if p or name != "dropout"
 ]
 
 

@@ -35,6 +35,10 @@ class Inputs:
     def rotary(self):
         return Rotary.at(torch.arange(self.rows), HEAD_SIZE, 10_000)
 
+    def fixed(self, dtype=None):
+        """What no gradient passes through."""
+        return (torch.randn(self.rows, WIDTH) * 100).to(dtype or self.dtype)
+
     def vector(self, width=WIDTH):
         return nn.Parameter(torch.randn(width, dtype=self.dtype))
 
@@ -56,6 +60,17 @@ CASES = {
         1e-5,
         x.dropout,
     ),
+    "int8 peaks": lambda x: (x.fixed(),),
+    "int8 smoothing": lambda x: (x.fixed(), torch.rand(WIDTH), torch.rand(WIDTH).round(decimals=1)),
+    "int8 rows": lambda x: (x.fixed(),),
+    "int8 columns": lambda x: (x.fixed(), torch.rand(WIDTH) + 500),
+    "int8 rescaling": lambda x: (
+        x.fixed(torch.int32),
+        torch.rand(x.rows, 1),
+        torch.rand(WIDTH),
+        x.fixed(),
+        True,
+    ),
 }
 
 
@@ -75,6 +90,7 @@ def prepare():
     # The interpreter has no libdevice, which is NVIDIA's library of mathematics.
     for name in ("erf", "exp", "rsqrt"):
         setattr(libdevice, name, lambda x, name=name: getattr(tl, name)(x))
+    libdevice.nearbyint = lambda x: tl.floor(x + 0.5)
     dispatch._TOLERANCES[torch.float32] = 1e-5  # there is no TF32 here
     warnings.filterwarnings("ignore", "Could not find an active CPU backend|.*force_disable_caches")
     warnings.filterwarnings("error", "The fast")

@@ -14,7 +14,7 @@ from wcacl_fast import api
 from wcacl_fast.config.tasks import GLUE_TASKS
 from wcacl_fast.data.presets import PRESETS
 from wcacl_fast.model.encoders.bert import Bert
-from wcacl_fast.tasks import load_for_prediction
+from wcacl_fast.tasks.prediction import unlabelled_source
 from wcacl_fast.workflows.trained_model import TrainedModel
 
 TABLE_TASKS = ["classification", "regression", "multilabel", "tagging", "ranking"]
@@ -57,7 +57,7 @@ def as_evaluated(run, name, file):
     task = saved.task(name)
     return [
         row
-        for chunk in load_for_prediction(*task, file)
+        for chunk in task.stream(unlabelled_source(task.config, file))
         for row in task.kind.predictions(saved.logits(chunk, task.head), chunk, task.head)
     ]
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from wcacl_fast.cli.parser import make_parser
 from wcacl_fast.cli.text import printable
-from wcacl_fast.engine.allocator import own_the_process
+from wcacl_fast.engine.process import own_the_process
 from wcacl_fast.errors import Failure, InputError, Interrupted
 
 __all__ = ["main"]

@@ -2,6 +2,7 @@
 
 from wcacl_fast.config.experiment import Experiment
 from wcacl_fast.config.meta import ExpertsConfig, MetaConfig
+from wcacl_fast.config.predict import PredictConfig
 from wcacl_fast.config.sampler import SamplerConfig
 from wcacl_fast.config.tasks import GlueConfig, TaskConfig
 from wcacl_fast.config.training import ModelConfig, TrainConfig
@@ -13,6 +14,7 @@ __all__ = [
     "GlueConfig",
     "MetaConfig",
     "ModelConfig",
+    "PredictConfig",
     "SamplerConfig",
     "TaskConfig",
     "TrainConfig",

@@ -6,6 +6,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from wcacl_fast.config.meta import ExpertsConfig, MetaConfig
+from wcacl_fast.config.predict import PredictConfig
 from wcacl_fast.config.sampler import SamplerConfig
 from wcacl_fast.config.section import Section
 from wcacl_fast.config.tasks import GLUE_TASKS, MOST_TASKS, GlueConfig, TaskConfig
@@ -20,6 +21,7 @@ class Experiment(Section):
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     sampler: SamplerConfig = SamplerConfig()
+    predict: PredictConfig = PredictConfig()
     meta: MetaConfig | None = None
     experts: ExpertsConfig | None = None
     transfer: TransferConfig | None = None

@@ -16,6 +16,8 @@ from wcacl_fast.config.section import (
     Section,
 )
 
+_MOST_TOKENS_IN_INT8 = 100_000  # with room for fillers, below what ops/int8 can sum
+
 
 class ModelConfig(Section):
     encoder: Name = "google-bert/bert-base-uncased"
@@ -66,8 +68,9 @@ class TrainConfig(Section):
     """Not applied to biases and LayerNorm."""
     max_grad_norm: NonNegative = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 where the hardware has it, else fp32. Master weights are always fp32."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = "auto"
+    """`auto` is bf16 where the hardware has it, else fp32. `int8` is the same, but for the encoder's matrix
+    products. Master weights are always fp32."""
     max_tokens: Count | None = None
     """Tokens per pass and rank; more make several passes. Default: 2,048 on a CPU, 16,384 on a GPU."""
     activation_checkpointing: bool = False
@@ -93,4 +96,12 @@ class TrainConfig(Section):
     def _patience_has_a_measure(self) -> Self:
         if self.patience and not self.keep_best:
             raise ValueError('`patience` needs a score to watch: add keep_best = "average"')
+        return self
+
+    @model_validator(mode="after")
+    def _int8_sums_fit(self) -> Self:
+        if self.precision == "int8" and (self.max_tokens or 0) > _MOST_TOKENS_IN_INT8:
+            raise ValueError(
+                f"in int8, a pass's sums fit {_MOST_TOKENS_IN_INT8:,} tokens: lower `max_tokens`"
+            )
         return self

@@ -9,8 +9,9 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from wcacl_fast.data import limits
 from wcacl_fast.data.files import read_lines
+from wcacl_fast.data.memory import ItemSource
 from wcacl_fast.data.sources import DatasetSource, FileSource, Source
-from wcacl_fast.data.tables import BATCH_ROWS, json_records, open_parquet, table_format
+from wcacl_fast.data.tables import BATCH_ROWS, arrow_records, json_records, open_parquet, table_format
 from wcacl_fast.errors import InputError
 
 FORMATS = "A `qa` task reads SQuAD's JSON or MRQA's JSON Lines: correct the file, or name another."
@@ -124,13 +125,13 @@ M = TypeVar("M", bound=_Model)
 
 
 def read_passages(source: Source) -> Iterator[Passage]:
-    if isinstance(source, DatasetSource):
-        yield from _arrow(source.batches(), source)
+    if isinstance(source, DatasetSource | ItemSource):
+        yield from _flat(source.records(), source)
         return
     assert isinstance(source, FileSource)
     if (format := table_format(source.path)) == "parquet":
         with open_parquet(source.path) as table:
-            yield from _arrow(table.iter_batches(BATCH_ROWS), source)
+            yield from _flat(arrow_records(table.iter_batches(BATCH_ROWS)), source)
     elif format == "xlsx" or _is_delimited(source):
         yield from _unanswered(source)
     else:
@@ -143,9 +144,8 @@ def _is_delimited(source: FileSource) -> bool:
     return bool({".csv", ".tsv"} & set(map(str.lower, source.path.suffixes))) and opening[:1] not in "{["
 
 
-def _arrow(batches: Iterable[Any], source: Source) -> Iterator[Passage]:
-    rows = (row for batch in batches for row in batch.to_pylist())
-    return (_record(json.dumps(row, default=str), True, source, f"row {n}") for n, row in enumerate(rows, 1))
+def _flat(records: Iterable[tuple[str, Any]], source: Source) -> Iterator[Passage]:
+    return (_record(json.dumps(record, default=str), True, source, place) for place, record in records)
 
 
 def _unanswered(source: Source) -> Iterator[Passage]:

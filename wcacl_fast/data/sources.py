@@ -12,7 +12,7 @@ from wcacl_fast.data import limits
 from wcacl_fast.data.columns import MissingColumn, Row, find_column, wrong_type
 from wcacl_fast.data.delimited import Layout
 from wcacl_fast.data.files import file_digest, read_lines
-from wcacl_fast.data.tables import BATCH_ROWS, arrow_rows, read_table, table_format
+from wcacl_fast.data.tables import BATCH_ROWS, arrow_records, arrow_rows, read_table, table_format
 from wcacl_fast.errors import InputError
 
 
@@ -123,6 +123,9 @@ class DatasetSource(Source):
     def batches(self) -> Iterator[Any]:
         return self.data.with_format("arrow").iter(BATCH_ROWS)
 
+    def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        return arrow_records(self.batches())
+
     def _rows(self, names: Sequence[str]) -> Iterator[Row]:
         header = self.data.column_names
         names = [header[find_column(name, header, str(self))] for name in names]
@@ -159,12 +162,6 @@ class MemorySource(DatasetSource):
 
     @property
     def data(self) -> Any:
-        import datasets
-
-        if not isinstance(self.dataset, datasets.Dataset):
-            raise InputError(
-                f"{self} is of type {type(self.dataset).__name__}. Give one split, as a `datasets.Dataset`."
-            )
         return self.dataset
 
 

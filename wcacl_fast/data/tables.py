@@ -36,7 +36,7 @@ def table_format(path: Path) -> str:
 def read_table(path: Path, columns: Sequence[str], encoding: str, layout: Layout) -> Iterator[Row]:
     match table_format(path):
         case "json":
-            return _read_json(path, columns, encoding)
+            return record_rows(json_records(path, encoding), columns, str(path))
         case "parquet":
             return _read_parquet(path, columns)
         case "xlsx":
@@ -88,6 +88,11 @@ def cell_items(cell: str | list[str], separator: str | None) -> list[str]:
     return [item.strip() for item in str(cell).split(separator) if item.strip()]
 
 
+def arrow_records(batches: Iterable[Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    rows = (row for batch in batches for row in batch.to_pylist())
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
 def arrow_rows(batches: Iterable[Any], columns: Sequence[str], source: str) -> Iterator[Row]:
     number = 0
     for batch in batches:
@@ -117,11 +122,11 @@ def _read_parquet(path: Path, columns: Sequence[str]) -> Iterator[Row]:
         yield from arrow_rows(table.iter_batches(BATCH_ROWS, columns=sorted(set(names))), names, str(path))
 
 
-def _read_json(path: Path, columns: Sequence[str], encoding: str) -> Iterator[Row]:
+def record_rows(records: Iterable[tuple[str, Any]], columns: Sequence[str], source: str) -> Iterator[Row]:
     """An absent key is an empty cell, since writers often leave nulls out, unless no line has that key."""
     first, unseen = None, list(columns)
-    for place, record in json_records(path, encoding):
-        where = f"{path}, {place}"
+    for place, record in records:
+        where = f"{source}, {place}"
         if not isinstance(record, dict):
             raise InputError(f"{where}: this is not an object. {_JSON_FORMS}")
         first = first or (list(record), where)

@@ -40,7 +40,9 @@ class Tokeniser:
 
     @staticmethod
     def of(tokenizer: Any) -> "Tokeniser":
-        """From a `transformers` tokeniser, which is left as it is."""
+        """From a `transformers` tokeniser, which is left as it is; or from one of ours, at no cost."""
+        if isinstance(tokenizer, Tokeniser):
+            return tokenizer
         if not getattr(tokenizer, "is_fast", False):
             raise InputError("the encoder has no fast tokeniser: choose one that has a tokenizer.json")
         return _shared_tokeniser(

@@ -7,7 +7,7 @@ import torch
 from wcacl_fast.batching.packing import Rounding, round_shape
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.model.network import Network
-from wcacl_fast.ops import mode
+from wcacl_fast.ops import mode, native
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -37,6 +37,20 @@ def has_bf16(device: torch.device) -> bool:
 
 def best_precision(device: torch.device) -> str:
     return "bf16" if has_bf16(device) else "fp32"
+
+
+def floats_of(precision: str, device: torch.device) -> str:
+    """What weights and activations are kept in. int8 is only for the products between them."""
+    return best_precision(device) if precision == "int8" else precision
+
+
+def emulates(precision: str, device: torch.device) -> bool:
+    """Whether it would be slower there than `best_precision`, for want of instructions."""
+    if precision != "int8":
+        return precision == "bf16" and not has_bf16(device)
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) < (7, 5)
+    return native.instruction_set() == "portable" or (has_bf16(device) and not native.uses_vnni())
 
 
 def max_tokens(train: TrainConfig, device: torch.device) -> int:

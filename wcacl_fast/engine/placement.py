@@ -60,8 +60,10 @@ class Placement:
             raise InputError("train.tensorboard needs TensorBoard. Run `pip install tensorboard`.")
         if train.precision == "fp16" and not on_gpu:
             raise InputError('train.precision is "fp16", which needs a GPU. Set it to "auto".')
-        if train.precision == "bf16" and not hardware.has_bf16(self.ranks.device):
-            log.warning('This hardware only emulates bf16: train.precision = "auto" would be faster.')
+        if hardware.emulates(train.precision, self.ranks.device):
+            log.warning(
+                'This hardware only emulates %s: train.precision = "auto" would be faster.', train.precision
+            )
 
     @contextmanager
     def naming_the_limit_on_memory(self, train: TrainConfig) -> Iterator[None]:

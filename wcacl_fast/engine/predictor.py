@@ -33,10 +33,10 @@ class Predictor:
         self._feeder, self._poll, self.network = feeder, poll, feeder.backend.network
 
     @classmethod
-    def in_fp32(
+    def of(
         cls, network: Network, train: TrainConfig, ranks: Ranks, poll: Callable[[], None] = lambda: None
     ) -> "Predictor":
-        """What is reported comes from the model as it is saved, so that loading it gives the same answers."""
+        """With no back end. Reported scores come from the model as it is saved, so that they reproduce."""
         backend = Inference(network.to(ranks.device), ranks)
         return cls(Feeder(backend, hardware.max_tokens(train, ranks.device)), poll)
 

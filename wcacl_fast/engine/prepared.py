@@ -84,7 +84,7 @@ class Prepared:
         with self.ranks.together():
             if keep_in and self.ranks.leads:
                 keep_in.save_model(network, self._start.tokenizer)
-        return Predictor.in_fp32(network, self.experiment.train, self.ranks)
+        return Predictor.of(network, self.experiment.train, self.ranks)
 
     def fit(self, out: Path, resume: bool = False, appraise: bool = False) -> Results:
         """`appraise` adds intervals and baselines to the scores."""

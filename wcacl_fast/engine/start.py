@@ -12,6 +12,7 @@ from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import freeze, require_layers
+from wcacl_fast.model.precision import require_int8
 from wcacl_fast.model.storage import MODEL_FOLDER
 from wcacl_fast.tasks import (
     InMemory,
@@ -55,6 +56,8 @@ class Start:
     def require_trainable(self, train: TrainConfig) -> None:
         self._pretrained.require_faithful()
         require_layers(self._pretrained.encoder, train)
+        if train.precision == "int8":
+            require_int8(self._pretrained.encoder, "train.precision")
 
     def has_trained(self, tasks: Sequence[Task]) -> bool:
         return all(self._pretrained.has_trained(task.head) for task in tasks)

@@ -137,7 +137,7 @@ class Training:
         return network
 
     def _predictor_with(self, weights: WeightsByName) -> Predictor:
-        return Predictor.in_fp32(self._network_with(weights), self.train, self.ranks, self.poll)
+        return Predictor.of(self._network_with(weights), self.train, self.ranks, self.poll)
 
     def _finish(self, tokenizer: PreTrainedTokenizerBase) -> Results:
         weights = self.best or self.backend.gather()

@@ -14,7 +14,8 @@ from wcacl_fast.ops import mode, native
 
 Random = Callable[..., Tensor]  # random(*shape): normal values, with the device and dtype under test
 
-_TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 2e-3}  # fp32 leaves room for TF32
+# Of the largest value. fp32's leaves room for TF32, and int8's for rounding a tie the other way.
+_TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 2e-3, torch.int8: 0.01}
 _PATHS: "weakref.WeakValueDictionary[str, FastPath]" = weakref.WeakValueDictionary()
 _FAILURES: list[tuple[str, str]] = []
 
@@ -33,6 +34,7 @@ class FastPath:
     examples: Callable[[Random], Iterable[tuple]]
     per_dtype: bool = True  # False if the examples cover every dtype themselves
     needs_nvcc: bool = False  # True if `fast` runs one of the extension's own kernels
+    on_demand: bool = False  # True if few runs need it, so that `prepare` leaves its check to its first use
     further_check: Callable[[Callable, Callable, Random], None] | None = None  # takes fast and reference
     _chosen: dict[tuple[torch.device, torch.dtype], Callable] = field(default_factory=dict, init=False)
 
@@ -141,4 +143,5 @@ def prepare(device: torch.device, dtype: torch.dtype) -> None:
     """Check the imported ops' GPU paths now, so that no step pays for it."""
     like = torch.empty(0, device=device, dtype=dtype)
     for path in fast_paths():
-        path.pick(like)
+        if not path.on_demand:
+            path.pick(like)

@@ -1,5 +1,6 @@
 """A linear layer without its bias."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from wcacl_fast.ops import mode
 from wcacl_fast.ops.first_order import first_order_only
 from wcacl_fast.ops.in_place import ledger_for
 from wcacl_fast.ops.product import library_for, product, weight_gradient, weight_gradient_into
+
+Linear = Callable[[Tensor, Tensor], Tensor]  # `linear`, in any precision
 
 
 def linear_reference(x: Tensor, weight: Tensor) -> Tensor:

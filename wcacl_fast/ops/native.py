@@ -33,6 +33,11 @@ def set_instruction_set(name: str) -> None:
     _kernels.set_instruction_set(name)
 
 
+def uses_vnni() -> bool:
+    """Whether int8 products take the CPU's instructions for them. Otherwise they are widened to 16 bits."""
+    return _kernels.uses_vnni()
+
+
 def has_cuda() -> bool:
     """Whether the extension was built with nvcc."""
     return _kernels.has_cuda

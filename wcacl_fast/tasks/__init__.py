@@ -3,7 +3,7 @@
 from wcacl_fast.tasks.leaks import leaks_between, leaks_of_held_out
 from wcacl_fast.tasks.loading import InMemory, load_for_evaluation, load_task, load_tasks
 from wcacl_fast.tasks.locations import IN_MEMORY
-from wcacl_fast.tasks.prediction import Trained, load_for_prediction, load_in_step
+from wcacl_fast.tasks.prediction import Trained
 from wcacl_fast.tasks.prefixes import warn_of_forgotten_prefixes
 from wcacl_fast.tasks.settings import head_name, kind_of, resolved
 from wcacl_fast.tasks.task import HELD_OUT, Task
@@ -19,8 +19,6 @@ __all__ = [
     "leaks_between",
     "leaks_of_held_out",
     "load_for_evaluation",
-    "load_for_prediction",
-    "load_in_step",
     "load_task",
     "load_tasks",
     "resolved",

@@ -12,13 +12,14 @@ from wcacl_fast.data.identity import Identities
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks.holdout import Division, divide, divide_alone
 from wcacl_fast.tasks.locations import file_source, sources_of
+from wcacl_fast.tasks.prediction import Trained
 from wcacl_fast.tasks.settings import head_name, kind_of, preset_of
 from wcacl_fast.tasks.splits import Splits, has_dev
 from wcacl_fast.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-InMemory = Mapping[str, Mapping[str, Any]]  # a task's name -> a split's name -> a `datasets.Dataset`
+InMemory = Mapping[str, Mapping[str, Any]]  # a task's name -> a split's name -> its rows
 
 
 def load_tasks(
@@ -56,15 +57,12 @@ def load_task(
     known_heads: Mapping[str, Head],
     in_memory: Mapping[str, Any] | None = None,
 ) -> Task:
-    """An experiment's only task. `in_memory` holds `datasets.Dataset`s by the name of their split."""
+    """An experiment's only task. `in_memory` holds rows by the name of their split."""
     return load_tasks([config], tokenizer, [max_length], known_heads, {config.name: in_memory or {}})[0]
 
 
 def load_for_evaluation(
-    config: TaskConfig,
-    tokenizer: Any,
-    max_length: int,
-    head: Head,
+    trained: Trained,
     path: str | None = None,
     in_memory: Mapping[str, Any] | None = None,
     held_out: np.ndarray | None = None,
@@ -73,11 +71,12 @@ def load_for_evaluation(
 
     `held_out` are their keys. A run of format 1 has none, and its file is divided again.
     """
+    config, head = trained.config, trained.head
     kind_of(config, head)
     sources = sources_of(config, in_memory) if path is None else {"dev": file_source(config, path)}
     if has_dev(sources):
         sources.pop("train", None)
-    splits = Splits(config, tokenizer, max_length, sources)
+    splits = Splits(config, trained.tokenizer, trained.max_length, sources)
     if "train" in sources:
         splits.divide(divide_alone(splits.pool) if held_out is None else _remembered(splits, held_out))
     return splits.task(head)

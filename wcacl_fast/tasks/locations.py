@@ -6,11 +6,12 @@ from typing import Any
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.delimited import Layout
+from wcacl_fast.data.memory import ItemSource, is_dataset, items_of
 from wcacl_fast.data.sources import Columns, FileSource, HubSource, MemorySource, Source
 from wcacl_fast.errors import InputError, suggest
-from wcacl_fast.tasks.settings import preset_of
+from wcacl_fast.tasks.settings import preset_of, resolved
 
-IN_MEMORY = "<memory>"  # stands in a task's settings for a split that is given as a `datasets.Dataset`
+IN_MEMORY = "<memory>"  # stands in a task's settings for a split that a program hands over
 SPLITS = ("train", "dev", "test")
 
 
@@ -37,8 +38,16 @@ def file_source(config: TaskConfig, path: str) -> Source:
     return FileSource(_columns(config), Path(path), config.encoding, Layout(sheet=config.sheet))
 
 
-def memory_source(config: TaskConfig, dataset: Any, split: str) -> Source:
-    return MemorySource(_columns(config), f"task {config.name!r}, its {split} data", dataset)
+def memory_source(config: TaskConfig, data: Any, split: str, first: int = 1) -> Source:
+    """`first` numbers its first row."""
+    columns, name = _columns(config), f"task {config.name!r}, its {split} data"
+    if is_dataset(data):
+        return MemorySource(columns, name, data)
+    items, kind = list(items_of(data, name)), resolved(config).kind
+    texts, labels = (
+        (("question", "context"), ("answers",)) if kind == "qa" else (columns.text, columns.labels)
+    )
+    return ItemSource(columns, name, items, texts + labels, len(texts), kind == "tagging", first)
 
 
 def require_present(config: TaskConfig, source: Source) -> None:

@@ -1,22 +1,27 @@
 """Reading rows that have no labels, for one task or for several in step."""
 
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import zip_longest
-from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.memory import is_dataset, is_path, items_of
 from wcacl_fast.data.sources import FileSource, Source
+from wcacl_fast.data.tokeniser import chunked
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import Kind
 from wcacl_fast.tasks.locations import file_source, memory_source
-from wcacl_fast.tasks.readers import Reading, reader_of
+from wcacl_fast.tasks.readers import Reader, Reading, reader_of
+from wcacl_fast.tasks.readers.base import CHUNK_ROWS
 from wcacl_fast.tasks.settings import kind_of
 
 
-class Trained(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Trained:
     """A task of a saved model."""
 
     config: TaskConfig
@@ -25,41 +30,65 @@ class Trained(NamedTuple):
     head: Head
 
     @property
+    def name(self) -> str:
+        return self.config.name
+
+    @cached_property
     def kind(self) -> Kind:
         return kind_of(self.config, self.head)
 
+    @cached_property
+    def reader(self) -> Reader:
+        return reader_of(self.config)
 
-def unlabelled_source(config: TaskConfig, data: Any) -> Source:
-    """`data` is a path or a `datasets.Dataset`."""
-    if not isinstance(data, str | PathLike):
-        return memory_source(config, data, "new")
+    @cached_property
+    def reading(self) -> Reading:
+        return Reading.of(self.config, self.tokenizer, self.max_length)
+
+    def stream(self, source: Source) -> Iterator[Examples]:
+        """Every row, in chunks and in order. `kind.predictions` decodes their logits."""
+        self.kind.check(self.head)
+        return self.reader.stream(source, self.reading)
+
+
+def unlabelled_source(config: TaskConfig, data: Any, first: int = 1) -> Source:
+    if not is_path(data):
+        return memory_source(config, data, "new", first)
     source = file_source(config, str(data))
     if isinstance(source, FileSource):
         return replace(source, layout=replace(source.layout, keeps_empty_rows=True))
     return source
 
 
-def load_for_prediction(
-    config: TaskConfig, tokenizer: Any, max_length: int, head: Head, data: Any
-) -> Iterator[Examples]:
-    """Every row, in chunks and in order. `kind_of(config, head).predictions` decodes their logits."""
-    reading = Reading.of(config, tokenizer, max_length)
-    kind_of(config, head)  # refuses a head that does not fit
-    return reader_of(config).stream(unlabelled_source(config, data), reading)
+def require_no_text(data: Any) -> None:
+    """A string is a path, though it is easily meant as a text."""
+    if isinstance(data, str) and not os.path.lexists(data):  # which, unlike pathlib, takes any string
+        shown = data if len(data) < 60 else f"{data[:57]}..."
+        raise InputError(
+            f"{shown!r}: there is no such file. Check the path; or to answer this text, put it in a list: "
+            f"run.predict([{shown!r}])."
+        )
 
 
-def load_in_step(tasks: Sequence[Trained], data: Any) -> Iterator[list[Examples]]:
+def portions(tasks: Sequence[Trained], data: Any) -> Iterator[list[Source]]:
+    """Each task's source of the same rows. What may be readable only once comes a part at a time."""
+    if is_path(data) or is_dataset(data):
+        yield [unlabelled_source(task.config, data) for task in tasks]
+        return
+    for number, items in enumerate(chunked(items_of(data, "the data to answer"), CHUNK_ROWS)):
+        yield [unlabelled_source(task.config, items, 1 + number * CHUNK_ROWS) for task in tasks]
+
+
+def load_in_step(tasks: Sequence[Trained], sources: Sequence[Source]) -> Iterator[list[Examples]]:
     """The same rows as each task reads them. Tasks that read alike get the same object."""
-    sources = [unlabelled_source(task.config, data) for task in tasks]
-    views = {
-        reader_of(task.config).reads_as(source): task for task, source in zip(tasks, sources, strict=True)
-    }
+    pairs = list(zip(tasks, sources, strict=True))
+    views = {task.reader.reads_as(source): task for task, source in pairs}
     if len(views) > 1:
-        found = ", but ".join(f"{task.config.name!r} reads it as {view}" for view, task in views.items())
+        found = ", but ".join(f"{task.name!r} reads it as {view}" for view, task in views.items())
         raise InputError(f"{sources[0]}: {found}. Give a table such as a .csv, or predict them one by one.")
     ways = [_way_of_reading(task) for task in tasks]
-    readers = dict(zip(ways, tasks, strict=True))
-    for chunks in zip_longest(*(load_for_prediction(*task, data) for task in readers.values())):
+    readers = dict(zip(ways, pairs, strict=True))
+    for chunks in zip_longest(*(task.stream(source) for task, source in readers.values())):
         if len({chunk and chunk.n_rows for chunk in chunks}) > 1:
             raise InputError(f"{sources[0]}: the tasks find different rows in it. Predict them one by one.")
         by_way = dict(zip(readers, chunks, strict=True))
@@ -69,4 +98,4 @@ def load_in_step(tasks: Sequence[Trained], data: Any) -> Iterator[list[Examples]
 def _way_of_reading(task: Trained) -> object:
     config = task.config
     source = config.preset, tuple(config.text), config.encoding, config.sheet
-    return type(reader_of(config)).stream, source, task.max_length, config.overlap, config.prefix or ""
+    return type(task.reader).stream, source, task.max_length, config.overlap, config.prefix or ""

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from wcacl_fast.engine.allocator import own_the_process
+from wcacl_fast.engine.process import own_the_process
 from wcacl_fast.engine.ranks import Ranks, join
 from wcacl_fast.engine.run.signals import deferred_signals
 from wcacl_fast.errors import Failure, Interrupted, TrainingError

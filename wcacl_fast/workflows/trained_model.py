@@ -5,16 +5,19 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from math import isclose, nan
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.memory import is_path
 from wcacl_fast.data.sources import FileSource
+from wcacl_fast.engine import hardware
 from wcacl_fast.engine.evaluation import evaluate
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.ranks import single
@@ -22,6 +25,7 @@ from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.engine.start import max_length_of
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.precision import lowered
 from wcacl_fast.model.pretrained import Pretrained
 from wcacl_fast.tasks import (
     Task,
@@ -29,11 +33,11 @@ from wcacl_fast.tasks import (
     head_name,
     leaks_of_held_out,
     load_for_evaluation,
-    load_in_step,
     load_tasks,
 )
 from wcacl_fast.tasks.appraisal import APPRAISAL
 from wcacl_fast.tasks.locations import sources_of
+from wcacl_fast.tasks.prediction import load_in_step, portions, require_no_text
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +49,13 @@ _SECONDS_BETWEEN_NEWS = 30
 
 class TrainedModel:
     def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
-        self.folder = RunFolder(path)
+        self.folder, self.overrides = RunFolder(path), overrides
         self.results = self.folder.results()
         if "tasks" not in self.results:
             raise InputError(f"{path} holds a comparison or a transfer, and no model. Name the run itself.")
         self.experiment = self.folder.experiment(tuple(overrides))
         self.configs = {task.name: task for task in self.experiment.tasks}
+        self._trained: dict[str, Trained] = {}
 
     @cached_property
     def pretrained(self) -> Pretrained:
@@ -58,7 +63,18 @@ class TrainedModel:
 
     @cached_property
     def predictor(self) -> Predictor:
-        return Predictor.in_fp32(self.pretrained.network(), self.experiment.train, single())
+        return self.predictor_of(self.pretrained)
+
+    def predictor_of(self, pretrained: Pretrained) -> Predictor:
+        """In the precision that [predict] asks for."""
+        ranks, precision = single(), self.experiment.predict.precision
+        if hardware.emulates(precision, ranks.device):
+            faster = hardware.best_precision(ranks.device)
+            log.warning(
+                'This hardware only emulates %s: predict.precision = "%s" is faster.', precision, faster
+            )
+        network = lowered(pretrained.network(), precision, pretrained.tokenizer, ranks.device)
+        return Predictor.of(network, self.experiment.train, ranks)
 
     def own_files(self) -> list[Path]:
         """The files and folders that make up the run, and those that it learnt from."""
@@ -75,7 +91,13 @@ class TrainedModel:
             raise InputError(f"{path} has several tasks: name one with --task. {suggest('', configs)}")
         if name is not None and name not in configs:
             raise InputError(f"{path} has no task {name!r}. {suggest(name, configs)}")
-        config, heads = configs[name or next(iter(configs))], self.pretrained.known_heads
+        name = name or next(iter(configs))
+        if name not in self._trained:
+            self._trained[name] = self._with_its_head(configs[name])
+        return self._trained[name]
+
+    def _with_its_head(self, config: TaskConfig) -> Trained:
+        path, heads = self.folder.path, self.pretrained.known_heads
         if (head := head_name(config, heads)) not in heads:
             raise InputError(
                 f"{path} has no head {head!r}. Keep the `name` and `kind` that it was trained with."
@@ -89,15 +111,15 @@ class TrainedModel:
         return [self.task(name) for name in dict.fromkeys(names)]
 
     def evaluate(self, task: str | None = None, data: Any = None) -> Results:
-        """On the run's own dev rows, or for one task on all rows of a file or a `datasets.Dataset`."""
+        """On the run's own dev rows, or for one task on all rows of a file or of data in memory."""
         if data is None:
             tasks = self._with_own_dev_rows(self.tasks(task or list(self.configs)))
-        elif isinstance(data, str | PathLike):
-            tasks = [load_for_evaluation(*self.task(task), path=str(data))]
+        elif is_path(data):
+            tasks = [load_for_evaluation(self.task(task), path=str(data))]
         else:
             own = self.task(task)
-            own = own._replace(config=own.config.replace(test=None))
-            tasks = [load_for_evaluation(*own, in_memory={"dev": data})]
+            own = replace(own, config=own.config.replace(test=None))
+            tasks = [load_for_evaluation(own, in_memory={"dev": data})]
         scores = evaluate(self.logits, tasks, self.experiment.train.eval_rows if data is None else None)
         trained = self.results["tasks"]
         scores["tasks"] = {
@@ -110,6 +132,7 @@ class TrainedModel:
     def predict(self, names: Names, data: Any) -> Iterator[Answer]:
         """An answer per row. For a list of names, it holds each task's under its name."""
         tasks = self.tasks(names)
+        require_no_text(data)
         rows, keys = self._rows(tasks, data), [task.config.name for task in tasks]
         if isinstance(names, str) or not names:
             return (answer for (answer,) in rows)
@@ -128,7 +151,7 @@ class TrainedModel:
 
     def _with_own_dev_rows(self, trained: Sequence[Trained]) -> list[Task]:
         remembered = self.folder.held_out()
-        tasks = [load_for_evaluation(*own, held_out=remembered.get(own.config.name)) for own in trained]
+        tasks = [load_for_evaluation(own, held_out=remembered.get(own.config.name)) for own in trained]
         if guessed := [task for task in tasks if task.held_out is not None and task.name not in remembered]:
             self._warn_of_guessed_splits(guessed)
         return tasks
@@ -152,7 +175,7 @@ class TrainedModel:
 
     def _rows(self, tasks: Sequence[Trained], data: Any) -> Iterator[tuple[Answer, ...]]:
         done, told, cut = 0, time.monotonic(), Counter[str]()
-        for chunks in load_in_step(tasks, data):
+        for chunks in (each for sources in portions(tasks, data) for each in load_in_step(tasks, sources)):
             yield from zip(*self.answers(tasks, chunks), strict=True)
             done += chunks[0].n_rows
             for task, chunk in zip(tasks, chunks, strict=True):

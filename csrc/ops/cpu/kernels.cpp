@@ -7,6 +7,7 @@
 #include "ops/cpu/layer_norm.h"
 #include "ops/cpu/optimizer.h"
 #include "ops/cpu/product.h"
+#include "ops/cpu/quantise.h"
 #include "ops/cpu/reptile.h"
 #include "ops/cpu/spans.h"
 
@@ -26,6 +27,9 @@ constexpr Kernels<T> kernels_for() {
   kernels.stream_layer_norm_backward = layer_norm_backward<T, float>;
   kernels.attention = attention<T>;
   kernels.attention_backward = attention_backward<T>;
+  kernels.column_peaks = column_peaks<T>;
+  kernels.quantise_rows = quantise_rows<T>;
+  kernels.quantise_columns = quantise_columns<T>;
   kernels.optimizer_step = optimizer_step<T>;
   kernels.squared_norm = squared_norm<T>;
   return kernels;

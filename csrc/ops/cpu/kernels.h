@@ -35,6 +35,24 @@ struct Factor {
   int64_t row_stride, column_stride;
 };
 
+constexpr int kInt8Panel = 48, kInt8Block = 64;
+
+// A matrix [lines, depth] in int8, with a scale for each line; a product sums over the depth. The data is
+// [panels, groups + 1, kInt8Panel] words: for each line of a panel, its groups of four bytes and then its scale.
+// Each kInt8Block of the depth makes 16 groups, of which group j holds elements j, j + 16, j + 32 and j + 48.
+// Zeros fill the last panel and the last block.
+struct Quantised {
+  float* data;  // typed as the scales are
+  int64_t lines, depth, panels, groups;
+};
+
+WCACL_SHARED float* line_of(const Quantised& matrix, int64_t line) {
+  return matrix.data + line / kInt8Panel * (matrix.groups + 1) * kInt8Panel + line % kInt8Panel;
+}
+
+// out [a's lines, b's lines] in fp32 or bf16 = a times the transpose of b, plus itself if `add`.
+using Int8Product = void(DType, Quantised a, Quantised b, void* out, bool add);
+
 // LayerNorm(dropout(x + bias) + residual). Any of x, bias and shift may be null. So may `total`, the rows
 // before LayerNorm, and `normed` [rows, width] and `inverse_std` [rows], which the backward pass needs.
 template <class T, class Residual>
@@ -65,6 +83,10 @@ struct Kernels {
   void (*attention_backward)(Packing, Mask, const T* grad, const T* q, const T* kv, const T* bias, T* grad_q,
                              T* grad_kv, T* grad_bias, Positions, float* grad_distance_bias,
                              T* grad_relative_keys, T* grad_relative_queries);
+  void (*column_peaks)(int64_t rows, int64_t width, const T* x, float* peaks);  // the largest magnitudes
+  // Given the column peaks of both factors of a product, it smooths and rotates first. They may be null.
+  void (*quantise_rows)(const T* x, const float* own_peaks, const float* other_peaks, Quantised);
+  void (*quantise_columns)(const T* x, const float* peaks, Quantised);  // x is [depth, lines]
   void (*optimizer_step)(OptimizerStep);  // T is the gradient's type; a copy must be bf16
   void (*squared_norm)(int64_t size, const T* x, float* out);
 };

@@ -9,12 +9,21 @@ namespace wcacl::cpu {
 
 namespace portable {
 extern const KernelTable table;
-}
+Int8Product int8_product;
+}  // namespace portable
 namespace avx2 {
 extern const KernelTable table;
-}
+Int8Product int8_product;
+}  // namespace avx2
 namespace avx512 {
 extern const KernelTable table;
+Int8Product int8_product;
+}  // namespace avx512
+namespace avx2_vnni {
+Int8Product int8_product;
+}
+namespace avx512_vnni {
+Int8Product int8_product;
 }
 
 namespace {
@@ -22,6 +31,7 @@ namespace {
 struct InstructionSet {
   std::string name;
   const KernelTable* table;
+  Int8Product *int8_product, *with_vnni = nullptr;
 };
 
 std::vector<InstructionSet> detect() {
@@ -30,18 +40,23 @@ std::vector<InstructionSet> detect() {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    found.push_back({"avx512", &avx512::table});
+    found.push_back({"avx512", &avx512::table, avx512::int8_product});
+    if (__builtin_cpu_supports("avx512vnni")) found.back().with_vnni = avx512_vnni::int8_product;
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // every such CPU has F16C too
-    found.push_back({"avx2", &avx2::table});
+    found.push_back({"avx2", &avx2::table, avx2::int8_product});
+#ifdef WCACL_AVX_VNNI
+    if (__builtin_cpu_supports("avxvnni")) found.back().with_vnni = avx2_vnni::int8_product;
+#endif
   }
 #endif
-  found.push_back({"portable", &portable::table});
+  found.push_back({"portable", &portable::table, portable::int8_product});
   return found;
 }
 
 const std::vector<InstructionSet> supported = detect();
 std::atomic<const InstructionSet*> chosen = &supported.front();
+std::atomic<bool> vnni_is_allowed = true;
 
 }  // namespace
 
@@ -64,6 +79,14 @@ void set_instruction_set(const std::string& name) {
 }
 
 const KernelTable& kernels() { return *chosen.load()->table; }
+
+bool uses_vnni() { return vnni_is_allowed && chosen.load()->with_vnni; }
+void allow_vnni(bool allowed) { vnni_is_allowed = allowed; }
+
+void int8_product(DType dtype, Quantised a, Quantised b, void* out, bool add) {
+  const InstructionSet& set = *chosen.load();
+  (uses_vnni() ? set.with_vnni : set.int8_product)(dtype, a, b, out, add);
+}
 
 float* scratch(int64_t floats) {
   struct alignas(64) Line {

@@ -13,4 +13,8 @@ std::string instruction_set();
 void set_instruction_set(const std::string& name);
 const KernelTable& kernels();
 
+bool uses_vnni();  // for int8 products, within the chosen instruction set
+void allow_vnni(bool allowed);
+Int8Product int8_product;
+
 }  // namespace wcacl::cpu

@@ -23,6 +23,7 @@ constexpr int kLanes = 4;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 using Lanes = std::make_integer_sequence<uint32_t, kLanes>;
@@ -174,18 +175,38 @@ inline Vec exp2(Vec x) {
 
 constexpr float kLog2E = 1.44269504f;
 
-// Interleaves the lanes of a and b, starting at lane First.
-template <uint32_t First, uint32_t... Lane>
-inline Vec zip(Vec a, Vec b, std::integer_sequence<uint32_t, Lane...>) {
+// These lanes of a and b, which are numbered one after the other.
+template <uint32_t... Lane>
+inline Vec shuffle(Vec a, Vec b) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, Lane...);
 #else
-  return __builtin_shuffle(a, b, Words{(First + Lane / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Words{Lane...});
 #endif
 }
 
-// Transposes a square of kLanes x kLanes by log2(kLanes) perfect shuffles.
+// Interleaves the lanes of a and b, starting at lane First.
+template <uint32_t First, uint32_t... Lane>
+inline Vec zip(Vec a, Vec b, std::integer_sequence<uint32_t, Lane...>) {
+  return shuffle<(First + Lane / 2 + Lane % 2 * kLanes)...>(a, b);
+}
+
+// Transposes a square of kLanes x kLanes by perfect shuffles. The rows of `to` are written in order.
 inline void transpose_square(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // shuffles across halves are slow there, so loads do that part
+  for (int half = 0; half < 8; half += 4) {
+    Vec rows[4];
+    for (int i = 0; i < 4; ++i) {
+      rows[i] = _mm256_loadu2_m128(from + (i + 4) * from_stride + half, from + i * from_stride + half);
+    }
+    const Vec low02 = _mm256_unpacklo_ps(rows[0], rows[2]), high02 = _mm256_unpackhi_ps(rows[0], rows[2]);
+    const Vec low13 = _mm256_unpacklo_ps(rows[1], rows[3]), high13 = _mm256_unpackhi_ps(rows[1], rows[3]);
+    store(to + (half + 0) * to_stride, _mm256_unpacklo_ps(low02, low13));
+    store(to + (half + 1) * to_stride, _mm256_unpackhi_ps(low02, low13));
+    store(to + (half + 2) * to_stride, _mm256_unpacklo_ps(high02, high13));
+    store(to + (half + 3) * to_stride, _mm256_unpackhi_ps(high02, high13));
+  }
+#else
   Vec rows[kLanes], zipped[kLanes];
   for (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
 #pragma GCC unroll 4
@@ -197,6 +218,7 @@ inline void transpose_square(const float* from, int64_t from_stride, float* to, 
     for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
   for (int i = 0; i < kLanes; ++i) store(to + i * to_stride, rows[i]);
+#endif
 }
 
 }  // namespace wcacl::cpu::WCACL_ISA

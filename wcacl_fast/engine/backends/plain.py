@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from wcacl_fast.batching.packing import Batch, Shape, pack
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.engine.backends.base import WEIGHTS, Backend, Shard, rule_of
-from wcacl_fast.engine.hardware import DTYPES
+from wcacl_fast.engine.hardware import DTYPES, floats_of
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import Treatment, parameter_groups
@@ -54,8 +54,9 @@ class _Group:
 
 class PlainBackend(Backend):
     def __init__(self, network: Network, train: TrainConfig, ranks: Ranks) -> None:
-        super().__init__(network, ranks)
-        self.rule, self.max_grad_norm, dtype = rule_of(train), train.max_grad_norm, DTYPES[train.precision]
+        super().__init__(network, train, ranks)
+        dtype = DTYPES[floats_of(train.precision, self.device)]
+        self.rule, self.max_grad_norm = rule_of(train), train.max_grad_norm
         self.moments, self.scales_loss = self.rule.moments, dtype == torch.float16
 
         tables = {id(table) for table in network.encoder.tables()}

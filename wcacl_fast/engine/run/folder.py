@@ -227,7 +227,7 @@ def _change(key: str, then: Any, now: Any) -> str:
 
 
 def _binding_settings(experiment: Experiment, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    free = {f"train.{key}" for key in _FREE_KEYS}
+    free = {"predict.precision", *(f"train.{key}" for key in _FREE_KEYS)}
     free |= {f"task.{task.name}.{key}" for task in experiment.tasks for key in _PATH_KEYS}
     settings = {key: value for key, value in flatten(experiment).items() if key not in free}
     return {"tasks": [task.name for task in experiment.tasks]} | settings | dict(leaves(inputs))

@@ -10,16 +10,15 @@ from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.encoders.base import StockClassifier
 from wcacl_fast.model.encoders.packed import (
     PackedEncoder,
+    PackedLayer,
     StockWeights,
     dropout_at,
     require_settings,
-    self_attention,
 )
 from wcacl_fast.ops.attention import Positions
 from wcacl_fast.ops.dropout import dropout
 from wcacl_fast.ops.gelu import bias_gelu
 from wcacl_fast.ops.layer_norm import residual_layer_norm
-from wcacl_fast.ops.linear import linear
 from wcacl_fast.ops.lookup import lookup
 
 
@@ -66,7 +65,7 @@ class Embeddings(nn.Module):
         return [table for table in (self.words, self.positions, self.segments) if table is not None]
 
 
-class Layer(nn.Module):
+class Layer(PackedLayer):
     """No product adds its bias: the kernel after it does."""
 
     def __init__(self, weights: StockWeights, names: Names, settings: Settings, index: int) -> None:
@@ -88,21 +87,14 @@ class Layer(nn.Module):
         """[T, H] -> [T, H], or [S, H] with `first_only`. `relative` is for subclasses: see `positions`."""
         on_attention, on_merge, on_down = (dropout_at(site, rate, key) for site, rate in self.dropouts)
         positions = self.positions(relative, key)
-        x, context = self_attention(
-            x,
-            self.qkv_weight,
-            self.qkv_bias,
-            self.heads,
-            batch,
-            first_only,
-            on_attention,
-            positions=positions,
+        x, context = self.self_attention(
+            x, self.qkv_weight, self.qkv_bias, batch, first_only, on_attention, positions=positions
         )
-        merged = linear(context, self.merge_weight)
+        merged = self.linear(context, self.merge_weight)
         x = residual_layer_norm(
             merged, self.merge_bias, x, self.merge_norm_weight, self.merge_norm_bias, self.eps, on_merge
         )
-        down = linear(bias_gelu(linear(x, self.up_weight), self.up_bias), self.down_weight)
+        down = self.linear(bias_gelu(self.linear(x, self.up_weight), self.up_bias), self.down_weight)
         return residual_layer_norm(
             down, self.down_bias, x, self.down_norm_weight, self.down_norm_bias, self.eps, on_down
         )

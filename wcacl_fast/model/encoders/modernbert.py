@@ -9,17 +9,16 @@ from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.encoders.base import StockClassifier
 from wcacl_fast.model.encoders.packed import (
     PackedEncoder,
+    PackedLayer,
     StockWeights,
     UnsupportedVariant,
     dropout_at,
     require_settings,
-    self_attention,
 )
 from wcacl_fast.model.heads.pooling import PoolerDesign
 from wcacl_fast.ops.attention import Rotary
 from wcacl_fast.ops.dropout import dropout
 from wcacl_fast.ops.geglu import geglu
-from wcacl_fast.ops.linear import linear
 from wcacl_fast.ops.lookup import lookup
 from wcacl_fast.ops.pre_norm import add_layer_norm, layer_norm
 
@@ -46,7 +45,7 @@ class Embeddings(nn.Module):
         return [self.words]
 
 
-class Layer(nn.Module):
+class Layer(PackedLayer):
     def __init__(self, config: PretrainedConfig, weights: StockWeights, index: int) -> None:
         super().__init__()
         weights = weights.under(f"layers.{index}")
@@ -72,22 +71,15 @@ class Layer(nn.Module):
             total, x = add_layer_norm(
                 stream.latest, None, total, self.attention_norm_weight, None, self.eps, None
             )
-        _, context = self_attention(
-            x,
-            self.qkv_weight,
-            None,
-            self.heads,
-            batch,
-            first_only,
-            on_attention,
-            self.window,
-            rotaries[self.reach],
+        _, context = self.self_attention(
+            x, self.qkv_weight, None, batch, first_only, on_attention, self.window, rotaries[self.reach]
         )
         if first_only:
             total = total.index_select(0, batch.offsets[:-1])
-        merged = linear(context, self.merge_weight)
+        merged = self.linear(context, self.merge_weight)
         total, x = add_layer_norm(merged, None, total, self.up_norm_weight, None, self.eps, on_merge)
-        return Stream(total, linear(dropout(geglu(linear(x, self.up_weight)), on_gate), self.down_weight))
+        gated = dropout(geglu(self.linear(x, self.up_weight)), on_gate)
+        return Stream(total, self.linear(gated, self.down_weight))
 
 
 class FinalNorm(nn.Module):

@@ -15,7 +15,7 @@ from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.encoders.base import Encoder
 from wcacl_fast.ops.attention import Positions, attention, first_token_attention, pads
 from wcacl_fast.ops.dropout import Dropout
-from wcacl_fast.ops.linear import linear
+from wcacl_fast.ops.linear import Linear, linear
 
 Table = TypeVar("Table", Tensor, np.ndarray)
 
@@ -44,27 +44,36 @@ def within_reach(by_distance: Table, batch: Batch) -> Table:
     return by_distance[middle - reach : middle + reach + 1]
 
 
-def self_attention(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    heads: int,
-    batch: Batch,
-    first_only: bool,
-    dropout: Dropout | None,
-    window: int | None = None,
-    positions: Positions | None = None,
-) -> tuple[Tensor, Tensor]:
-    """x [T, H], and the weight [3H, H] and bias of q|k|v -> the rows of x that ask, and their results.
+class PackedLayer(nn.Module):
+    """A layer computes its large products with `self.linear`, which its encoder may replace."""
 
-    Those are all T, or with `first_only` each sequence's first.
-    """
-    rest = bias, batch.offsets, heads, batch.shape.max_length, dropout, window, positions
-    if not first_only:
-        return x, attention(linear(x, weight), *rest)
-    q_weight, kv_weight = weight.split([x.shape[1], 2 * x.shape[1]])
-    kv, firsts = linear(x, kv_weight), x.index_select(0, batch.offsets[:-1])
-    return firsts, first_token_attention(linear(firsts, q_weight), kv, *rest)
+    heads: int
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.linear: Linear = linear
+
+    def self_attention(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        batch: Batch,
+        first_only: bool,
+        dropout: Dropout | None,
+        window: int | None = None,
+        positions: Positions | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """x [T, H], and the weight [3H, H] and bias of q|k|v -> the rows of x that ask, and their results.
+
+        Those are all T, or with `first_only` each sequence's first.
+        """
+        rest = bias, batch.offsets, self.heads, batch.shape.max_length, dropout, window, positions
+        if not first_only:
+            return x, attention(self.linear(x, weight), *rest)
+        q_weight, kv_weight = weight.split([x.shape[1], 2 * x.shape[1]])
+        kv, firsts = self.linear(x, kv_weight), x.index_select(0, batch.offsets[:-1])
+        return firsts, first_token_attention(self.linear(firsts, q_weight), kv, *rest)
 
 
 @dataclass(frozen=True)
@@ -122,13 +131,19 @@ class PackedEncoder(Encoder):
 
     def through_layers(self, x: Any, batch: Batch, key: Tensor | None, first_only: bool, *shared: Any) -> Any:
         """Calls each layer like this method. Only the last computes first tokens alone."""
-        for layer in self.layers:
-            arguments = x, batch, key, first_only and layer is self.layers[-1], *shared
+        for number, layer in enumerate(self.layers, 1):
+            arguments = x, batch, key, first_only and number == len(self.layers), *shared
             if self._recomputes and torch.is_grad_enabled():
                 x = checkpoint(layer, *arguments, use_reentrant=False)
             else:
                 x = layer(*arguments)
         return x
+
+    def multiply_with(self, product: Linear) -> None:
+        """From now on, its layers compute their large products with this."""
+        for module in self.modules():
+            if isinstance(module, PackedLayer):
+                module.linear = product
 
     def pads_on(self, device: torch.device) -> bool:
         head_size = self.config.hidden_size // self.config.num_attention_heads

@@ -48,7 +48,8 @@ def _check_paths(device: torch.device, dtype: torch.dtype) -> list[str]:
     return sorted(
         path.name
         for path in dispatch.fast_paths()
-        if (_passes_on_cpu(path) if like.is_cpu and path.needs_nvcc else path.pick(like) is path.fast)
+        if not path.on_demand
+        and (_passes_on_cpu(path) if like.is_cpu and path.needs_nvcc else path.pick(like) is path.fast)
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.engine.predictor import Predictor
-from wcacl_fast.engine.ranks import Ranks, single
+from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.kinds.blending import BLENDINGS, Experts
@@ -32,7 +32,7 @@ def expert_folder(name: str) -> Path:
 def load_predictor(run: Path, train: TrainConfig, ranks: Ranks) -> Predictor:
     with ranks.together():
         network = load_pretrained(str(RunFolder(run).model)).network()
-    return Predictor.in_fp32(network, train, ranks)
+    return Predictor.of(network, train, ranks)
 
 
 class Mixture(TrainedModel):
@@ -40,9 +40,7 @@ class Mixture(TrainedModel):
         super().__init__(path, overrides)
         self.blend, self.gate = blend, Gate.load(path / GATE_FILE)
         self.names = list(self.results["gate"]["accuracy"])
-        self._expert = cache(
-            lambda name: load_predictor(path / expert_folder(name), self.experiment.train, single())
-        )
+        self._expert = cache(lambda name: self.predictor_of(load_pretrained(str(path / expert_folder(name)))))
 
     def logits(self, examples: Examples, head: Head) -> np.ndarray:
         experts, gate = self._ask(examples, head)

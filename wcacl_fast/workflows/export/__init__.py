@@ -19,6 +19,8 @@ _FORMATS = ("transformers", "onnx")
 def export(run: TrainedModel, names: Names, out: Path, format: str) -> None:
     if format not in _FORMATS:
         raise InputError(f"There is no format {format!r}. {suggest(format, _FORMATS)}")
+    if run.experiment.predict.precision != "fp32":  # it is for answers, and an export has the run's weights
+        run = type(run)(run.folder.path, [*run.overrides, "predict.precision=fp32"])
     if isinstance(run, Mixture):
         name = run.tasks(names or run.names)[0].config.name
         command = ["wcacl", "export", str(run.folder.path / expert_folder(name)), "--task", name]

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from wcacl_fast.batching.packing import Batch, pack
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.engine.allocator import keep_freed_memory
 from wcacl_fast.engine.backends.base import WEIGHTS, Backend, Shard, rule_of
 from wcacl_fast.engine.backends.deepspeed import internals
 from wcacl_fast.engine.backends.deepspeed.internals import import_deepspeed
 from wcacl_fast.engine.backends.deepspeed.order import FixedOrder, OrderGuard
 from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings
 from wcacl_fast.engine.hardware import DTYPES
+from wcacl_fast.engine.process import keep_freed_memory
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.ranks.faults import cause_of, network_fault
 from wcacl_fast.errors import InputError
@@ -33,7 +33,7 @@ class ZeroBackend(Backend):
     def __init__(
         self, network: Network, train: TrainConfig, ranks: Ranks, settings: DeepSpeedSettings
     ) -> None:
-        super().__init__(network, ranks)
+        super().__init__(network, train, ranks)
         names = {id(parameter): name for name, parameter in network.named_parameters()}
         exact = {name: parameter.detach() for name, parameter in network.named_parameters()}
         self.engine = self.forward = _initialize(network, train, ranks, settings)
@@ -45,7 +45,7 @@ class ZeroBackend(Backend):
         self._order, self._guard = FixedOrder(network), OrderGuard(network, ranks)
 
         started = time.perf_counter()
-        dispatch.prepare(self.device, DTYPES[train.precision])
+        dispatch.prepare(self.device, DTYPES[settings.floats])
         self.startup_seconds = time.perf_counter() - started
 
         # An empty step makes the optimiser create its state, and stage 3 record the order in which to

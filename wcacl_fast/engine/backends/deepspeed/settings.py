@@ -47,6 +47,11 @@ class DeepSpeedSettings:
         return self.config["zero_optimization"]["stage"]
 
     @property
+    def floats(self) -> str:
+        """What weights and activations are kept in."""
+        return next((name for name in ("bf16", "fp16") if self.config[name]["enabled"]), "fp32")
+
+    @property
     def identity(self) -> Table:
         """What changes the result and is not in the experiment."""
         blocks = {"optimizer": self.optimizer, "scheduler": self.scheduler}
@@ -115,18 +120,22 @@ class _Merge:
 
     def precision(self, device: torch.device) -> None:
         keys = {"bf16.enabled": "bf16", "bfloat16.enabled": "bf16", "fp16.enabled": "fp16"}
+        in_int8 = self.train.precision == "int8"  # which leaves the choice between bf16 and fp32 to the file
         for key, name in keys.items():
             if not isinstance(self.file.get(key, False), bool):
                 raise self.file.error(key, 'it should be true, false or "auto"')
-            if self.file.get(key):
+            if self.file.get(key) and not (in_int8 and name == "bf16"):
                 self.take(key, "precision", name)
         turned_off = {name: key for key, name in keys.items() if self.file.get(key) is False}
         if self.train.precision in turned_off:
             raise self.conflict(turned_off[self.train.precision], "precision")
-        if self.train.precision == "auto":
-            self.train = self.train.replace(
-                precision="fp32" if "bf16" in turned_off else best_precision(device)
-            )
+        self.floats = self.train.precision
+        if self.floats in ("auto", "int8"):
+            self.floats = "fp32" if "bf16" in turned_off else best_precision(device)
+        if in_int8 and any(map(self.file.get, keys)):
+            self.floats = "bf16"
+        if not in_int8:
+            self.train = self.train.replace(precision=self.floats)
 
     def optimizer(self) -> Table | None:
         written, options = self.file.get("optimizer.type"), dict(self.file.get("optimizer.params", {}))
@@ -172,20 +181,20 @@ class _Merge:
         ours = (TOTAL, "optimizer", "scheduler", "bfloat16", "amp", "gradient_allreduce_op")
         config = {key: value for key, value in self.file.table.items() if key not in ours}
         zero = {"stage": 0, "reduce_bucket_size": _BUCKET} | self.file.get("zero_optimization", {})
-        if zero["stage"] == 0 and self.train.precision == "fp16":
+        if zero["stage"] == 0 and self.floats == "fp16":
             zero["stage"] = 1  # stage 0 divides the gradient by the loss scale, and never scales the loss
         if zero["stage"] < 2:  # these reduce once, in the step, so there is nothing to overlap with
             zero["overlap_comm"] = False
             key = "data_types.grad_accum_dtype"
-            if self.file.get(key, self.train.precision) != self.train.precision:
-                raise self.file.error(key, f"the weights are {self.train.precision}. That needs stage 2 or 3")
-        fp16 = {"enabled": self.train.precision == "fp16", "auto_cast": False}
+            if self.file.get(key, self.floats) != self.floats:
+                raise self.file.error(key, f"the weights are {self.floats}. That needs stage 2 or 3")
+        fp16 = {"enabled": self.floats == "fp16", "auto_cast": False}
         return config | {
             MICRO: 1,
             ACCUMULATION: 1,
             "managed_gradient_accumulation": False,
             "gradient_clipping": self.train.max_grad_norm,
-            "bf16": {"enabled": self.train.precision == "bf16"},
+            "bf16": {"enabled": self.floats == "bf16"},
             "fp16": {"hysteresis": 1} | self.file.get("fp16", {}) | fp16,
             "zero_optimization": zero | {"compute_grad_norm": True},
             "zero_allow_untested_optimizer": True,

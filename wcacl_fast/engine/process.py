@@ -1,9 +1,13 @@
-"""Settings of `malloc`. They hold for the whole process, and cannot be undone."""
+"""Settings of `malloc` and of threads. They hold for the whole process, and cannot be undone."""
 
 import ctypes
+import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+# A thread that waits spins this often before it sleeps. By default it goes on for milliseconds, and on a
+# shared machine so keeps the thread that it waits for off the core.
+_SPINS = 3000
 
 _owns_the_process = False
 
@@ -12,6 +16,8 @@ def own_the_process() -> None:
     """For the command line and its workers. Elsewhere we are a guest, and leave `malloc` as it is."""
     global _owns_the_process
     _owns_the_process = True
+    if "OMP_WAIT_POLICY" not in os.environ:  # OpenMP reads these once, when PyTorch is imported
+        os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
 
 
 def keep_freed_memory(of_any_size: bool = False) -> None:

@@ -1,0 +1,94 @@
+"""Rows that a program holds: texts, tuples, dicts or a pandas DataFrame, in a list or from a generator."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+from wcacl_fast.data.columns import Row
+from wcacl_fast.data.sources import Source
+from wcacl_fast.data.tables import BATCH_ROWS, record_rows
+from wcacl_fast.errors import InputError
+
+FORMS = "a list of texts, of tuples or of dicts, a generator of those, a DataFrame or a `datasets.Dataset`"
+
+
+def is_path(data: Any) -> bool:
+    return isinstance(data, str | PathLike)
+
+
+def is_dataset(data: Any) -> bool:
+    """Told without importing `datasets`, which is optional and slow to import."""
+    return hasattr(data, "with_format") and hasattr(data, "features") and hasattr(data, "__len__")
+
+
+def items_of(data: Any, name: str) -> Iterator[Any]:
+    """One for each row. `name` says in a message what the data is."""
+    if hasattr(data, "iloc"):
+        return _of_pandas(data, name)
+    if isinstance(data, str | bytes | Mapping | set) or not isinstance(data, Iterable):
+        raise InputError(f"{name} is of type {type(data).__name__}. Give one split, as {FORMS}.")
+    return iter(data)
+
+
+def _of_pandas(table: Any, name: str) -> Iterator[Any]:
+    if table.ndim > 1 and table.columns.has_duplicates:
+        repeated = table.columns[table.columns.duplicated()][0]
+        raise InputError(f"{name}: several columns are named {repeated!r}. Rename all but one.")
+    table = table.convert_dtypes()  # or one empty cell makes the label 1 of the other rows 1.0
+    for first in range(0, len(table), BATCH_ROWS):
+        part = table.iloc[first : first + BATCH_ROWS].astype(object)
+        part = part.where(part.notna(), None)
+        yield from part.to_dict("records") if part.ndim > 1 else part.tolist()
+
+
+@dataclass(frozen=True)
+class ItemSource(Source):
+    name: str
+    items: Sequence[Any]
+    fields: tuple[str, ...]  # what the parts of a tuple are. Labels may be left out
+    n_texts: int
+    has_words: bool = False  # whether a list of strings is one text
+    first: int = 1  # the number of its first row, if it is a part of more
+
+    def __str__(self) -> str:
+        return self.name
+
+    def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for number, item in enumerate(self.items, self.first):
+            place = f"row {number}"
+            pairs = item.items() if isinstance(item, Mapping) else self._named(item, place)
+            yield place, {str(key): _plain(value) for key, value in pairs}
+
+    def _named(self, item: Any, place: str) -> Iterable[tuple[str, Any]]:
+        if hasattr(item, "_asdict") and self.fields[0] in item._fields:
+            return item._asdict().items()
+        item = _plain(item) if not isinstance(item, tuple) else item
+        is_words = self.has_words and isinstance(item, list) and all(isinstance(word, str) for word in item)
+        parts = item if isinstance(item, tuple | list) and not is_words else [item]
+        if len(parts) not in (self.n_texts, len(self.fields)):
+            texts, everything = (", ".join(self.fields[:count]) for count in (self.n_texts, None))
+            raise InputError(
+                f"{self}, {place}: this row has {len(parts)} part(s). Give each row as ({texts}), with its "
+                f"labels as ({everything}), or as a dict."
+            )
+        return zip(self.fields, parts, strict=False)
+
+    def _rows(self, names: Sequence[str]) -> Iterator[Row]:
+        return record_rows(self.records(), names, self.name)
+
+    def identity(self) -> object:
+        digest = hashlib.sha256()
+        for _, record in self.records():
+            digest.update(ascii(record).encode())
+        return digest.hexdigest(), self.columns
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's arrays and numbers as Python's."""
+    if isinstance(value, tuple | set):
+        return sorted(value) if isinstance(value, set) else list(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(own) for key, own in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value

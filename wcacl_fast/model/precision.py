@@ -1,0 +1,63 @@
+"""Makes a network that is no longer trained answer in fewer bits."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from wcacl_fast.batching.packing import Batch, Item, pack
+from wcacl_fast.data.splits import Collector
+from wcacl_fast.data.tokeniser import Tokeniser
+from wcacl_fast.errors import InputError
+from wcacl_fast.model.encoders import Encoder, PackedEncoder
+from wcacl_fast.model.network import Network
+from wcacl_fast.ops.int8 import FixedInt8
+
+# Which channels are large is a trait of the encoder, and shows on any text. A fixed one keeps the answers
+# independent of what else is asked.
+_PROBE = [
+    ("My order #4471 came two weeks late, and the box was crushed. Can I have a refund of $39.90?",),
+    ("What a lovely film!",),
+    ("The committee met in Nairobi on 3 March 2019.", "Nobody knows where, or whether, it met."),
+    ("Der Zug fährt um acht Uhr ab; 火车八点出发。",),
+    ("If the pressure rises, the valve opens, so that the tank (see figure 2) cannot burst",),
+]
+_PROBE_LENGTH = 48
+
+
+def require_int8(encoder: Encoder, key: str) -> PackedEncoder:
+    if not isinstance(encoder, PackedEncoder):
+        raise InputError(
+            f'{key} is "int8", which needs an encoder that runs without padding, and this '
+            f"{encoder.config.model_type} model does not. Remove the key."
+        )
+    return encoder
+
+
+def lowered(network: Network, precision: str, tokenizer: Any, device: torch.device) -> Network:
+    """The same network, on the device. Its heads and embedding tables stay in fp32."""
+    encoder = network.to(device).requires_grad_(False).encoder
+    if precision == "bf16":
+        tables = {id(table) for table in encoder.tables()}
+        for parameter in encoder.parameters():
+            if id(parameter) not in tables:
+                parameter.data = parameter.data.bfloat16()
+    elif precision == "int8":
+        encoder, products = require_int8(encoder, "predict.precision"), FixedInt8()
+        probe = _probe(tokenizer, min(_PROBE_LENGTH, encoder.max_length)).to(device)
+        encoder.multiply_with(products.observe)
+        with torch.no_grad():
+            for first_only in (False, True):  # the last layer then uses its weights in other pieces
+                encoder(probe, None, first_only)
+        encoder.multiply_with(products.apply)
+    return network
+
+
+def _probe(tokenizer: Any, max_length: int) -> Batch:
+    collector, tokeniser = Collector(), Tokeniser.of(tokenizer)
+    for texts in _PROBE:
+        collector.add(next(tokeniser.encode([texts], max_length)))
+    examples = collector.examples(np.zeros((len(_PROBE), 1)))
+    return pack(
+        [Item(examples, number, length, 0) for number, length in enumerate(examples.lengths.tolist())]
+    )

@@ -8,28 +8,42 @@
 namespace wcacl::cpu::WCACL_ISA {
 
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
-constexpr int64_t kPanelDepth = 384, kBlockRows = 20 * kTileRows, kTasksPerThread = 8;
+constexpr int64_t kPanelDepth = 384, kBlockRows = 16 * kTileRows, kPackedColumns = 8 * kTileColumns;
+constexpr int64_t kTasksPerThread = 6;
 
-// to [depth, Width] = the transpose of from [count, depth], filled up with zeros.
+// Each panel of `to` [depth, Width] = the transpose of Width rows of `from` [count, depth], filled up with
+// zeros. Nothing beyond the last panel is written.
 template <int64_t Width>
-void pack_panel(int64_t count, int64_t depth, Strided from, float* to) {
-  int64_t k = 0;
-  if (count >= Width && from.row_stride == 1) {
-    for (; k < depth; ++k) std::memcpy(to + k * Width, from.from(0, k).data, Width * sizeof(float));
-  } else if (count >= Width && from.column_stride == 1 && Width % kLanes == 0) {
-    for (; k + kLanes <= depth; k += kLanes) {
-      for (int64_t i = 0; i < Width; i += kLanes) {
-        transpose_square(from.from(i, k).data, from.row_stride, to + k * Width + i, Width);
+void pack(int64_t count, int64_t depth, Strided from, float* to) {
+  int64_t done_rows = 0, done_depth = 0;
+  if (from.row_stride == 1) {
+    done_rows = count / Width * Width, done_depth = depth;
+    for (int64_t top = 0; top < depth; top += 8) {  // a few rows at once suit the prefetcher and the cache
+      for (int64_t i = 0; i < done_rows; i += Width) {
+        for (int64_t k = top; k < min(top + 8, depth); ++k) {
+          std::memcpy(to + i * depth + k * Width, from.from(i, k).data, Width * sizeof(float));
+        }
       }
     }
-  } else if (count >= Width && from.column_stride == 1) {
-    for (; k < depth; ++k) {
-#pragma GCC unroll 6
-      for (int64_t i = 0; i < Width; ++i) to[k * Width + i] = from.data[i * from.row_stride + k];
+  } else if (from.column_stride == 1 && (Width % kLanes == 0 || Width < kLanes)) {
+    // A square that is wider than its panel spills into what is written next.
+    done_depth = depth / kLanes * kLanes;
+    for (; done_rows + padded(Width) <= count; done_rows += Width) {
+      for (int64_t k = 0; k < done_depth; k += kLanes) {
+        for (int64_t i = 0; i < Width; i += kLanes) {
+          transpose_square(from.from(done_rows + i, k).data, from.row_stride,
+                           to + done_rows * depth + k * Width + i, Width);
+        }
+      }
     }
   }
-  for (; k < depth; ++k) {
-    for (int64_t i = 0; i < Width; ++i) to[k * Width + i] = i < count ? *from.from(i, k).data : 0.0f;
+  for (int64_t top = 0; top < count; top += Width) {
+    for (int64_t k = top < done_rows ? done_depth : 0; k < depth; ++k) {
+#pragma GCC unroll 6
+      for (int64_t i = 0; i < Width; ++i) {
+        to[top * depth + k * Width + i] = top + i < count ? *from.from(top + i, k).data : 0.0f;
+      }
+    }
   }
 }
 
@@ -68,31 +82,35 @@ inline void product(DType, int64_t rows, int64_t depth, int64_t columns, Factor 
   const Strided a{left.data, left.row_stride, left.column_stride};
   const Strided b{right.data, right.column_stride, right.row_stride};  // transposed
   const int64_t threads = omp_get_max_threads(), panels = ceil_div(columns, kTileColumns);
-  const int64_t strips = min(ceil_div(kTasksPerThread * threads, ceil_div(rows, kBlockRows)), panels);
+  const int64_t blocks = ceil_div(rows, kBlockRows);
   const int64_t step = ceil_div(ceil_div(depth, ceil_div(depth, kPanelDepth)), 16) * 16;  // even parts
+  // The last blocks are cut into strips, so that the threads end together.
+  const int64_t whole = blocks > kTasksPerThread * threads / 2 ? blocks - threads : 0;
+  const int64_t strips = min(ceil_div(kTasksPerThread * threads, blocks - whole), panels);
   float* packed_b = scratch((panels * kTileColumns + threads * kBlockRows) * kPanelDepth);
 #pragma omp parallel if (rows * columns >= kParallelSize)
   for (int64_t k = 0; k < depth; k += step) {
     const int64_t part = min(step, depth - k);
     float* packed_a = packed_b + (panels * kTileColumns + omp_get_thread_num() * kBlockRows) * kPanelDepth;
-#pragma omp for schedule(static)
-    for (int64_t column = 0; column < columns; column += kTileColumns) {
-      pack_panel<kTileColumns>(columns - column, part, b.from(column, k), packed_b + column * part);
+    int64_t packed_block = -1;
+#pragma omp for schedule(dynamic)
+    for (int64_t column = 0; column < columns; column += kPackedColumns) {
+      pack<kTileColumns>(min(kPackedColumns, columns - column), part, b.from(column, k),
+                         packed_b + column * part);
     }
-#pragma omp for schedule(dynamic) collapse(2)  // cores that are shared with other work differ in speed
-    for (int64_t top = 0; top < rows; top += kBlockRows) {
-      for (int64_t strip = 0; strip < strips; ++strip) {
-        const int64_t height = min(kBlockRows, rows - top);
+#pragma omp for schedule(dynamic)  // cores that are shared with other work differ in speed
+    for (int64_t task = 0; task < whole + (blocks - whole) * strips; ++task) {
+      const int64_t parts = task < whole ? 1 : strips, strip = (task - whole) % parts;
+      const int64_t block = whole + (task - whole) / parts, top = block * kBlockRows;
+      const int64_t height = min(kBlockRows, rows - top);
+      if (block != packed_block) pack<kTileRows>(height, part, a.from(top, k), packed_a);
+      packed_block = block;
+      for (int64_t panel = strip * panels / parts; panel < (strip + 1) * panels / parts; ++panel) {
+        const int64_t column = panel * kTileColumns;
         for (int64_t row = 0; row < height; row += kTileRows) {
-          pack_panel<kTileRows>(height - row, part, a.from(top + row, k), packed_a + row * part);
-        }
-        for (int64_t panel = strip * panels / strips; panel < (strip + 1) * panels / strips; ++panel) {
-          const int64_t column = panel * kTileColumns;
-          for (int64_t row = 0; row < height; row += kTileRows) {
-            multiply_panels(height - row, columns - column, part, packed_a + row * part,
-                            packed_b + column * part, Matrix{out, columns}.from(top + row, column),
-                            add || k > 0);
-          }
+          multiply_panels(height - row, columns - column, part, packed_a + row * part,
+                          packed_b + column * part, Matrix{out, columns}.from(top + row, column),
+                          add || k > 0);
         }
       }
     }

@@ -62,7 +62,7 @@ def test_code_that_computes_losses_imports_nothing_that_reads_files(modules):
         for name in imported(ast.walk(tree))
         if path.parts[0] in ("kinds", "batching")
         and name[:2] == ["wcacl_fast", "data"]
-        and name[2] not in ("examples", "records")
+        and name[2] not in ("examples", "records", "schemes", "scripts")
     ]
 
 

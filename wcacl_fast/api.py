@@ -1,8 +1,8 @@
 """Train, evaluate, predict and export from Python. Results are what the command line prints as JSON."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,18 @@ from wcacl_fast.config import (
     TrainConfig,
     file,
 )
+from wcacl_fast.config.section import listed
+from wcacl_fast.engine.extensions import Extensions
 from wcacl_fast.engine.ranks import join
 from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.errors import InputError, Interrupted, TrainingError, suggest
+from wcacl_fast.kinds.base import Loss
+from wcacl_fast.sampling.custom import TaskProgress, Weigh
 from wcacl_fast.tasks import IN_MEMORY
+from wcacl_fast.tasks.task import Metric
+from wcacl_fast.workflows import calibrate as calibration
 from wcacl_fast.workflows import train as training
+from wcacl_fast.workflows.evaluate import evaluate
 from wcacl_fast.workflows.export import export
 from wcacl_fast.workflows.loading import open_run
 from wcacl_fast.workflows.predict import write_predictions
@@ -42,6 +49,7 @@ __all__ = [
     "Run",
     "SamplerConfig",
     "TaskConfig",
+    "TaskProgress",
     "TrainConfig",
     "TrainingError",
     "load_experiment",
@@ -50,6 +58,7 @@ __all__ = [
 ]
 
 _Path = str | PathLike[str]
+_OPENING = threading.Lock()
 
 
 class Run:
@@ -60,26 +69,73 @@ class Run:
     ) -> None:
         self.path, self.results = path, results
         self._overrides, self._blend = overrides, blend
+        self._opened: TrainedModel | None = None
 
-    def evaluate(self, task: str | None = None, data: Any = None) -> dict[str, Any]:
-        """On the run's dev rows, or for one task on `data`: a labelled file or `datasets.Dataset`."""
-        return self._model.evaluate(task, data)
+    def evaluate(
+        self,
+        task: Names = None,
+        data: Any = None,
+        *,
+        errors: _Path | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+    ) -> dict[str, Any]:
+        """On the run's dev rows, or on labelled `data`, in any form that `predict` takes.
 
-    def predict(self, data: Any, task: Names = None) -> Iterator[dict[str, Any]]:
-        """An answer per row of a file or a `datasets.Dataset`, in order; for a list of tasks, by name."""
-        return self._model.predict(task, data)
+        `errors` names a file for the wrong rows. `metrics` is as for `train`.
+        """
+        Extensions(metrics=metrics or {}).require_fitting(list(self._model.configs))
+        return evaluate(self._model, task, _kept(data), None if errors is None else Path(errors), metrics)
 
-    def write_predictions(self, data: Any, out: _Path, task: Names = None, *, format: str = "jsonl") -> None:
-        """As `wcacl predict --out`. The other formats are "squad" and "glue"."""
-        write_predictions(self._model, task, data, Path(out), format)
+    def predict(
+        self, data: Any, task: Names = None, *, copy: str | Sequence[str] = ()
+    ) -> Iterator[dict[str, Any]]:
+        """An answer for each row, in order; for a list of tasks, by name. Several threads may call it at
+        once.
 
-    def export(self, out: _Path, task: Names = None, *, format: str = "transformers") -> None:
-        """As `wcacl export`. The other format is "onnx"."""
-        export(self._model, task, Path(out), format)
+        `data` is the path of a file; a list or a generator of texts, of pairs or of dicts; a DataFrame; or a
+        `datasets.Dataset`. The columns in `copy` are copied into the answers.
+        """
+        return self._model.predict(task, data, listed(copy))
 
-    @cached_property
+    def write_predictions(
+        self,
+        data: Any,
+        out: _Path,
+        task: Names = None,
+        *,
+        format: str | None = None,
+        copy: str | Sequence[str] = (),
+    ) -> None:
+        """As `wcacl predict --out`. `format` is by default the one that the name says."""
+        write_predictions(self._model, task, data, Path(out), format, listed(copy))
+
+    def calibrate(
+        self, task: Names = None, *, precision: float | None = None, undo: bool = False
+    ) -> dict[str, Any]:
+        """As `wcacl calibrate`."""
+        return (
+            calibration.undo(self._model, task)
+            if undo
+            else calibration.calibrate(self._model, task, precision)
+        )
+
+    def export(
+        self,
+        out: _Path,
+        task: Names = None,
+        *,
+        format: str = "transformers",
+        quantize: str | None = None,
+        max_loss: float | None = None,
+    ) -> dict[str, Any]:
+        """As `wcacl export`. The other format is "onnx", for which `quantize` may be "int8"."""
+        return export(self._model, task, Path(out), format, quantize, max_loss)
+
+    @property
     def _model(self) -> TrainedModel:
-        return open_run(self.path, self._overrides, self._blend)
+        with _OPENING:
+            self._opened = self._opened or open_run(self.path, self._overrides, self._blend)
+        return self._opened
 
 
 def load_experiment(path: _Path, overrides: Sequence[str] = ()) -> Experiment:
@@ -99,11 +155,15 @@ def train(
     data: Mapping[str, Mapping[str, Any]] | None = None,
     ds_config: _Path | None = None,
     resume: bool = False,
+    strategy: Weigh | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    losses: Mapping[str, Loss] | None = None,
 ) -> Run:
     """As `wcacl train`. Under a launcher, every rank calls it.
 
-    `data` holds `datasets.Dataset`s by task and split (`train`, `dev`, `test`), for tasks whose `train` is
-    `IN_MEMORY`. Progress goes to the logger "wcacl_fast".
+    `data` holds rows by task and split (`train`, `dev`, `test`), for tasks whose `train` is `IN_MEMORY`, in
+    any form that `Run.predict` takes but a path. `strategy`, and `metrics` and `losses` by task, are your own
+    functions in place of ours: see docs/python.md. Progress goes to the logger "wcacl_fast".
     """
     names = [task.name for task in experiment.tasks]
     for name, splits in (data or {}).items():
@@ -116,11 +176,14 @@ def train(
     experiment = file.overridden(experiment.replace(task=tasks))
     with _as_a_guest(), join(deepspeed=ds_config is not None) as ranks:
         deepspeed = None if ds_config is None else Path(ds_config)
-        return Run(Path(out), training.train(experiment, Path(out), ranks, deepspeed, resume, data))
+        extensions = Extensions(strategy, metrics or {}, losses or {})
+        return Run(
+            Path(out), training.train(experiment, Path(out), ranks, deepspeed, resume, data, extensions)
+        )
 
 
 def _kept(rows: Any) -> Any:
-    """Training reads its data more than once."""
+    """Labelled data is read more than once."""
     return list(rows) if isinstance(rows, Iterator) else rows
 
 

@@ -6,15 +6,20 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 from wcacl_fast.errors import InputError
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yields a place to write a file or a folder, which then takes the name `path`."""
-    draft = path.with_name(f".{path.name}.partial")
+def atomically(path: Path, contested: bool = False) -> Iterator[Path]:
+    """Yields a place to write a file or a folder, which then takes the name `path`.
+
+    A draft's fixed name lets the next attempt remove what a kill has left. Where no lock keeps other writers
+    away, the path is `contested`, and each gets a draft of its own.
+    """
+    draft = path.with_name(f".{path.name}{f'.{token_hex(4)}' * contested}.partial")
     _remove(draft)
     try:
         yield draft
@@ -28,8 +33,8 @@ def atomically(path: Path) -> Iterator[Path]:
         _remove(draft)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomically(path) as draft:
+def write_text(path: Path, text: str, contested: bool = False) -> None:
+    with atomically(path, contested) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
@@ -41,7 +46,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         found = content["format"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} cannot be read ({error}). Restore it from a copy.") from error
     require_format(path, found, version)
     return content

@@ -92,6 +92,20 @@ struct Argument<cpu::Factor> {
 };
 
 template <>
+struct Argument<cpu::Routes> {
+  using Python = std::tuple<Address, Address, int64_t, int64_t, int64_t, int64_t>;
+  static cpu::Routes read(const Python& value) {
+    const auto [offsets, slots, sequences, rows, n_slots, rank] = value;
+    const cpu::Packing packing = Argument<cpu::Packing>::read({offsets, sequences, rows, 1, 1, false});
+    const auto* chosen = at<const int32_t>(slots);
+    if (sequences && *std::max_element(chosen, chosen + sequences) >= n_slots) {
+      throw std::invalid_argument("slots must name weights that are there");
+    }
+    return {packing.offsets, chosen, sequences, rank};
+  }
+};
+
+template <>
 struct Argument<cpu::Quantised> {
   using Python = std::tuple<Address, int64_t, int64_t, int64_t, int64_t>;
   static cpu::Quantised read(const Python& value) {
@@ -201,6 +215,7 @@ PYBIND11_MODULE(_kernels, module) {
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("instruction_set", cpu::instruction_set);
   module.def("set_instruction_set", cpu::set_instruction_set);
+  module.def("lanes", [] { return cpu::kernels().lanes; });
   module.def("uses_vnni", cpu::uses_vnni);
   module.def("allow_vnni", cpu::allow_vnni);
 
@@ -218,6 +233,8 @@ PYBIND11_MODULE(_kernels, module) {
   DEF_CPU(column_peaks);
   DEF_CPU(quantise_rows);
   DEF_CPU(quantise_columns);
+  DEF_CPU(low_rank);
+  DEF_CPU(low_rank_gradient);
   DEF_CPU(optimizer_step);
   DEF_CPU(squared_norm);
   def_cpu(module, "reptile", &cpu::KernelTable::reptile);

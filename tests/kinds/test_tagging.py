@@ -12,13 +12,17 @@ from wcacl_fast.batching.packing import Item, Shape, pack
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.tagging import entities
+from wcacl_fast.data.schemes import Scheme
 from wcacl_fast.tasks import load_task
 
 SENTENCES = [
     (["Ann", "Lee", "is", "in", "Rio"], ["B-PER", "I-PER", "O", "O", "B-LOC"]),
     (["#", "Bo"], ["O", "B-PER"]),
 ]
+
+
+def entities(tags):
+    return Scheme(tags).entities(tags)
 
 
 def conll(sentences, between=" "):

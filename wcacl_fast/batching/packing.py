@@ -157,3 +157,9 @@ def pack(
         heads[place], weights[place] = own.head, own.weight
         targets[place, : own.examples.targets.shape[1]] = own.examples.targets[own.number]
     return batch
+
+
+def pack_all(examples: Examples) -> Batch:
+    return pack(
+        [Item(examples, number, length, 0) for number, length in enumerate(examples.lengths.tolist())]
+    )

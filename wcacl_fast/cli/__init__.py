@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
 
+import errno
 import io
 import logging
 import os
@@ -14,12 +15,21 @@ from wcacl_fast.errors import Failure, InputError, Interrupted
 
 __all__ = ["main"]
 
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looks up sys.stderr each time: the progress bar replaces it, to keep lines above itself.
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        try:
+            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        except OSError:  # as under `2>&1 | head`. That nobody listens is no reason to stop
+            _discard(2)
+
+
+def _discard(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,8 +56,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # `wcacl predict ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in _FULL or error.filename:
+            raise
+        print(
+            f"error: standard output cannot be written ({error.strerror}). Send it elsewhere.",
+            file=sys.stderr,
+        )
+        _discard(sys.stdout.fileno())
+        return 1
     finally:
         log.removeHandler(handler)
         log.setLevel(level)

@@ -50,7 +50,12 @@ def compare(arguments: Namespace) -> None:
 
     targets = arguments.transfer and load_experiment(arguments.transfer)
     plan = Plan(
-        arguments.strategies, arguments.vary, arguments.seeds, arguments.seconds, targets, arguments.jobs
+        ",".join(arguments.strategies),
+        arguments.vary,
+        arguments.seeds,
+        arguments.seconds,
+        targets,
+        arguments.jobs,
     )
     _on_all_ranks(arguments, partial(compare, plan=plan), tables.comparison)
 
@@ -69,10 +74,23 @@ def check(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
+    from wcacl_fast.workflows.evaluate import evaluate
     from wcacl_fast.workflows.loading import open_run
 
     run = open_run(arguments.run, arguments.overrides, arguments.blend)
-    _show(arguments, run.evaluate(arguments.task, arguments.data), tables.scores)
+    _show(arguments, evaluate(run, arguments.tasks, arguments.data, arguments.errors), tables.scores)
+
+
+def calibrate(arguments: Namespace) -> None:
+    from wcacl_fast.workflows.calibrate import calibrate, undo
+    from wcacl_fast.workflows.loading import open_run
+
+    run, names = open_run(arguments.run, arguments.overrides), arguments.tasks
+    _show(
+        arguments,
+        undo(run, names) if arguments.undo else calibrate(run, names, arguments.precision),
+        tables.calibrations,
+    )
 
 
 def predict(arguments: Namespace) -> None:
@@ -81,7 +99,7 @@ def predict(arguments: Namespace) -> None:
 
     run, names = open_run(arguments.run, arguments.overrides, arguments.blend), arguments.tasks
     names = names[0] if len(names) == 1 else names
-    write_predictions(run, names, arguments.file, arguments.out, arguments.format)
+    write_predictions(run, names, arguments.file, arguments.out, arguments.format, arguments.copy)
 
 
 def export(arguments: Namespace) -> None:
@@ -89,8 +107,11 @@ def export(arguments: Namespace) -> None:
     from wcacl_fast.workflows.loading import open_run
 
     with redirect_stdout(sys.stderr):  # the libraries print their progress
-        export(open_run(arguments.run, arguments.overrides), arguments.tasks, arguments.out, arguments.format)
-    _show(arguments, {"export": str(arguments.out)}, lambda written: print(written["export"]))
+        run = open_run(arguments.run, arguments.overrides)
+        written = export(
+            run, arguments.tasks, arguments.out, arguments.format, arguments.quantize, arguments.max_loss
+        )
+    _show(arguments, written, tables.export)
 
 
 def info(arguments: Namespace) -> None:

@@ -2,11 +2,22 @@
 
 import argparse
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 Parser = argparse.ArgumentParser
+
+
+class _Once(argparse.Action):
+    """The last value counts, as scripts that wrap a command expect. But another is not dropped in silence."""
+
+    def __call__(self, _: Parser, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        given = vars(namespace).setdefault("given", {})
+        if given.setdefault(self.dest, value) != value:
+            print(f"warning: {flag} is given more than once, and only the last counts.", file=sys.stderr)
+        setattr(namespace, self.dest, value)
 
 
 def make_parser() -> Parser:
@@ -16,6 +27,7 @@ def make_parser() -> Parser:
 
     def command(name: str, purpose: str, **options: Any) -> Parser:
         added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False, **options)
+        added.register("action", None, _Once)
         added.add_argument("--json", action="store_true", help="print JSON instead of a table")
         return added
 
@@ -30,12 +42,19 @@ def make_parser() -> Parser:
     evaluate = command("evaluate", "Score a saved model.")
     _run(evaluate)
     _blend(evaluate)
-    evaluate.add_argument("--task", metavar="NAME", help="only this task")
+    _tasks(evaluate, "only this task; repeat it for more")
+    evaluate.add_argument(
+        "--errors", type=Path, metavar="FILE", help="write the wrong rows here, the most confident first"
+    )
     evaluate.add_argument(
         "--data", type=Path, metavar="FILE", help="a labelled file, instead of the dev rows"
     )
 
-    _predict(command("predict", "Answer every row of a file, as one JSON line each."))
+    _calibrate(
+        command("calibrate", "Fit temperatures and thresholds on the dev rows, and store them in the run.")
+    )
+
+    _predict(command("predict", "Answer every row of a file."))
 
     _export(command("export", "Write a task as a transformers model, or all tasks as one ONNX file."))
 
@@ -81,6 +100,15 @@ def _doctor(parser: Parser) -> None:
     parser.add_argument("--wait", type=_above_zero(int), default=60, metavar="SECONDS", help=purpose)
 
 
+def _calibrate(parser: Parser) -> None:
+    _run(parser)
+    _tasks(parser, "only this task; repeat it for more")
+    either = parser.add_mutually_exclusive_group()
+    purpose = "such as 0.95: `predict` then marks as sure only answers that are right this often"
+    either.add_argument("--precision", type=float, metavar="P", help=purpose)
+    either.add_argument("--undo", action="store_true", help="remove the calibration")
+
+
 def _predict(parser: Parser) -> None:
     _run(parser)
     _blend(parser)
@@ -88,8 +116,9 @@ def _predict(parser: Parser) -> None:
     add("file", type=Path, metavar="FILE", help="with the task's text columns; needs no labels")
     _tasks(parser, "needed if the run has several; repeat it to answer several at once")
     add("--out", type=Path, metavar="FILE", help="instead of standard output")
-    purpose = "or a leaderboard's file; for GLUE's whole archive, FILE is the GLUE folder (jsonl)"
-    add("--format", choices=("jsonl", "squad", "glue"), default="jsonl", help=purpose)
+    add("--copy", action="append", default=[], metavar="COLUMN", help="into the answers; repeat it for more")
+    purpose = "default: as --out is named, else jsonl; for GLUE's whole archive, FILE is the GLUE folder"
+    add("--format", choices=("jsonl", "csv", "tsv", "xlsx", "squad", "glue"), help=purpose)
 
 
 def _export(parser: Parser) -> None:
@@ -98,6 +127,8 @@ def _export(parser: Parser) -> None:
     _tasks(parser, "needed if the run has several; for onnx, repeat it or leave it out for all")
     add("--out", type=Path, required=True, metavar="PATH", help="a new folder, or for onnx a new file")
     add("--format", choices=("transformers", "onnx"), default="transformers", help="(transformers)")
+    add("--quantize", choices=("int8",), help="for onnx: a smaller, faster graph, scored on the dev rows")
+    add("--max-loss", type=float, metavar="POINTS", help="that quantising may cost a task; inf for any (1)")
 
 
 def _tasks(parser: Parser, purpose: str) -> None:
@@ -107,8 +138,20 @@ def _tasks(parser: Parser, purpose: str) -> None:
 def _compare(parser: Parser) -> None:
     _experiment(parser)
     add = parser.add_argument
-    add("--strategies", metavar="A,B", help="such as proportional,robust,worst-case:phi=1,single-task")
-    add("--vary", metavar="KEY=A,B", help="values of one key, such as sampler.phi=0,0.5,1")
+    add(
+        "--strategies",
+        action="append",
+        default=[],
+        metavar="A,B",
+        help="such as proportional,robust,worst-case:phi=1,single-task",
+    )
+    add(
+        "--vary",
+        action="append",
+        default=[],
+        metavar="KEY=A,B",
+        help="such as sampler.phi=0,0.5,1; repeat it for all combinations",
+    )
     add("--seeds", type=_above_zero(int), default=3, metavar="N", help="from the experiment's seed on (3)")
     add("--seconds", type=_above_zero(float), metavar="S", help="equal training time, not equal steps")
     add("--transfer", type=Path, metavar="EXPERIMENT", help="transfer every run to these data sets")

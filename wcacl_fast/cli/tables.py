@@ -1,16 +1,18 @@
 """Results as tables on standard output."""
 
+import json
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from wcacl_fast.cli.text import printable
-from wcacl_fast.config.section import listed
+from wcacl_fast.cli.text import printable, shorten
+from wcacl_fast.config.tasks import ERRORS
 
 Results = Mapping[str, Any]
 
@@ -27,6 +29,11 @@ def scores(results: Results) -> None:
     print_table(("task", *header), rows, left=("metrics",))
     if "chosen_on" in results and "systems" not in results:
         print("These rows also chose the step that was kept, which flatters their scores.")
+    if "earlier" in results:
+        print("\nThe earlier run's tasks, on their dev rows:")
+        print_table(
+            ("task", "before", "after"), [(name, *own.values()) for name, own in results["earlier"].items()]
+        )
     if "test" in results:
         print("\nOn the test files:")
         scores(results["test"])
@@ -34,8 +41,13 @@ def scores(results: Results) -> None:
 
 def _task_cells(task: Results) -> dict[str, object]:
     cells = {"score": task["score"], "examples": task["examples"], "metrics": _pairs(task["metrics"])}
+    if ERRORS & task["metrics"].keys():  # in the labels' own unit, which may be tiny
+        metrics = {name: f"{value:.4g}" for name, value in task["metrics"].items()}
+        cells |= {"score": f"{task['score']:.4g}", "metrics": _pairs(metrics)}
     if "interval" in task:
-        cells["95% interval"] = "{:.0f} to {:.0f}".format(*task["interval"])
+        cells["95% interval"] = " to ".join(
+            format(end, ".3g" if ERRORS & task["metrics"].keys() else ".0f") for end in task["interval"]
+        )
     if "share" in task:
         cells["share"] = f"{task['share']:.0%}"
     return cells | task.get("baselines", {})
@@ -106,11 +118,62 @@ def data(results: Results) -> None:
         for name, task in results["tasks"].items()
     ]
     print_table(header, rows, left=header[-1:])
+    for name, task in results["tasks"].items():
+        print(printable(f"A row of {name}, as it was understood:"))
+        for key, value in task["example"].items():
+            print(printable(f"  {key}: {shorten(json.dumps(value, ensure_ascii=False))}"))
+
+
+def calibrations(results: Results) -> None:
+    rows = [(name, *_calibration_cells(own)) for name, own in results["tasks"].items()]
+    header = (
+        "task",
+        "rows",
+        "temperature",
+        "thresholds",
+        "calibration error",
+        "score",
+        "sure",
+        "right when sure",
+    )
+    print_table(header, rows)
+    print(
+        "Figures are cross-validated. An arrow leads from the uncalibrated one."
+        if rows
+        else "The run is uncalibrated."
+    )
+
+
+def _calibration_cells(own: Results) -> list[object]:
+    figures = own["figures"]
+
+    def change(key: str, spec: str) -> str:
+        return f"{figures[key]['before']:{spec}} -> {figures[key]['after']:{spec}}" if key in figures else ""
+
+    shares = (figures.get("sure", {}).get(key) for key in ("share", "precision"))
+    return [
+        figures["rows"],
+        f"{own['temperature']:.2f}",
+        len(own["thresholds"]) + bool(own["no_answer_threshold"]),
+        change("calibration_error", ".3f"),
+        change("score", ".1f"),
+        *("" if share is None else f"{share:.1%}" for share in shares),
+    ]
+
+
+def export(results: Results) -> None:
+    if quantised := results.get("quantised"):
+        rows = [
+            (name, own["fp32"], own["int8"], f"{own['int8'] - own['fp32']:+.1f}")
+            for name, own in quantised.items()
+        ]
+        print_table(("task", "fp32", "int8", "change"), rows)
+    print(results["export"])
 
 
 def guesses(results: Results) -> None:
     header = "name", "kind", "text", "label", "train", "dev", "test"
-    rows = [[" + ".join(listed(task.get(key, ""))) for key in header] for task in results["tasks"]]
+    rows = [[_joined(task.get(key, "")) for key in header] for task in results["tasks"]]
     print_table(("task", *header[1:]), rows, left=header)
     for note in results["notes"]:
         print(printable(note))
@@ -120,6 +183,8 @@ def guesses(results: Results) -> None:
 def facts(results: Results) -> None:
     for key, value in results.items():
         text = ", ".join(value) if isinstance(value, list) else value
+        if key.endswith("_bytes"):
+            key, text = key.replace("cache_bytes", "cache_size").removesuffix("_bytes"), decimal(value)
         print(f"{key.replace('_', ' '):<21}{'none' if text in (None, '') else text}")
 
 
@@ -144,6 +209,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: S
     if not console.is_terminal:
         console.width = 10_000  # a row stays on one line of a file
     console.print(table)
+
+
+def _joined(value: object) -> str:
+    return " + ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _cell(value: object) -> str:

@@ -23,7 +23,7 @@ def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of an experiment file.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}. Correct that place.") from error
     _anchor_paths(table, path.parent)
     return validated(table, str(path), overrides)
@@ -91,7 +91,7 @@ def _apply(table: Table, override: str) -> None:
         raise InputError(f"--set {override}: write it as KEY=VALUE, such as train.lr=1e-4.")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (tomllib.TOMLDecodeError, RecursionError):
         value = text
     *sections, last = key.split(".")
     if sections[:1] == ["task"]:

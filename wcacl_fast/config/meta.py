@@ -8,8 +8,11 @@ from wcacl_fast.config.section import Count, Name, Natural, Positive, Section
 
 
 class MetaConfig(Section):
-    algorithm: Literal["reptile", "fomaml"] = "reptile"
-    """`fomaml` steps along raw gradients, so it needs a `beta` of the size of an SGD rate."""
+    algorithm: Literal["reptile", "fomaml", "maml"] = "reptile"
+    """Reptile, or MAML of the first or the second order. Those two step along raw gradients, so they need a
+    `beta` of the size of an SGD rate; `maml` needs such a `train.lr` too."""
+    radius: Positive = 0.01
+    """For `maml`: how far the weights are moved to measure a second derivative."""
     steps: Natural = 40
     """Meta-steps. They take the place of `train.steps`."""
     tasks_per_step: Count = 3
@@ -44,6 +47,9 @@ class ExpertsConfig(Section):
     choose_on: Literal["held-out", "dev"] = "held-out"
     """The rows on which checkpoints, gate and temperature are chosen: a tenth of each training file, or the
     reported rows, as in the paper, which flatters the scores."""
+    gate: Literal["task", "blend"] = "task"
+    """What the gate learns: to tell which task a row came from, as in the paper, or to give the blend its
+    lowest loss on the held-out rows. The table shows both, and this one answers."""
     hidden: Count = 64
     """The gate's hidden units. The paper has 3."""
     temperature: Positive | Literal["fit"] = 1.0

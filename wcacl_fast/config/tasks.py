@@ -19,6 +19,9 @@ from wcacl_fast.config.section import (
 
 MOST_TASKS = 1000
 GLUE_TASKS = ("CoLA", "SST-2", "MRPC", "STS-B", "QQP", "MNLI", "QNLI", "RTE")
+ERRORS = frozenset({"mae", "rmse"})  # the metrics where lower is better, which are in the labels' own unit
+SAN = "san"  # a `head_type`
+_GLUE_PAIRS_WITH_CLASSES = ("MRPC", "QQP", "MNLI", "QNLI", "RTE")
 
 
 def _spelt(value: Any) -> Any:
@@ -35,13 +38,19 @@ def _weights(value: Any) -> Any:
     raise ValueError('write "balanced", or a table of labels and positive numbers such as { spam = 5 }')
 
 
+def _texts(value: Any) -> Any:
+    names = value if isinstance(value, list) else [value]
+    if all(name > 0 if type(name) is int else isinstance(name, str) and name for name in names):
+        return names
+    raise ValueError("write the name of a column, in quotes, or its position, from 1")
+
+
 def _columns(value: Any) -> Any:
-    names = listed(value)
-    if isinstance(names, list) and names and all(isinstance(name, str) and name for name in names):
-        return names[0] if len(names) == 1 else names
-    raise ValueError("write the name of a column, in quotes")
+    names = _texts(value or None)
+    return names[0] if len(names) == 1 else names
 
 
+Column = Name | Count
 Label = Annotated[Name, BeforeValidator(_spelt)]
 ClassWeights = Annotated[Literal["balanced"] | dict[Name, float] | None, BeforeValidator(_weights)]
 
@@ -57,11 +66,14 @@ class GlueConfig(Section):
     """STS-B's `standardise`."""
     class_weights: ClassWeights = None
     """CoLA's `class_weights`."""
+    head_type: Name | None = None
+    """The `head_type` of the five tasks that classify pairs: MRPC, QQP, MNLI, QNLI and RTE."""
 
     def task(self, name: str) -> "TaskConfig":
         own: dict[str, dict[str, Any]] = {
             "CoLA": {"class_weights": self.class_weights},
             "STS-B": {"standardise": self.standardise},
+            **{pairs: {"head_type": self.head_type} for pairs in _GLUE_PAIRS_WITH_CLASSES},
         }
         path = str(Path(self.path, name)) if self.path else None
         return TaskConfig(name=name, preset=name.lower(), path=path, prefix=self.prefix, **own.get(name, {}))
@@ -80,18 +92,25 @@ class TaskConfig(Section):
     """A column of `train`. Rows that share its value are held out together, by all tasks that name it."""
     test: Name | None = None
     """A file or split that is scored once, at the end, and never used to choose a model."""
-    text: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1, max_length=2)] = ["text"]
-    """The column that holds the text, or two for a pair."""
+    text: Annotated[list[Column], BeforeValidator(_texts), Field(min_length=1, max_length=2)] = ["text"]
+    """The column that holds the text, or two for a pair. A whole number names a column by its position, from
+    1, in a file that has no header."""
     prefix: str | None = None
     """Put before each text, as some encoders expect: `"query: "` for E5. For `qa`, before the question."""
-    label: Annotated[Name | list[Name], BeforeValidator(_columns)] = "label"
+    label: Annotated[Column | list[Column], BeforeValidator(_columns)] = "label"
     """The column that holds the label. For `multilabel` also a list of columns, each of 1 and 0."""
     group: Name | None = None
     """For `ranking`: the column whose value the candidates of one query share."""
     separator: Name | None = None
     """For `multilabel`: what stands between the labels in a cell. Default: a comma."""
+    decimal: Literal[".", ","] | None = None
+    """For `regression`: the decimal mark. The other one may then part thousands. Needed only where a number
+    such as 1.200 could mean either."""
     sheet: Name | None = None
     """The sheet of a workbook. Default: the one that holds the columns."""
+    class_names: bool | None = None
+    """For Parquet that `datasets` wrote: whether a class is read as its name, or as its number. Default: as
+    its name, unless the task's other keys call classes by number."""
     encoding: Name = "utf-8"
     """The encoding of text files."""
     dataset: Name | None = None
@@ -103,9 +122,11 @@ class TaskConfig(Section):
     path: Name | None = None
     """The folder of the preset's original files. Default for GLUE's tasks: the hub."""
     head: Name | None = None
-    """A head of the model, or of another task, to use in place of one's own. Default: the preset's."""
+    """A head of the model, or of another task, to use in place of one's own. Default: the preset's. All
+    `qa` tasks share the head `qa`; one that gives its own name here gets a head to itself."""
     head_type: Name | None = None
-    """How the head is built. `linear` is one matrix. Default: `linear`, or a trained head's own."""
+    """How the head is built. `linear` is one matrix. `san`, for classes of pairs, lets one text attend to
+    the other. Default: `linear`, or a trained head's own."""
     label_map: Annotated[dict[Name, Label], Field(min_length=1)] | None = None
     """For each of the task's labels, the head's. For `regression`: two points of a straight line."""
     metric: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)] | None = None
@@ -125,6 +146,9 @@ class TaskConfig(Section):
     """Overrides `model.max_length`."""
     overlap: Natural | None = None
     """For `qa` and `tagging`: tokens shared by neighbouring windows. Default: a third of `max_length`."""
+    max_answer_length: Count | None = None
+    """For `qa`: the most tokens of an answer. Default: the longest among the training answers, and at least
+    30."""
     dropout: BelowOne | None = None
     """Dropout before the head. Default: 0.1, or the preset's."""
 
@@ -151,7 +175,11 @@ class TaskConfig(Section):
             raise ValueError('`label` is one column: for a column per label, set `kind = "multilabel"`')
         elif self.kind == "tagging" and len(self.text) > 1:
             raise ValueError("`text` is one column for tagging: name the one that holds the words")
-        elif both := set(self.text).intersection(listed(self.label)):
+        elif self.kind != "tagging" and len(set(map(type, self.text + _texts(self.label)))) > 1:
+            raise ValueError(
+                "give both `text` and `label` as positions, for a file with no header, or both as names"
+            )
+        elif both := set(self.text).intersection(_texts(self.label)):
             raise ValueError(
                 f"{both.pop()!r} is both `text` and `label`: name another column for one of them"
             )

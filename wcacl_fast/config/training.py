@@ -31,6 +31,19 @@ class ModelConfig(Section):
     sentence-transformers encoder was trained with. An encoder that has trained heads keeps its own."""
     pretrained: bool = True
     """`false` takes only the encoder's architecture and tokeniser, with random weights drawn from `seed`."""
+    adapter: Literal["lora", "pals"] | None = None
+    """Gives each task weights of its own in every layer. A task that has an adapter already keeps that."""
+    frozen: bool = False
+    """Train only the heads and adapters of this experiment's tasks. All other tasks then answer as before."""
+    lora_rank: Count = 8
+    """For `lora`: the rank of the change to each matrix."""
+    lora_scale: Positive = 1.0
+    """For `lora`: multiplies that change. It is α over the rank, in the terms of LoRA's paper."""
+    pal_width: Count | None = None
+    """For `pals`: the width of a task's own attention. Default: 204 for a width of 768, else in
+    proportion."""
+    pal_heads: Count = 12
+    """For `pals`: the heads of that attention."""
 
 
 class TrainConfig(Section):
@@ -57,7 +70,7 @@ class TrainConfig(Section):
     """The top layer learns at `lr`, and each layer below it, then the embeddings, at this times the rate of
     the one above. 0 freezes all but the top layer."""
     head_lr_factor: Positive = 1.0
-    """The heads and their pooler learn at this times `lr`."""
+    """The heads, their pooler and any adapters learn at this times `lr`."""
     warmup: Fraction = 0.1
     """The part of the steps over which the rate rises. It then falls linearly to zero."""
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.999]
@@ -91,6 +104,8 @@ class TrainConfig(Section):
     """Save the evaluated step with the best `average`, `worst` task or named task, instead of the last."""
     patience: Count | None = None
     """Stop after this many evaluations in a row that do not improve on `keep_best`."""
+    calibrate: bool = False
+    """At the end, do as `wcacl calibrate` does. The run's own scores stay as they are."""
 
     @model_validator(mode="after")
     def _patience_has_a_measure(self) -> Self:

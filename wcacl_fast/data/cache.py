@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from filelock import FileLock
 
+from wcacl_fast.data import eviction
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.identity import IDENTITY
 from wcacl_fast.data.splits import Notes
@@ -20,7 +22,7 @@ from wcacl_fast.errors import InputError
 
 log = logging.getLogger(__name__)
 
-FORMAT = 4  # part of every key: raise it when the layout changes, or when a file would be read differently
+FORMAT = 5  # part of every key: raise it when the layout changes, or when a file would be read differently
 
 MAPPED_FROM = 2**20  # bytes. A mapping keeps its file open, which many small tasks could not afford
 
@@ -43,6 +45,8 @@ def cache_folder() -> Path:
 def cached(key: object, build: Callable[[], tuple[Parts, Notes]]) -> Entry:
     """The entry for `repr(key)`. Of several processes that want it at once, one builds it."""
     folder = cache_folder() / "tokens" / hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:32]
+    with suppress(Exception):  # a whole entry needs no lock, so a read-only cache serves too
+        return _load(folder)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
@@ -53,7 +57,9 @@ def cached(key: object, build: Callable[[], tuple[Parts, Notes]]) -> Entry:
                     log.warning("%s is damaged (%s), and is built again", folder, error)
                     shutil.rmtree(folder)
             _save(folder, *build())
-            return _load(folder)
+            entry = _load(folder)
+        eviction.shrink(folder.parent)
+        return entry
     except OSError as error:
         raise InputError(
             f"{cache_folder()}: the token cache cannot be written ({error}). "
@@ -117,6 +123,7 @@ def _load(folder: Path) -> Entry:
     digest, seal = _digests(arrays, notes)
     if seal != index["seal"]:
         raise ValueError("its content does not match its checksum")
+    eviction.mark_in_use(folder, [array for name, array in arrays.items() if name.endswith(".tokens")])
     parts: dict[str, dict[str, Any]] = {}
     for name, array in arrays.items():
         part, field, *key = name.split(".")

@@ -1,10 +1,12 @@
 """What all readers of tables share: rows, finding columns by name, and typed values as text."""
 
 import datetime
+import json
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from wcacl_fast.data.annotations import choices_in, span_entries
 from wcacl_fast.errors import InputError, suggest
 
 HEADER_WITHIN = 50  # rows
@@ -15,6 +17,18 @@ class Row(NamedTuple):
 
     place: str  # "line 7" in a text file, else "row 7"
     cells: Sequence[Any]  # text, or a list of texts where the source allows lists
+
+
+class LeftOut(Row):
+    """A row that its labeller has set aside. It can still be answered."""
+
+    reason: str
+
+    @classmethod
+    def of(cls, row: Row, reason: str) -> "LeftOut":
+        left_out = cls(*row)
+        left_out.reason = reason
+        return left_out
 
 
 def plain(name: str) -> str:
@@ -38,12 +52,20 @@ def find_column(column: str, header: Sequence[str], where: str) -> int:
     return matches[0]
 
 
+def by_position(columns: Sequence[str], width: int, texts_alone: bool) -> list[str]:
+    """Their names in a file without a header. One that has only the texts to answer has them in order."""
+    if texts_alone and width == len(columns):
+        return [str(sorted(columns, key=lambda own: (len(own), own)).index(column) + 1) for column in columns]
+    return list(columns)
+
+
 class MissingColumn(InputError):
     def __init__(self, column: str, header: Sequence[str], where: str) -> None:
         names = [name[:40] for name in header[:30]]
         super().__init__(
             f"{where}: there is no column {column!r}. {suggest(column, names)} "
-            "The task's `text` and `label` name the columns, and the file needs a header that holds them."
+            "The task's `text` and `label` name columns of the header. In a file that has none, give their "
+            "positions, as in text = 2 and label = 1."
         )
 
 
@@ -57,6 +79,10 @@ def spell(value: Any, column: str, where: str) -> Any:
         return "true" if value else "false"
     if isinstance(value, int | float | Decimal | datetime.date | datetime.time):
         return str(value)
+    if (choices := choices_in(value)) is not None:
+        return choices
+    if span_entries(value) is not None:
+        return json.dumps(value, default=str)
     if isinstance(value, list) and not any(isinstance(item, list) for item in value):
         return [spell(item, column, where) for item in value]
     raise wrong_type(value, column, where)

@@ -3,12 +3,15 @@
 import csv
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from statistics import mode
+from typing import Any
 
 from wcacl_fast.data import limits
-from wcacl_fast.data.columns import HEADER_WITHIN, Row, find_column, n_named
+from wcacl_fast.data.columns import HEADER_WITHIN, Row, by_position, find_column, n_named
 from wcacl_fast.data.files import read_lines
 from wcacl_fast.errors import InputError
 
@@ -24,6 +27,8 @@ class Layout:
     has_broken_rows: bool = False
     sheet: str | None = None  # of a workbook
     keeps_empty_rows: bool = False  # so that predictions line up with the rows that a spreadsheet shows
+    headerless: bool = False  # its columns are called "1", "2" and so on
+    class_names: bool = False  # whether Parquet's numbers of classes are read as their names
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,12 @@ class _Table:
 
 def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: Layout) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.LONGEST_FIELD + 1))
-    table = _find_header(path, columns, encoding, layout)
+    table = (
+        _by_position(path, encoding) if layout.headerless else _find_header(path, columns, encoding, layout)
+    )
+    columns = (
+        by_position(columns, len(table.header), layout.keeps_empty_rows) if layout.headerless else columns
+    )
     indices = [find_column(column, table.header, f"{path}, line {table.header_line}") for column in columns]
     if table.separator == "\t":
         verbatim = layout.verbatim and not _is_saved_anew(table)
@@ -95,7 +105,7 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
                 f"{path}, line {number}: a quote opens a field in this row and does not close at the field's "
                 'end. Close it, and write a quote inside a quoted field twice ("").'
             )
-        if fields == table.header and len(fields) > 1:
+        if fields == table.header and len(fields) > 1 and not layout.headerless:
             raise InputError(f"{path}, line {number}: the header is repeated here. Remove this line.")
         if len(fields) == len(table.header):
             yield Row(f"line {number}", [fields[index] for index in indices])
@@ -109,37 +119,80 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
             )
 
 
-def delimited_header(path: Path, encoding: str) -> list[str]:
+def delimited_header(path: Path, encoding: str, layout: Layout) -> list[str]:
     """With no column known, it is the first line that has several fields."""
-    return list(_find_header(path, (), encoding, Layout()).header)
+    return list(
+        (
+            _by_position(path, encoding) if layout.headerless else _find_header(path, (), encoding, layout)
+        ).header
+    )
 
 
 def _find_header(path: Path, columns: Sequence[str], encoding: str, layout: Layout) -> _Table:
     """The first line that holds all the columns, or failing that the likeliest, for the error to name."""
-    lines = enumerate(islice(read_lines(path, encoding), HEADER_WITHIN), 1)
-    candidates = [_as_header(path, encoding, number, line) for number, line in lines if line.strip()]
-    if not candidates:
-        raise InputError(f"{path}: the file is empty. It needs a header, and a row per example.")
+    candidates = [
+        _as_header(path, encoding, opening, number, columns) for opening, number in _openings(path, encoding)
+    ]
     first = candidates[0]
     if layout.header and n_named(columns, first.header) < len(set(columns)):
         return _Table(path, encoding, layout.header, 0, _usual_separator(path))
     return max(candidates, key=lambda table: (n_named(columns, table.header), any(table.header[1:])))
 
 
+def _by_position(path: Path, encoding: str) -> _Table:
+    """Any mark may stand in its first row, so the separator is one that all rows have as often."""
+    opening, _ = _openings(path, encoding)[0]
+
+    def table(separator: str) -> _Table:
+        widths = [len(fields) for fields in _parsed(opening, separator) if fields][:-1] or [
+            opening[0].count(separator) + 1
+        ]
+        return _Table(path, encoding, [str(number + 1) for number in range(mode(widths))], 0, separator)
+
+    tables = [table(separator) for separator in (_usual_separator(path), *"\t;")]
+    return max(tables, key=lambda own: len(own.header) > 1 and (own.separator == "\t" or own.soundness()[0]))
+
+
+def _openings(path: Path, encoding: str) -> list[tuple[list[str], int]]:
+    """The lines from each of the first that could be a header, and its number."""
+    lines = [line[: limits.LONGEST_FIELD] for line in islice(read_lines(path, encoding), HEADER_WITHIN)]
+    if not any(map(str.strip, lines)):
+        raise InputError(f"{path}: the file is empty. It needs a header, and a row per example.")
+    return [(lines[index:], index + 1) for index, line in enumerate(lines) if line.strip()]
+
+
+def _parsed(lines: list[str], separator: str) -> list[list[str]]:
+    """Between tabs, a quote need not mean anything."""
+    quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    try:
+        return list(csv.reader(lines, delimiter=separator, quoting=quoting))
+    except csv.Error:
+        return []
+
+
 def _usual_separator(path: Path) -> str:
     return "," if ".csv" in path.name.lower() else "\t"
 
 
-def _as_header(path: Path, encoding: str, number: int, line: str) -> _Table:
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(SEPARATORS)
-    try:
-        dialect = sniffer.sniff(re.sub(r""""[^"]*"|["']""", "x", line[:1000]), SEPARATORS)
-        separator, spaced = dialect.delimiter, dialect.skipinitialspace
-    except csv.Error:  # a single column
-        separator, spaced = _usual_separator(path), False
-    header = next(csv.reader([line[: limits.LONGEST_FIELD]], delimiter=separator, skipinitialspace=spaced))
-    return _Table(path, encoding, header, number, separator, spaced)
+def _as_header(path: Path, encoding: str, lines: list[str], number: int, columns: Sequence[str]) -> _Table:
+    """By the separator that shows the columns; or else by one that suits the next row too."""
+    bare = re.sub(r'"[^"]*"', "x", lines[0][:1000])
+
+    def reading(separator: str) -> tuple[tuple[int, bool], _Table]:
+        spaced = 0 < bare.count(separator) == bare.count(f"{separator} ")
+        options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": spaced}
+        reader = csv.reader(lines, strict=True, **options)
+        try:
+            header, last_line = next(reader), number + reader.line_num - 1
+        except csv.Error:  # a quote that is never closed
+            header, last_line, reader = next(csv.reader(lines[:1], **options)), number, csv.reader(())
+        fits = False
+        with suppress(csv.Error):
+            fits = len(next(filter(None, reader), ())) == len(header)
+        return (n_named(columns, header), fits), _Table(path, encoding, header, last_line, separator, spaced)
+
+    separators = [mark for mark in SEPARATORS if mark in bare] or [_usual_separator(path)]
+    return max(map(reading, separators), key=lambda pair: pair[0])[1]
 
 
 def _is_saved_anew(table: _Table) -> bool:

@@ -1,8 +1,9 @@
 """What the engine knows of a task once its text is tokenised."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,6 +19,9 @@ class Head:
     labels: tuple[str, ...]  # one per output, in order
     mean: float = 0.0  # a regression predicts mean + deviation * output
     deviation: float = 1.0
+    # For QA. They say how to decode, and do not tell one head from another.
+    abstains: bool | None = field(default=None, compare=False)  # whether it may; None leaves that to the file
+    longest_answer: int = field(default=30, compare=False)  # tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +76,22 @@ class Examples:
             extras={name: values[kept] for name, values in self.extras.items()},
             token_extras={name: values[kept_tokens] for name, values in self.token_extras.items()},
         )
+
+    def parts(self, rows: int) -> Iterator["Examples"]:
+        """Views of so many rows at a time."""
+        starts = [*self.row_starts[::rows].tolist(), len(self)]
+        for first, stop in pairwise(starts):
+            own, tokens = slice(first, stop), slice(self.offsets[first], self.offsets[stop])
+            yield replace(
+                self,
+                tokens=self.tokens[tokens],
+                segments=self.segments[tokens],
+                offsets=self.offsets[first : stop + 1] - tokens.start,
+                targets=self.targets[own],
+                rows=self.rows[own] - self.rows[first],
+                extras={name: values[own] for name, values in self.extras.items()},
+                token_extras={name: values[tokens] for name, values in self.token_extras.items()},
+            )
 
     def sample_rows(self, n: int | None, seed: int = 0) -> "Examples":
         """At most n rows from all over the file, since files are often sorted; or else one whole group."""

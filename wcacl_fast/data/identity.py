@@ -42,9 +42,8 @@ class IdentityCollector:
         self._hashes = array("Q")
 
     def add(self, texts: Sequence[str], cluster: str = "", group: str = "") -> None:
-        """One row's. A pair with an empty half is still a pair."""
-        first, second, *_ = *(_essence(text) or " " for text in texts), ""
-        self._hashes.extend(map(_hash, (first, second, cluster and f" {cluster}", group)))
+        """One row's."""
+        self._hashes.extend((*hashes_of(texts), _hash(cluster and f" {cluster}"), _hash(group)))
 
     def attached_to(self, examples: Examples, rows: np.ndarray | None = None) -> Examples:
         """`rows` [N] says which of the added rows each sequence has, if not its own."""
@@ -52,6 +51,12 @@ class IdentityCollector:
         return replace(
             examples, extras={**examples.extras, IDENTITY: hashes[examples.rows if rows is None else rows]}
         )
+
+
+def hashes_of(texts: Sequence[str]) -> tuple[int, int]:
+    """A pair with an empty half is still a pair."""
+    first, second, *_ = *(_essence(text) or " " for text in texts), ""
+    return _hash(first), _hash(second)
 
 
 def _essence(text: str) -> str:

@@ -1,6 +1,7 @@
 """Questions about passages: SQuAD's JSON, MRQA's JSON Lines, and tables of one question per row."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -9,12 +10,12 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from wcacl_fast.data import limits
 from wcacl_fast.data.files import read_lines
-from wcacl_fast.data.memory import ItemSource
-from wcacl_fast.data.sources import DatasetSource, FileSource, Source
-from wcacl_fast.data.tables import BATCH_ROWS, arrow_records, json_records, open_parquet, table_format
+from wcacl_fast.data.sources import FileSource, Source
+from wcacl_fast.data.tables import json_records, table_format
 from wcacl_fast.errors import InputError
 
 FORMATS = "A `qa` task reads SQuAD's JSON or MRQA's JSON Lines: correct the file, or name another."
+_SQUADS_KEYS = re.compile(r'(?<!\\)"(answer_start|is_impossible)"\s*:')
 
 
 class Question(NamedTuple):
@@ -125,17 +126,23 @@ M = TypeVar("M", bound=_Model)
 
 
 def read_passages(source: Source) -> Iterator[Passage]:
-    if isinstance(source, DatasetSource | ItemSource):
-        yield from _flat(source.records(), source)
-        return
-    assert isinstance(source, FileSource)
-    if (format := table_format(source.path)) == "parquet":
-        with open_parquet(source.path) as table:
-            yield from _flat(arrow_records(table.iter_batches(BATCH_ROWS)), source)
+    if not isinstance(source, FileSource) or (format := table_format(source.path)) == "parquet":
+        yield from _flat(source.records() or (), source)
     elif format == "xlsx" or _is_delimited(source):
         yield from _unanswered(source)
     else:
         yield from _json(source)
+
+
+def has_a_row_per_question(source: Source) -> bool:
+    if (
+        not isinstance(source, FileSource)
+        or table_format(source.path) in ("parquet", "xlsx")
+        or _is_delimited(source)
+    ):
+        return True
+    is_json = table_format(source.path) == "json"
+    return is_json and not any("qas[" in one.place for one in next(read_passages(source)).questions)
 
 
 def _is_delimited(source: FileSource) -> bool:
@@ -177,13 +184,16 @@ def _json(source: FileSource) -> Iterator[Passage]:
 def _record(text: str, flat: bool, source: Source, place: str) -> Passage:
     if flat:
         return _parse(_FlatQuestion, text, f"{source}, {place}").passage(place)
+    if _SQUADS_KEYS.search(text):  # its paragraphs without the articles around them
+        paragraph = _parse(_SquadParagraph, text, f"{source}, {place}")
+        return _passage(paragraph, f"{place}, qas", any(question.is_impossible for question in paragraph.qas))
     return _passage(_parse(_MrqaParagraph, text, f"{source}, {place}"), f"{place}, qas", False)
 
 
 def _keys(line: str) -> set[str]:
     try:
         record: Any = json.loads(line)
-    except json.JSONDecodeError:  # the start of a document that spans lines
+    except (json.JSONDecodeError, RecursionError):  # the start of a document that spans lines
         return set()
     return set(record) if isinstance(record, dict) else set()
 

@@ -1,34 +1,35 @@
-"""Tagged sentences: CoNLL files and tables of token lists; for prediction also plain text."""
+"""Tagged sentences: CoNLL files, tables of words and tags, texts with spans; and plain text, to answer."""
 
-import re
 from collections.abc import Iterator
-from itertools import groupby, islice
 from typing import NamedTuple
 
 from wcacl_fast.data import limits
-from wcacl_fast.data.columns import n_named
+from wcacl_fast.data.annotations import Span, span_entries, spans_in
+from wcacl_fast.data.columns import LeftOut, n_named
+from wcacl_fast.data.conll import Conll
 from wcacl_fast.data.files import read_lines
 from wcacl_fast.data.sources import FileSource, Source
 from wcacl_fast.data.tables import cell_items, cell_list, table_format
 from wcacl_fast.errors import InputError
-
-_COMMENT = re.compile(r"-DOCSTART-|# \w+ = |# id ")
-_ENDS_IN_TAG = re.compile(r"\s(O|[BIESLU]-\S+)\s*$")
-_FIELD = re.compile(r"[^ \t\n]+")  # a no-break space is part of its word
 
 
 class Sentence(NamedTuple):
     place: str
     text: str  # where words are given, they are joined by spaces
     words: list[str] | None = None
-    tags: list[str] | None = None
+    tags: list[str] | None = None  # of the words
+    spans: list[Span] | None = None  # in place of words and tags
+    left_out: str = ""  # why it is not to be trained on
 
 
 def read_sentences(source: Source, labelled: bool) -> Iterator[Sentence]:
     if not isinstance(source, FileSource) or is_table(source):
-        sentences = _tagged_rows(source) if labelled else _untagged_rows(source)
-    elif labelled or is_conll(source):
-        sentences = _conll(source, labelled)
+        sentences = _labelled_rows(source) if labelled else _untagged_rows(source)
+    elif (conll := Conll(source)).is_one or labelled:
+        sentences = (
+            Sentence(place, " ".join(words), words, tags if labelled else None)
+            for place, words, tags in conll.sentences(labelled)
+        )
     else:
         lines = enumerate(read_lines(source.path, source.encoding), 1)
         sentences = (Sentence(f"line {number}", line.rstrip("\n")) for number, line in lines)
@@ -38,46 +39,38 @@ def read_sentences(source: Source, labelled: bool) -> Iterator[Sentence]:
         yield sentence
 
 
-def _lines(source: FileSource) -> Iterator[tuple[int, str]]:
-    lines = enumerate(read_lines(source.path, source.encoding), 1)
-    return (line for line in lines if not _COMMENT.match(line[1]))
-
-
-def _opening(source: FileSource) -> list[str]:
-    return list(islice((line for _, line in _lines(source) if line.strip()), 20))
-
-
 def is_table(source: Source) -> bool:
-    """CoNLL files go by any name, .tsv too, so there only a header makes a table."""
+    """CoNLL files go by any name, .tsv too, so there only a header above whole sentences makes a table."""
     if not isinstance(source, FileSource) or table_format(source.path) != "tsv":
         return True
-    header = "".join(_opening(source)[:1]).split("\t")
-    return ".tsv" in source.path.name.lower() and n_named((*source.columns.text, "text"), header) > 0
+    if ".tsv" not in source.path.name.lower() or source.layout.headerless:
+        return False
+    header = next((line for line in read_lines(source.path, source.encoding) if line.strip()), "").split("\t")
+    return n_named((*source.columns.text, "text"), header) > 0 and not Conll(source).is_one
 
 
-def is_conll(source: FileSource) -> bool:
-    return ".conll" in source.path.name.lower() or all(map(_ENDS_IN_TAG.search, _opening(source)))
+def _labelled_rows(source: Source) -> Iterator[Sentence]:
+    """The first row that has any label tells which form they take."""
+    labels = (row.cells[-1] for row in source.rows(labelled=True, lists=True))
+    first = next((cell for cell in labels if cell not in ("", "[]", [])), None)
+    return _rows_with_tags(source) if span_entries(first) is None else _rows_with_spans(source)
 
 
-def _conll(source: FileSource, labelled: bool) -> Iterator[Sentence]:
-    """A line per word, with the word first and its tag last, and a blank line after each sentence."""
-    width = 0
-    for filled, lines in groupby(_lines(source), key=lambda line: bool(line[1].strip())):
-        if not filled:
-            continue
-        rows = {number: _FIELD.findall(line) for number, line in lines}
-        for number, fields in rows.items():
-            width = width or max(len(fields), 1 + labelled)
-            if len(fields) != width:
-                raise InputError(
-                    f"{source}, line {number}: expected {width} fields but found {len(fields)}. In CoNLL "
-                    "format all lines have as many, the word first and its tag last."
-                )
-        words, tags = ([fields[column] for fields in rows.values()] for column in (0, -1))
-        yield Sentence(f"line {min(rows)}", " ".join(words), words, tags if labelled else None)
+def _rows_with_spans(source: Source) -> Iterator[Sentence]:
+    """A row without any is a text that has no entity."""
+    for row in source.rows(labelled=True, lists=True):
+        (text, cell), where = row.cells, f"{source}, {row.place}"
+        if not isinstance(text, str):
+            raise InputError(
+                f"{where}: spans count characters, and this row is a list of words. Give its text."
+            )
+        if isinstance(row, LeftOut) or not text.strip():
+            yield Sentence(row.place, text, left_out=row.reason if isinstance(row, LeftOut) else "no text")
+        else:
+            yield Sentence(row.place, text, spans=spans_in(cell, text, where))
 
 
-def _tagged_rows(source: Source) -> Iterator[Sentence]:
+def _rows_with_tags(source: Source) -> Iterator[Sentence]:
     longest = 0
     for place, cells in source.rows(labelled=True, lists=True):
         words, tags = (cell_items(cell, separator=None) for cell in cells)
@@ -87,7 +80,7 @@ def _tagged_rows(source: Source) -> Iterator[Sentence]:
                 "Give each word one tag."
             )
         longest = max(longest, len(words))
-        yield Sentence(place, " ".join(words), words, tags if any(tags) else None)
+        yield Sentence(place, " ".join(words), words, tags, left_out="" if any(tags) else "no tags")
     if longest == 1:
         raise InputError(
             f"{source}: every row holds one word, but a row of a table is a whole sentence. Save a word per "

@@ -9,10 +9,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from wcacl_fast.data import limits
+from wcacl_fast.data.annotations import flattened
 from wcacl_fast.data.columns import MissingColumn, Row, find_column, wrong_type
 from wcacl_fast.data.delimited import Layout
 from wcacl_fast.data.files import file_digest, read_lines
-from wcacl_fast.data.tables import BATCH_ROWS, arrow_records, arrow_rows, read_table, table_format
+from wcacl_fast.data.tables import (
+    BATCH_ROWS,
+    arrow_records,
+    arrow_rows,
+    json_records,
+    open_parquet,
+    read_table,
+    table_format,
+    with_class_names,
+)
 from wcacl_fast.errors import InputError
 
 
@@ -60,12 +70,31 @@ class Source(ABC):
             return self.with_texts(*choices[1:])
         return source
 
+    def values(self, names: Sequence[str]) -> Iterator[list[Any]]:
+        """These columns of the rows that are answered, with the types that the source gives them."""
+        if (records := self.records()) is None:
+            return (list(row.cells) for row in self._rows(names))
+        return _picked(records, names, str(self))
+
+    def records(self) -> Iterator[tuple[str, Any]] | None:
+        """Each row's place and dictionary, if it has types of its own."""
+        return None
+
     @abstractmethod
     def _rows(self, names: Sequence[str]) -> Iterator[Row]: ...
 
     @abstractmethod
     def identity(self) -> object:
         """Its `repr` changes if the rows may have. It holds the content's digest, and no path."""
+
+
+def _picked(records: Iterator[tuple[str, Any]], names: Sequence[str], source: str) -> Iterator[list[Any]]:
+    """The first record has to have them all. A later one that lacks one gives None."""
+    keys: list[str] = []
+    for place, record in records:
+        record = flattened(record) if isinstance(record, dict) else {}
+        keys = keys or [list(record)[find_column(name, list(record), f"{source}, {place}")] for name in names]
+        yield [record.get(key) for key in keys]
 
 
 @dataclass(frozen=True)
@@ -79,6 +108,15 @@ class FileSource(Source):
 
     def _rows(self, names: Sequence[str]) -> Iterator[Row]:
         return read_table(self.path, names, self.encoding, self.layout)
+
+    def records(self) -> Iterator[tuple[str, Any]] | None:
+        if (format := table_format(self.path)) == "json":
+            return json_records(self.path, self.encoding, as_written=False)
+        return self._parquet_records() if format == "parquet" else None
+
+    def _parquet_records(self) -> Iterator[tuple[str, Any]]:
+        with open_parquet(self.path) as table:
+            yield from arrow_records(table.iter_batches(BATCH_ROWS))
 
     def identity(self) -> object:
         return file_digest(self.path), table_format(self.path), self.encoding, self.layout, self.columns
@@ -129,20 +167,12 @@ class DatasetSource(Source):
     def _rows(self, names: Sequence[str]) -> Iterator[Row]:
         header = self.data.column_names
         names = [header[find_column(name, header, str(self))] for name in names]
-        classes = [self._classes(name) for name in names]
-        for place, cells in arrow_rows(self.batches(), names, str(self)):
-            named = [
-                [spelt.get(item, item) for item in cell] if isinstance(cell, list) else spelt.get(cell, cell)
-                for cell, spelt in zip(cells, classes, strict=True)
-            ]
-            yield Row(place, named)
+        return with_class_names(arrow_rows(self.batches(), names, str(self)), list(map(self._classes, names)))
 
-    def _classes(self, column: str) -> dict[str, str]:
-        """A ClassLabel column holds positions in its list of names, and -1 where there is no label."""
+    def _classes(self, column: str) -> list[str]:
         feature = self.data.features[column]
         names = getattr(getattr(feature, "feature", feature), "names", None) or ()
-        spelt = {str(index): self.spellings.get(name, name) for index, name in enumerate(names)}
-        return spelt | {"-1": ""} if spelt else {}
+        return [self.spellings.get(name, name) for name in names]
 
     def identity(self) -> object:
         digest = hashlib.sha256()

@@ -16,6 +16,7 @@ class Notes:
     labels: dict[str, str] = field(default_factory=dict)  # label -> its first place, in the targets' order
     skipped: dict[str, int] = field(default_factory=dict)  # reason -> rows
     first_skipped: dict[str, str] = field(default_factory=dict)  # reason -> place
+    doubts: list[str] = field(default_factory=list)  # each starts with its place
 
     def skip(self, reason: str, place: str) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + 1

@@ -3,13 +3,15 @@
 import ast
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from wcacl_fast.data.columns import MissingColumn, Row, find_column, plain, spell
+from wcacl_fast.data import fasttext
+from wcacl_fast.data.annotations import choices_in, flattened, why_left_out
+from wcacl_fast.data.columns import LeftOut, MissingColumn, Row, find_column, plain, spell
 from wcacl_fast.data.delimited import Layout, delimited_header, read_delimited
 from wcacl_fast.data.files import read_lines, reading
 from wcacl_fast.data.workbooks import read_workbook, workbook_header
@@ -38,9 +40,11 @@ def read_table(path: Path, columns: Sequence[str], encoding: str, layout: Layout
         case "json":
             return record_rows(json_records(path, encoding), columns, str(path))
         case "parquet":
-            return _read_parquet(path, columns)
+            return _read_parquet(path, columns, layout.class_names)
         case "xlsx":
             return read_workbook(path, columns, layout)
+        case _ if fasttext.is_fasttext(path, encoding):
+            return fasttext.read_fasttext(path, columns, encoding)
         case _:
             return read_delimited(path, columns, encoding, layout)
 
@@ -50,15 +54,19 @@ def read_header(path: Path, encoding: str, layout: Layout) -> list[str]:
     match table_format(path):
         case "json":
             records = [
-                own for _, own in islice(json_records(path, encoding), BATCH_ROWS) if isinstance(own, dict)
+                dict(flattened(own))
+                for _, own in islice(json_records(path, encoding), BATCH_ROWS)
+                if isinstance(own, dict)
             ]
         case "parquet":
             with open_parquet(path) as table:
                 records = next((batch.to_pylist() for batch in table.iter_batches(BATCH_ROWS)), [])
         case "xlsx":
             return workbook_header(path, layout)
+        case _ if fasttext.is_fasttext(path, encoding):
+            return list(fasttext.HEADER)
         case _:
-            return delimited_header(path, encoding)
+            return delimited_header(path, encoding, layout)
     names = dict.fromkeys(name for record in records for name in record)
     for record in records:
         for name, value in record.items():
@@ -74,6 +82,8 @@ def cell_list(cell: str | list[str]) -> list[str] | None:
     """A cell's list: its own, or one as JSON, Python or NumPy print it."""
     if isinstance(cell, list):
         return cell
+    if (choices := choices_in(cell)) is not None:
+        return choices
     if _LIST.fullmatch(cell):
         for parse in (json.loads, ast.literal_eval):
             with suppress(SyntaxError, ValueError):  # encoding fails on half of a character
@@ -115,11 +125,35 @@ def open_parquet(path: Path) -> Iterator[Any]:
             ) from None
 
 
-def _read_parquet(path: Path, columns: Sequence[str]) -> Iterator[Row]:
+def with_class_names(rows: Iterable[Row], classes: Sequence[Sequence[str]]) -> Iterator[Row]:
+    """A ClassLabel column of `datasets` holds positions in a list of names, and -1 where there is no
+    label."""
+    tables = [
+        {str(index): name for index, name in enumerate(own)} | {"-1": ""} if own else {} for own in classes
+    ]
+    for place, cells in rows:
+        named = [
+            [spelt.get(item, item) for item in cell] if isinstance(cell, list) else spelt.get(cell, cell)
+            for cell, spelt in zip(cells, tables, strict=True)
+        ]
+        yield Row(place, named)
+
+
+def _class_names(metadata: dict[bytes, bytes] | None, column: str) -> list[str]:
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        feature = json.loads((metadata or {})[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return list(feature["names"])
+    return []
+
+
+def _read_parquet(path: Path, columns: Sequence[str], class_names: bool) -> Iterator[Row]:
     with open_parquet(path) as table:
         header = table.schema_arrow.names
         names = [header[find_column(column, header, str(path))] for column in columns]
-        yield from arrow_rows(table.iter_batches(BATCH_ROWS, columns=sorted(set(names))), names, str(path))
+        rows = arrow_rows(table.iter_batches(BATCH_ROWS, columns=sorted(set(names))), names, str(path))
+        metadata = table.schema_arrow.metadata if class_names else None
+        yield from with_class_names(rows, [_class_names(metadata, name) for name in names])
 
 
 def record_rows(records: Iterable[tuple[str, Any]], columns: Sequence[str], source: str) -> Iterator[Row]:
@@ -129,6 +163,7 @@ def record_rows(records: Iterable[tuple[str, Any]], columns: Sequence[str], sour
         where = f"{source}, {place}"
         if not isinstance(record, dict):
             raise InputError(f"{where}: this is not an object. {_JSON_FORMS}")
+        reason, record = why_left_out(record, columns), flattened(record)
         first = first or (list(record), where)
         cells = []
         for column in columns:
@@ -144,14 +179,17 @@ def record_rows(records: Iterable[tuple[str, Any]], columns: Sequence[str], sour
             raise InputError(
                 f"{where}: an escape such as \\ud83d is half of a character. Remove it."
             ) from None
-        yield Row(place, cells)
+        yield LeftOut.of(Row(place, cells), reason) if reason else Row(place, cells)
     if first and unseen:
         raise MissingColumn(unseen[0], *first)
 
 
-def json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    """JSON Lines is streamed. An array, which is one document, has to be held whole."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # keeps numbers' spelling
+def json_records(path: Path, encoding: str, as_written: bool = True) -> Iterator[tuple[str, Any]]:
+    """JSON Lines is streamed. An array, which is one document, has to be held whole.
+
+    `as_written` gives numbers as text, which keeps their spelling.
+    """
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str) if as_written else json.JSONDecoder()
     lines, number = read_lines(path, encoding), 0
     try:
         for count, (number, line) in enumerate(each for each in enumerate(lines, 1) if each[1].strip()):
@@ -163,9 +201,13 @@ def json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
     except json.JSONDecodeError as error:
         place = f"line {number + error.lineno - 1}, column {error.colno}"
         raise InputError(f"{path}, {place}: invalid JSON ({error.msg}). {_JSON_FORMS}") from None
+    except RecursionError:
+        raise InputError(
+            f"{path}, line {number}: its brackets are nested too deeply. {_JSON_FORMS}"
+        ) from None
 
 
-def _json_key(column: str, record: dict[str, Any], where: str) -> str | None:
+def _json_key(column: str, record: Mapping[str, Any], where: str) -> str | None:
     if column in record:
         return column
     keys = list(record)

@@ -71,6 +71,12 @@ class Tokeniser:
         """The special tokens after the last text."""
         return [piece.text for piece in reversed(self._templates[n_texts])].index(n_texts - 1)
 
+    @property
+    def ends_both_texts_alike(self) -> bool:
+        """Whether the token that closes a pair is also the one, and the first, that closes its first text."""
+        tokens = [piece.token for piece in self._templates[2]]
+        return tokens.index(tokens[-1]) == tokens.index(-1) + 1
+
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         return [text.ids for text in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
@@ -125,6 +131,11 @@ class Tokeniser:
         if self._keep_end and kept < len(text):
             return opening + text[len(text) - kept + len(opening) :]
         return text[:kept]
+
+
+def keep_text_as_text(tokenizer: Any) -> None:
+    """From now on "[SEP]" in a text is those five characters, also wherever the tokeniser is saved to."""
+    tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = True
 
 
 _shared_tokeniser = lru_cache(maxsize=2)(Tokeniser)

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wcacl_fast.data.columns import HEADER_WITHIN, Row, find_column, n_named, spell
+from wcacl_fast.data.columns import HEADER_WITHIN, Row, by_position, find_column, n_named, spell
 from wcacl_fast.data.delimited import Layout
 from wcacl_fast.data.files import reading
 from wcacl_fast.errors import InputError, suggest
@@ -23,7 +23,10 @@ class _Header(NamedTuple):
 
 def read_workbook(path: Path, columns: Sequence[str], layout: Layout) -> Iterator[Row]:
     with _opened(path) as book:
-        header = _find_header(path, book, columns, layout.sheet)
+        header = _find_header(path, book, () if layout.headerless else columns, layout.sheet)
+        if layout.headerless:
+            header = _Header(header.sheet, 0, [str(number + 1) for number in range(len(header.names))])
+            columns = by_position(columns, len(header.names), layout.keeps_empty_rows)
         yield from _rows(path, header, columns, layout.keeps_empty_rows)
 
 
@@ -36,7 +39,8 @@ def workbook_header(path: Path, layout: Layout) -> list[str]:
         ]
         if layout.sheet is None and len(filled) > 1:
             raise InputError(f"{path} has the sheets {filled}. Choose one with --sheet.")
-        return _find_header(path, book, (), layout.sheet).names
+        names = _find_header(path, book, (), layout.sheet).names
+        return [str(number + 1) for number in range(len(names))] if layout.headerless else names
 
 
 @contextmanager
@@ -89,7 +93,7 @@ def _rows(path: Path, header: _Header, columns: Sequence[str], keeps_empty_rows:
             yield from (Row(f"{sheet}, row {empty}", [""] * len(columns)) for empty in range(unread, number))
         place, unread = f"{sheet}, row {number}", number + 1
         where = f"{path}, {place}"
-        if [str(cell.value or "") for cell in cells] == header.names and len(cells) > 1:
+        if [str(cell.value or "") for cell in cells] == header.names and len(cells) > 1 and header.number:
             raise InputError(f"{where}: the header is repeated here. Remove this row.")
         chosen = [cells[index] for index in indices]
         if failed := next((cell for cell in chosen if cell.data_type == "e"), None):

@@ -2,27 +2,55 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.tasks import Task
-from wcacl_fast.tasks.appraisal import appraised
 
 Scores = dict[str, Any]  # `tasks`, `average` and `worst`, as in results.json
 Logits = Callable[[Examples, Head], np.ndarray]
 
+MOST_LOGITS = 2**21  # that are held at once. Beyond that, only their gist is kept
+_LEAST_ROWS = 128
 
-def evaluate(
-    logits: Logits, tasks: Sequence[Task], rows: int | None = None, appraise: bool = False
-) -> Scores:
-    """On each task's dev splits, or on a fixed sample of `rows` of each. `appraise` adds baselines."""
-    scores, measure = {}, appraised if appraise else Task.measure
-    for task in tasks:
-        splits = sampled(task.dev, rows)
-        scores[task.name] = measure(task, {name: logits(splits[name], task.head) for name in splits}, splits)
-    return summarise(scores)
+
+class Outputs(NamedTuple):
+    """What a model says of a task's rows, by split."""
+
+    task: Task
+    logits: dict[str, np.ndarray]  # or their gist, where they would be too many
+    splits: dict[str, Examples]
+
+    def measure(self) -> dict[str, Any]:
+        return self.task.measure(self.logits, self.splits)
+
+
+def outputs_of(logits: Logits, task: Task, rows: int | None = None) -> Outputs:
+    """On its dev splits, or on a fixed sample of `rows` of them."""
+    splits = sampled(task.dev, rows)
+    return Outputs(
+        task, {name: _condensed(logits, task, examples) for name, examples in splits.items()}, splits
+    )
+
+
+def evaluate(logits: Logits, tasks: Sequence[Task], rows: int | None = None) -> Scores:
+    return summarise({task.name: outputs_of(logits, task, rows).measure() for task in tasks})
+
+
+def rows_that_fit(task: Task, examples: Examples, logits: int) -> int:
+    per_row = (len(examples.tokens) if task.kind.per_token else len(examples)) / examples.n_rows
+    return int(logits / per_row / len(task.head.labels))
+
+
+def _condensed(logits: Logits, task: Task, examples: Examples) -> np.ndarray:
+    rows = max(rows_that_fit(task, examples, MOST_LOGITS), _LEAST_ROWS)
+    if examples.n_rows <= rows:
+        return logits(examples, task.head)
+    return np.concatenate(
+        [task.kind.gist(logits(part, task.head), task.head) for part in examples.parts(rows)]
+    )
 
 
 def sampled(splits: Mapping[str, Examples], rows: int | None) -> dict[str, Examples]:

@@ -53,6 +53,11 @@ def emulates(precision: str, device: torch.device) -> bool:
     return native.instruction_set() == "portable" or (has_bf16(device) and not native.uses_vnni())
 
 
+def gains_from_int8(device: torch.device) -> bool:
+    """Where that is measured: on a CPU that would otherwise compute in fp32."""
+    return device.type == "cpu" and not has_bf16(device) and not emulates("int8", device)
+
+
 def max_tokens(train: TrainConfig, device: torch.device) -> int:
     return train.max_tokens or (16_384 if device.type == "cuda" else 2_048)
 

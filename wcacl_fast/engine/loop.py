@@ -16,6 +16,7 @@ from wcacl_fast.engine.backends.base import Backend
 from wcacl_fast.engine.feeder import Feeder, Losses
 from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import TrainingError
+from wcacl_fast.sampling import Strategy
 from wcacl_fast.sampling.driver import Driver
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.sharing import shared_rows
@@ -42,10 +43,16 @@ class Loop(ABC):
 
     steps: int
 
-    def __init__(self, experiment: Experiment, tasks: Sequence[Task], backend: Backend) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        tasks: Sequence[Task],
+        backend: Backend,
+        strategy: Strategy | None = None,
+    ) -> None:
         self.experiment, self.tasks, self.backend = experiment, tasks, backend
         self.feeder = Feeder(backend, hardware.max_tokens(experiment.train, backend.device))
-        self.strategy = strategy_for(experiment, tasks)
+        self.strategy = strategy or strategy_for(experiment, tasks)
         self.driver = Driver(self.strategy, len(tasks))
         self.step = 0
         self.updates = 0  # optimiser steps, which key dropout

@@ -1,16 +1,21 @@
-"""Reptile and first-order MAML. Each rank updates its own shards of the fp32 weights, with no gather."""
+"""Reptile and MAML. Each rank updates its own shards of the fp32 weights, with no gather."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+from wcacl_fast.batching.packing import Item
 from wcacl_fast.config import Experiment, MetaConfig
 from wcacl_fast.engine.backends.base import Backend
 from wcacl_fast.engine.loop import Loop
+from wcacl_fast.engine.maml import Vector, meta_gradient
+from wcacl_fast.ops.optimizer import squared_norm
 from wcacl_fast.ops.reptile import accumulate_and_restore, outer_update, snapshot
+from wcacl_fast.sampling import Strategy
 from wcacl_fast.tasks import Task
 
 
@@ -25,9 +30,15 @@ def _power(base: float, step: int) -> float:
 
 
 class MetaLoop(Loop):
-    def __init__(self, experiment: Experiment, tasks: Sequence[Task], backend: Backend) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        tasks: Sequence[Task],
+        backend: Backend,
+        strategy: Strategy | None = None,
+    ) -> None:
         assert experiment.meta
-        super().__init__(experiment, tasks, backend)
+        super().__init__(experiment, tasks, backend, strategy)
         self.meta = experiment.meta
         self.steps = 0 if experiment.train.steps == 0 else self.meta.steps
         self._focus = [task.name for task in tasks].index(self.meta.focus) if self.meta.focus else 0
@@ -39,18 +50,22 @@ class MetaLoop(Loop):
         meta, chosen = self.meta, self._choose_tasks()
         self._on_shards(snapshot)
         for task, queued in chosen:
-            self._adapt(task, queued)
-            if meta.algorithm == "reptile":
-                self._on_shards(accumulate_and_restore)
-            else:
-                fresh = [self._items(id_) for id_ in self._next_batches(task, queued)]
-                self._learn([task] * len(fresh), fresh)
-                self.backend.subtract_gradient(self._deltas)
-                self._on_shards(lambda weights, anchor, _: weights.copy_(anchor))
+            self._add_delta(task, queued)
             self.backend.publish()
         rate = self._beta(self.step) / (len(chosen) if meta.reduce == "mean" else 1)
         self._on_shards(lambda weights, anchor, delta: outer_update(weights, anchor, delta, rate))
         self.backend.publish()
+
+    def _add_delta(self, task: int, queued: list[int]) -> None:
+        """Adds where this task would take the weights, and puts them back."""
+        self._adapt(task, queued)
+        if self.meta.algorithm == "reptile":
+            self._on_shards(accumulate_and_restore)
+        else:
+            fresh = [self._items(id_) for id_ in self._next_batches(task, queued)]
+            self._learn([task] * len(fresh), fresh)
+            self.backend.subtract_gradient(self._deltas)
+            self._on_shards(lambda weights, anchor, _: weights.copy_(anchor))
 
     def _choose_tasks(self) -> list[tuple[int, list[int]]]:
         """Each with the batches that the strategy has queued for it. All are chosen at the same weights."""
@@ -83,3 +98,46 @@ class MetaLoop(Loop):
         chances = self.strategy.policy * (1 - self._pull(step))
         chances[self._focus] += self._pull(step)
         return {"beta": self._beta(step), "inner_steps": inner_steps(self.meta, step)}, chances
+
+
+class MamlLoop(MetaLoop):
+    """Its back end must not clip. Only the last gradient of each task is clipped, here."""
+
+    def _add_delta(self, task: int, queued: list[int]) -> None:
+        train, weights = self.experiment.train, [shard.weights for shard in self.backend.shards]
+        taken: list[
+            tuple[list[list[Item]], int]
+        ] = []  # each step's batches, and the number that keys its dropout
+
+        def gradient(k: int) -> Vector:
+            self.backend.publish()
+            if k < len(taken):  # a replay, which counts for nothing
+                self.feeder.learn(taken[k][0], self.experiment.seed, taken[k][1])
+            else:
+                batches = [self._items(id_) for id_ in self._next_batches(task, queued)]
+                taken.append((batches, self.updates))
+                self._learn([task] * len(batches), batches)
+            negated = [torch.zeros_like(own) for own in weights]
+            self.backend.subtract_gradient(negated)
+            return [own.neg_() for own in negated]
+
+        with _without_tf32():
+            steps = inner_steps(self.meta, self.step)
+            result = meta_gradient(weights, gradient, self._norm, steps, train.lr, self.meta.radius)
+        clip = min(train.max_grad_norm / (self._norm(result) + 1e-6), 1.0) if train.max_grad_norm else 1.0
+        for delta, own in zip(self._deltas, result, strict=True):
+            delta.sub_(own, alpha=clip)
+
+    def _norm(self, vector: Vector) -> float:
+        own = np.array([float(sum(map(squared_norm, vector)))])
+        return math.sqrt((self.backend.ranks.total(own) if self.backend.partitioned else own)[0])
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before

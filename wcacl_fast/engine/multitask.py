@@ -10,6 +10,7 @@ import numpy as np
 from wcacl_fast.config import Experiment, TrainConfig
 from wcacl_fast.engine.backends.base import Backend
 from wcacl_fast.engine.loop import Loop
+from wcacl_fast.sampling import Strategy
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.sharing import distinct_shares
 
@@ -39,8 +40,9 @@ class MultiTaskLoop(Loop):
         tasks: Sequence[Task],
         backend: Backend,
         schedule: Schedule | None = None,
+        strategy: Strategy | None = None,
     ) -> None:
-        super().__init__(experiment, tasks, backend)
+        super().__init__(experiment, tasks, backend, strategy)
         self.steps = count_steps(experiment.train, tasks)
         self.schedule = schedule or linear_schedule(experiment.train, self.steps)
         self.pending: deque[int] = deque()  # chosen, and not yet trained

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,10 +13,12 @@ from wcacl_fast.engine.backends.base import Backend
 from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings
 from wcacl_fast.engine.backends.graphs import GraphedBackend
 from wcacl_fast.engine.backends.plain import PlainBackend
+from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.engine.loop import Loop
-from wcacl_fast.engine.meta import MetaLoop
+from wcacl_fast.engine.meta import MamlLoop, MetaLoop
 from wcacl_fast.engine.multitask import MultiTaskLoop, count_steps
 from wcacl_fast.engine.ranks import Ranks
+from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.model.network import Network
 from wcacl_fast.tasks import Task
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 class Placement:
     ranks: Ranks
     deepspeed: DeepSpeedSettings | None = None
+    extensions: Extensions = NO_EXTENSIONS
 
     def __str__(self) -> str:
         if self.deepspeed is None:
@@ -40,13 +43,20 @@ class Placement:
         return self.deepspeed.identity if self.deepspeed else {}
 
     def loop(self, experiment: Experiment, tasks: Sequence[Task], network: Network) -> Loop:
+        strategy = strategy_for(experiment, tasks, self.extensions.strategy)
+        if (
+            experiment.meta and experiment.meta.algorithm == "maml"
+        ):  # it takes raw gradients, and steps itself
+            train = experiment.train.replace(optimizer="sgd", max_grad_norm=0.0)
+            raw = replace(self, deepspeed=self.deepspeed and self.deepspeed.without_clipping())
+            return MamlLoop(experiment, tasks, raw._backend(train, tasks, network), strategy)
         backend = self._backend(experiment.train, tasks, network)
         if experiment.meta:
             if self.deepspeed and self.deepspeed.schedule(1):
                 log.warning("%s: `scheduler` has no effect under [meta].", self.deepspeed.path)
-            return MetaLoop(experiment, tasks, backend)
+            return MetaLoop(experiment, tasks, backend, strategy)
         schedule = self.deepspeed.schedule(count_steps(experiment.train, tasks)) if self.deepspeed else None
-        return MultiTaskLoop(experiment, tasks, backend, schedule)
+        return MultiTaskLoop(experiment, tasks, backend, schedule, strategy)
 
     def require_resources(self, train: TrainConfig, packed: bool) -> None:
         """Only before training, so that an experiment for GPUs can be checked on a login node."""

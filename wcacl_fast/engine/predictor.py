@@ -37,15 +37,31 @@ class Predictor:
         cls, network: Network, train: TrainConfig, ranks: Ranks, poll: Callable[[], None] = lambda: None
     ) -> "Predictor":
         """With no back end. Reported scores come from the model as it is saved, so that they reproduce."""
-        backend = Inference(network.to(ranks.device), ranks)
+        network.to(ranks.device).encoder.keep_rows_apart()
+        backend = Inference(network, ranks)
         return cls(Feeder(backend, hardware.max_tokens(train, ranks.device)), poll)
 
     def logits(self, examples: Examples, head: Head) -> np.ndarray:
         """[sequences, labels], or [tokens, labels] for a head on every token."""
-        return self._logits(_items(examples, range(len(examples))), examples.lengths, [head])[head]
+        items = _items(examples, range(len(examples)))
+        return self._logits(items, examples.lengths, [head])[head]
 
     def shared_logits(self, chunks: Sequence[Examples], heads: Sequence[Head]) -> list[np.ndarray]:
-        """`logits` of each chunk under its head. Each distinct sequence goes through the encoder once."""
+        """`logits` of each chunk under its head. Heads without an adapter share a sequence's pass."""
+        groups: dict[Head | None, list[int]] = {}
+        for place, head in enumerate(heads):
+            is_adapted = self.network.adapters.serves(self.network.heads.index(head.name))
+            groups.setdefault(head if is_adapted else None, []).append(place)
+        results: dict[int, np.ndarray] = {}
+        for places in groups.values():
+            shared = self._in_one_pass(
+                [chunks[place] for place in places], [heads[place] for place in places]
+            )
+            results |= zip(places, shared, strict=True)
+        return [results[place] for place in range(len(heads))]
+
+    def _in_one_pass(self, chunks: Sequence[Examples], heads: Sequence[Head]) -> list[np.ndarray]:
+        """Each distinct sequence goes through the encoder once."""
         items, numbers = _distinct(chunks)
         lengths = np.array([item.length for item in items])
         computed, starts = self._logits(items, lengths, list(dict.fromkeys(heads))), offsets_of(lengths)
@@ -68,6 +84,7 @@ class Predictor:
         outputs = [_Output(KINDS[head.kind].per_token, len(head.labels)) for head in heads]
         numbers = tuple(self.network.heads.index(head.name) for head in heads)
         wanted = Wanted(per_token=any(output.per_token for output in outputs), logits=numbers)
+        items = (item._replace(head=numbers[0]) for item in items)  # whose adapter they take, if it has one
         return dict(zip(heads, self._compute(items, lengths, wanted, outputs), strict=True))
 
     def _compute(

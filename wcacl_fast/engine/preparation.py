@@ -8,15 +8,16 @@ from pathlib import Path
 from wcacl_fast.config import Experiment
 from wcacl_fast.engine import hardware
 from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
+from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.ranks.variables import naming_lost_variables
 from wcacl_fast.engine.recipe import Recipe
-from wcacl_fast.engine.run.folder import RunFolder
+from wcacl_fast.engine.run.folder import RECORD_FORMAT, RunFolder
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
-from wcacl_fast.tasks import InMemory, Task
+from wcacl_fast.tasks import InMemory, Task, resolved
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +31,17 @@ def prepare(
     in_memory: InMemory | None = None,
     out: Path | None = None,
     is_part: bool = False,
+    extensions: Extensions = NO_EXTENSIONS,
 ) -> Prepared:
     """`out` is the folder that the work is for. What was begun there goes on as it began.
 
     `is_part` says that the experiment is not that folder's own, but one of several within it.
     """
-    is_old, begun_as = _beginning(out, ranks)
+    run_format, begun_as = _beginning(out, ranks)
     begun_as, deepspeed = None if is_part else begun_as, None
     with ranks.together():
+        extensions.require_fitting([task.name for task in experiment.tasks])
+        experiment = _exact_enough(experiment)
         if ds_config:
             experiment, deepspeed = read_ds_config(ds_config, experiment, ranks)
         recipe = Recipe(experiment, ranks.device, begun_as)
@@ -45,25 +49,55 @@ def prepare(
         with ranks.together(), naming_lost_variables():
             if turn:
                 recipe.choose_encoder(in_memory)
-                start = Start(recipe.experiment.model, experiment.seed, as_in_format_1=is_old)
+                start = Start(recipe.experiment.model, experiment.seed, run_format)
                 recipe.choose_length(start.positions)
                 recipe.choose_targets()
-                tasks = start.load_tasks(recipe.experiment, start.known_heads, in_memory)
+                recipe.choose_what_trains(start)
+                tasks = start.load_tasks(
+                    _with_own_heads(recipe.experiment, start), start.known_heads, in_memory
+                )
     _require_same_data(tasks, ranks)
     recipe.choose_training(start, tasks, own_optimizer=bool(deepspeed and deepspeed.optimizer))
     experiment = _filled_in(recipe.experiment, start, tasks, ranks)
     if begun_as and experiment.train.minutes and experiment.train.steps is None:
         experiment = experiment.replace(train=experiment.train.replace(steps=begun_as.train.steps))
     deepspeed = deepspeed and replace(deepspeed, train=experiment.train)
-    return Prepared(experiment, tasks, start, Placement(ranks, deepspeed))
+    return Prepared(experiment, extensions.attached_to(tasks), start, Placement(ranks, deepspeed, extensions))
 
 
-def _beginning(out: Path | None, ranks: Ranks) -> tuple[bool, Experiment | None]:
-    """Whether `out` holds a run of format 1, and the experiment of any run there."""
+def _beginning(out: Path | None, ranks: Ranks) -> tuple[int, Experiment | None]:
+    """The format and the experiment of the run in `out`, if there is one."""
     with ranks.together():
         found = [RunFolder(out).format, RunFolder(out).settings()] if ranks.leads and out else [None, None]
     version, settings = ranks.everyones(found)[0]
-    return version == 1, settings and Experiment.model_validate(settings)
+    return version or RECORD_FORMAT, settings and Experiment.model_validate(settings)
+
+
+def _exact_enough(experiment: Experiment) -> Experiment:
+    """Second-order MAML moves the weights by less than sixteen bits can show."""
+    train = experiment.train
+    if not (experiment.meta and experiment.meta.algorithm == "maml"):
+        return experiment
+    if train.precision not in ("auto", "fp32"):
+        raise InputError(
+            f'train.precision is "{train.precision}", which would round away the small differences that '
+            'meta.algorithm = "maml" measures. Set it to "fp32".'
+        )
+    return experiment.replace(train=train.replace(precision="fp32"))
+
+
+def _with_own_heads(experiment: Experiment, start: Start) -> Experiment:
+    """QA tasks share one head. A new one on a frozen run must not train that of an inherited one."""
+    if not (experiment.model.frozen and "qa" in start.heads_of(start.inherited(experiment))):
+        return experiment
+    is_new = {task.name for task in experiment.task} - {record.config.name for record in start.earlier}
+    tasks = [
+        task.replace(head=task.name)
+        if task.name in is_new and not task.head and resolved(task).kind == "qa"
+        else task
+        for task in experiment.task
+    ]
+    return experiment.replace(task=tasks)
 
 
 def _require_same_data(tasks: Sequence[Task], ranks: Ranks) -> None:

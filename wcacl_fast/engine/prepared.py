@@ -12,7 +12,8 @@ from wcacl_fast.engine.budget import TRIAL_STEPS, seconds_per_step
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.predictor import Predictor
-from wcacl_fast.engine.run.folder import Results, RunFolder
+from wcacl_fast.engine.review import Review
+from wcacl_fast.engine.run.folder import GIVEN, Memory, Results, RunFolder
 from wcacl_fast.engine.run.signals import deferred_signals
 from wcacl_fast.engine.start import Start
 from wcacl_fast.engine.training import Training
@@ -56,7 +57,7 @@ class Prepared:
 
     def require_trainable(self) -> None:
         """What only a new run asks of its starting point."""
-        self._start.require_trainable(self.experiment.train)
+        self._start.require_trainable(self.experiment)
 
     def network(self) -> Network:
         return self._start.network(self.experiment, self.tasks)
@@ -87,12 +88,18 @@ class Prepared:
         return Predictor.of(network, self.experiment.train, self.ranks)
 
     def fit(self, out: Path, resume: bool = False, appraise: bool = False) -> Results:
-        """`appraise` adds intervals and baselines to the scores."""
+        """`appraise` asks for a `Review`."""
         folder, ranks, train = RunFolder(out), self.ranks, self.experiment.train
         with self.claimed(folder, resume, "train") as finished:
             if finished:
                 log.info("%s is already finished.", out)
                 return ranks.everyones(folder.results() if ranks.leads else None)[0]
+            with ranks.together():
+                review = (
+                    Review(self.experiment, self.tasks, self._start, folder, ranks)
+                    if appraise and ranks.leads
+                    else None
+                )
             with deferred_signals(ranks) as poll:
                 training = Training(
                     self.network(),
@@ -100,7 +107,7 @@ class Prepared:
                     folder,
                     poll,
                     starts_trained=self._start.has_trained(self.tasks),
-                    appraise=appraise,
+                    review=review,
                 )
                 log.info(
                     "Training %s on %d task(s) for %d steps (%s, %s) into %s",
@@ -127,10 +134,12 @@ class Prepared:
             "data": {f"task {task.name!r}": task.fingerprint for task in self.tasks},
             "weights": self._start.checksum(),
             "ds_config": placement.identity,
+            GIVEN: placement.extensions.names(),
         }
         held_out = {task.name: task.held_out for task in self.tasks if task.held_out is not None}
+        memory = Memory(held_out, self._start.inherited(self.experiment))
         with (
-            folder.claimed(self.ranks, resume, self.experiment, inputs | more, held_out) as finished,
+            folder.claimed(self.ranks, resume, self.experiment, inputs | more, memory) as finished,
             placement.naming_the_limit_on_memory(train),
         ):
             yield finished

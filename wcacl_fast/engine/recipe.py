@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from wcacl_fast.config import Experiment, TaskConfig
+from wcacl_fast.engine import hardware
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import InMemory, Task, resolved
@@ -44,6 +45,7 @@ class Recipe:
         if self._decides and experiment.meta:
             raise InputError('train.recipe = "auto" has no settings for [meta] or experts. Remove the key.')
         self.experiment, self._on_gpu, self._begun_as = experiment, device.type == "cuda", begun_as
+        self._device = device
 
     def choose_encoder(self, in_memory: InMemory | None) -> None:
         if self._is_open("model.encoder"):
@@ -70,6 +72,16 @@ class Recipe:
             length = min(_LENGTH_ON_A_CPU, positions)
             self._choose("model.max_length", length, "longer texts are slow on a CPU")
 
+    def choose_what_trains(self, start: Start) -> None:
+        inherited = start.inherited(self.experiment) if self._decides else []
+        heads = start.heads_of(inherited)
+        # A task that borrows an earlier one's head asks for that to be trained.
+        if inherited and not any(task.head in heads for task in self.experiment.tasks):
+            names = ", ".join(record.config.name for record in inherited)
+            self._choose("model.frozen", True, f"so that the earlier tasks answer as before: {names}")
+        if self._decides and self.experiment.model.frozen and start.packed:
+            self._choose("model.adapter", "lora", "on a frozen encoder, a head alone learns less")
+
     def choose_training(self, start: Start, tasks: Sequence[Task], own_optimizer: bool) -> None:
         """`own_optimizer` says that ds.json names one."""
         if not self._decides:
@@ -84,10 +96,14 @@ class Recipe:
             self._choose("train.layer_decay", decay, f"the lowest of {depth} layers need to change least")
         self._choose("train.head_lr_factor", 10.0, "new heads have most to learn")
         self._choose("sampler.strategy", "robust", "it needs no scoring pass, and starves no task")
-        if self._is_open("train.share_rows") and (self._begun_as or shared_rows(tasks)):
+        if self._begun_as or (start.packed and hardware.gains_from_int8(self._device)):
+            self._choose("train.precision", "int8", "on this CPU it is faster than fp32, and as accurate")
+        can_share = self._is_open("train.share_rows") and not start.has_adapters(self.experiment)
+        if can_share and (self._begun_as or shared_rows(tasks)):
             self._choose("train.share_rows", True, "several tasks label the same rows")
         if all(map(self._is_open, ("train.epochs", "train.minutes"))):
             self._choose("train.steps", *self._steps(tasks, flops_per_token=72 * depth * width**2))
+        self._choose("train.calibrate", True, "so that probabilities can be trusted")
         if self._is_open("train.keep_best"):
             self._choose("train.eval_every", 0, "the last step is kept, so the dev rows choose nothing")
 

@@ -2,21 +2,28 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
-from wcacl_fast.config import Experiment, ModelConfig, TaskConfig, TrainConfig
+from wcacl_fast.config import Experiment, ModelConfig, TaskConfig
 from wcacl_fast.data.examples import Head
-from wcacl_fast.engine.run.folder import RunFolder
+from wcacl_fast.data.tokeniser import keep_text_as_text
+from wcacl_fast.engine.earlier import Forgetting, not_listed, tasks_of
+from wcacl_fast.engine.run.folder import RECORD_FORMAT
+from wcacl_fast.engine.run.record import TaskRecord, as_read_in
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, Kind
+from wcacl_fast.model.adapters import ADAPTER_TYPES
+from wcacl_fast.model.adapters.base import AdapterDesign
+from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import freeze, require_layers
 from wcacl_fast.model.precision import require_int8
-from wcacl_fast.model.storage import MODEL_FOLDER
+from wcacl_fast.model.pretrained import Pretrained
 from wcacl_fast.tasks import (
     InMemory,
     Task,
+    Trained,
+    head_name,
     leaks_of_held_out,
     load_tasks,
     resolved,
@@ -27,15 +34,21 @@ log = logging.getLogger(__name__)
 
 
 class Start:
-    def __init__(self, model: ModelConfig, seed: int, as_in_format_1: bool = False) -> None:
-        self._model, self._seed, self.as_in_format_1 = model, seed, as_in_format_1
+    def __init__(self, model: ModelConfig, seed: int, run_format: int = RECORD_FORMAT) -> None:
+        """`run_format` is that of the run which is continued, if one is."""
+        self._model, self._seed, self._run_format = model, seed, run_format
+        self.as_in_format_1 = run_format == 1
         self._pretrained = pretrained = load_pretrained(
             model.encoder,
             model.dropout,
             pooling=model.pooling if "pooling" in model.model_fields_set else None,
             random_seed=None if model.pretrained else seed,
-            as_in_format_1=as_in_format_1,
+            as_in_format_1=self.as_in_format_1,
+            grows_table=run_format >= 3,
         )
+        if run_format >= 3 and not pretrained.is_a_run:  # an earlier run's tasks go on reading as they did
+            keep_text_as_text(pretrained.tokenizer)
+        self.earlier = tasks_of(model.encoder) if pretrained.is_a_run else []
         self.tokenizer, self.known_heads = pretrained.tokenizer, pretrained.known_heads
         encoder = pretrained.encoder
         self.has_layers = encoder.layer_list() is not None
@@ -43,7 +56,7 @@ class Start:
 
     def again(self) -> "Start":
         """With weights of its own, since a network trains those of its start."""
-        return Start(self._model, self._seed, self.as_in_format_1)
+        return Start(self._model, self._seed, self._run_format)
 
     def filled_in(self, model: ModelConfig) -> ModelConfig:
         longest = min(Kind.default_max_length, self.positions)
@@ -53,8 +66,15 @@ class Start:
         """Random weights follow from the seed, though not to the last bit on every CPU."""
         return self._pretrained.checksum() if self._model.pretrained else 0
 
-    def require_trainable(self, train: TrainConfig) -> None:
+    def require_trainable(self, experiment: Experiment) -> None:
+        train = experiment.train
         self._pretrained.require_faithful()
+        self._adapter_design(experiment.model)
+        if train.share_rows and self.has_adapters(experiment):
+            raise InputError(
+                "train.share_rows sends a row through the encoder once for several tasks, but with adapters "
+                "each task has an encoder of its own. Remove one of the two."
+            )
         require_layers(self._pretrained.encoder, train)
         if train.precision == "int8":
             require_int8(self._pretrained.encoder, "train.precision")
@@ -66,22 +86,48 @@ class Start:
         self, experiment: Experiment, heads: Mapping[str, Head], in_memory: InMemory | None = None
     ) -> list[Task]:
         """A task may borrow one of `heads`, or that of a task before it."""
-        configs = experiment.tasks
+        configs = self._with_head_types(
+            [as_read_in(self._run_format, task) for task in experiment.tasks], heads
+        )
         lengths = [max_length_of(each, experiment, self.positions) for each in configs]
         tasks = load_tasks(configs, self.tokenizer, lengths, heads, in_memory, self.as_in_format_1)
         for task in tasks:
             self._pretrained.type_for(task.head, task.config.head_type)  # refuses one that cannot be
         for warning in leaks_of_held_out(tasks):
             log.warning("%s", warning)
-        warn_of_forgotten_prefixes([task.config for task in tasks], self._earlier_tasks())
+        warn_of_forgotten_prefixes(
+            [task.config for task in tasks], [record.config for record in self.earlier]
+        )
         return tasks
 
-    def _earlier_tasks(self) -> list[TaskConfig]:
-        """A run's `model` folder may be named itself, or be all that was kept of the run."""
-        path = Path(self._model.encoder)
-        source = RunFolder(path.parent if path.name == MODEL_FOLDER else path)
-        is_whole = self._pretrained.is_a_run and source.finished and source.experiment_file.is_file()
-        return source.experiment().tasks if is_whole else []
+    def _with_head_types(self, configs: Sequence[TaskConfig], heads: Mapping[str, Head]) -> list[TaskConfig]:
+        types, typed = {name: self._pretrained.type_of(name) for name in heads}, []
+        for config in configs:
+            name = head_name(config, types)
+            typed.append(config := _reading_for(config, types.get(name)))
+            if types.setdefault(name, config.head_type) not in (config.head_type, None, LINEAR):
+                raise InputError(
+                    f"task {config.name!r}: its head {name!r} is {types[name]!r}. Remove `head_type`."
+                )
+        # A later task may be the one that names the type of a head which several share.
+        named = {head_name(config, types): config.head_type for config in typed if config.head_type}
+        return [_reading_for(config, named.get(head_name(config, types))) for config in typed]
+
+    def inherited(self, experiment: Experiment) -> list[TaskRecord]:
+        return not_listed(self.earlier, experiment)
+
+    def heads_of(self, records: Sequence[TaskRecord]) -> set[str]:
+        return {head_name(record.config, self.known_heads) for record in records}
+
+    def forgetting(self, experiment: Experiment, tasks: Sequence[Task]) -> Forgetting:
+        """Of the inherited tasks whose answers training can change."""
+        changing = {task.head.name for task in tasks}
+        exposed = [
+            (trained_task(record.config, experiment, self._pretrained), record)
+            for record in self.inherited(experiment)
+            if not experiment.model.frozen or self.heads_of([record]) <= changing
+        ]
+        return Forgetting(exposed, experiment.train.eval_rows)
 
     def network(self, experiment: Experiment, tasks: Sequence[Task]) -> Network:
         everywhere = experiment.model.dropout
@@ -90,8 +136,43 @@ class Start:
             for task in tasks
         }
         types = {task.head.name: task.config.head_type for task in tasks if task.config.head_type}
-        network = self._pretrained.network([task.head for task in tasks], dropouts, experiment.seed, types)
-        return freeze(network, experiment.train)
+        model, heads = experiment.model, [task.head for task in tasks]
+        design = self._adapter_design(model)
+        network = self._pretrained.network(heads, dropouts, experiment.seed, types, design, model.frozen)
+        for task in tasks:
+            if task.own_loss:
+                network.heads.train_with(task.head, task.own_loss)
+        shared = [network.encoder, network.heads.pooler] if self._pretrained.pooler else [network.encoder]
+        return freeze(network, experiment.train, *shared * model.frozen)
+
+    def as_it_is(self) -> Network:
+        return self._pretrained.network()
+
+    def has_adapters(self, experiment: Experiment) -> bool:
+        return bool(experiment.model.adapter) or any(own.adapter for own in self._pretrained.heads.values())
+
+    def _adapter_design(self, model: ModelConfig) -> AdapterDesign | None:
+        if model.adapter and not self.packed:
+            raise InputError(
+                "model.adapter needs an encoder that runs without padding, and this "
+                f"{self.config.model_type} model does not. Remove the key, or choose another encoder."
+            )
+        return (
+            ADAPTER_TYPES[model.adapter].design_for(model, self.config.hidden_size) if model.adapter else None
+        )
+
+
+def trained_task(config: TaskConfig, experiment: Experiment, pretrained: Pretrained) -> Trained:
+    """A task of a saved model, whose head is there."""
+    name = head_name(config, pretrained.known_heads)
+    max_length = max_length_of(config, experiment, pretrained.encoder.max_length)
+    config = _reading_for(config.replace(head_type=None), pretrained.type_of(name))
+    return Trained(config, pretrained.tokenizer, max_length, pretrained.known_heads[name])
+
+
+def _reading_for(config: TaskConfig, head_type: str | None) -> TaskConfig:
+    """A type of head may want its input in another way, also from a task that only borrows it."""
+    return config if config.head_type or head_type in (None, LINEAR) else config.replace(head_type=head_type)
 
 
 def max_length_of(task: TaskConfig, experiment: Experiment, positions: int) -> int:

@@ -7,18 +7,30 @@ from pathlib import Path
 from wcacl_fast.config import Experiment
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.sampling import Strategy, make_strategy, strategy_options
+from wcacl_fast.sampling.custom import Custom, TaskProgress, Weigh
 from wcacl_fast.tasks import Task
 
 
-def strategy_for(experiment: Experiment, tasks: Sequence[Task]) -> Strategy:
+def strategy_for(experiment: Experiment, tasks: Sequence[Task], weigh: Weigh | None = None) -> Strategy:
+    """`weigh`, a user's own, takes the place of the one that the experiment names."""
+    priors, weights = (
+        [task.kind.prior_loss(task.train, task.head) for task in tasks],
+        [task.config.weight for task in tasks],
+    )
+    if weigh:
+        progress = {
+            task.name: TaskProgress(len(task.train), 0, prior, prior)
+            for task, prior in zip(tasks, priors, strict=True)
+        }
+        return Custom(weigh, progress, experiment.seed, weights)
     name = experiment.meta.distribution if experiment.meta else experiment.sampler.strategy
     sampler, names, wanted = experiment.sampler, [task.name for task in tasks], strategy_options(name)
     options = sampler.model_dump() | {
         "seed": experiment.seed,
         "epochs": experiment.train.epochs,
         "task_names": names,
-        "task_weights": [task.config.weight for task in tasks],
-        "initial_losses": [task.kind.prior_loss(task.train, task.head) for task in tasks],
+        "task_weights": weights,
+        "initial_losses": priors,
     }
     if "probabilities" in wanted:
         options["probabilities"] = _in_order(sampler.probabilities or {}, names)

@@ -3,7 +3,7 @@
 import copy
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,16 +12,17 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from wcacl_fast.engine.evaluation import Scores, evaluate
+from wcacl_fast.engine.evaluation import Outputs, Scores, evaluate, outputs_of, summarise
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.predictor import Predictor
+from wcacl_fast.engine.review import Review
 from wcacl_fast.engine.run.folder import RESULTS_FORMAT, Results, RunFolder
 from wcacl_fast.engine.run.progress import meter
 from wcacl_fast.engine.run.state import Standing, WeightsByName, restore_state, save_state
 from wcacl_fast.engine.run.tensorboard import mirror
 from wcacl_fast.errors import Interrupted
 from wcacl_fast.model.network import Network
-from wcacl_fast.tasks import HELD_OUT
+from wcacl_fast.tasks import HELD_OUT, Task
 
 log = logging.getLogger(__name__)
 
@@ -36,19 +37,16 @@ class Training:
         folder: RunFolder,
         poll: Callable[[], None],
         starts_trained: bool,
-        appraise: bool,
+        review: Review | None,
     ) -> None:
-        """`starts_trained` says that the network already does every task, and so competes for the best.
-
-        `appraise` adds intervals and baselines to the final scores.
-        """
+        """`starts_trained` says that the network already does every task, and so competes for the best."""
         self.skeleton = _without_trained_weights(network)
         self.loop = make_loop(network)
         self.folder, self.poll, self.starts_trained = folder, poll, starts_trained
         self.ranks, self.train = self.loop.backend.ranks, self.loop.experiment.train
-        self.backend, self.appraise = self.loop.backend, appraise and self.ranks.leads
+        self.backend, self.review = self.loop.backend, review
         self.standing, self.best = restore_state(folder, self.loop)
-        self.last_scores: Scores | None = None  # of the last step's weights, in fp32
+        self.last_outputs: list[Outputs] = []  # of the last step's weights, in fp32
         self.standing.seconds += self.backend.startup_seconds
 
     def complete(self, tokenizer: PreTrainedTokenizerBase) -> Results:
@@ -59,11 +57,11 @@ class Training:
                 meter(loop.steps, loop.step, loop.total("tokens")) as self.meter,
                 mirror(board, self.standing.reviewed + 1) as self.mirror,
             ):
-                self._review()
+                self._take_stock()
                 while not self._is_over():
                     with self._timed():
                         loop.advance()
-                    self._review()
+                    self._take_stock()
                     self.meter.show(loop.step, loop.total("tokens"))
                     if every and (loop.step % every == 0 or self._is_over()):
                         self._save()
@@ -79,7 +77,7 @@ class Training:
             self.loop.step == self.loop.steps or self.standing.evaluations_since_best == self.train.patience
         )
 
-    def _review(self) -> None:
+    def _take_stock(self) -> None:
         """An interruption in here changes nothing, so a resumed run does it again."""
         step = self.loop.step
         evaluates = self._evaluation_is_due()
@@ -105,7 +103,10 @@ class Training:
 
     def _evaluate(self) -> dict[str, Any]:
         if self.loop.step == self.loop.steps:
-            scores = self.last_scores = self._final_scores(self.backend.gather())
+            self.last_outputs = self._final_outputs(
+                self.backend.gather(), self.loop.tasks, self.train.eval_rows
+            )
+            scores = _measured(self.last_outputs)
         else:
             scores = evaluate(
                 Predictor(self.loop.feeder, self.poll).logits, self.loop.tasks, self.train.eval_rows
@@ -126,25 +127,30 @@ class Training:
             standing.evaluations_since_best = 0
             self.best = {name: weights.clone() for name, weights in self.backend.gather().items()}
 
-    def _final_scores(self, weights: WeightsByName) -> Scores:
-        return evaluate(
-            self._predictor_with(weights).logits, self.loop.tasks, self.train.eval_rows, self.appraise
-        )
+    def _final_outputs(
+        self, weights: WeightsByName, tasks: Sequence[Task], rows: int | None
+    ) -> list[Outputs]:
+        logits = Predictor.of(self._network_with(weights), self.train, self.ranks, self.poll).logits
+        return [outputs_of(logits, task, rows) for task in tasks]
 
     def _network_with(self, weights: WeightsByName) -> Network:
         network = copy.deepcopy(self.skeleton)
         network.load_state_dict(weights, strict=False, assign=True)
         return network
 
-    def _predictor_with(self, weights: WeightsByName) -> Predictor:
-        return Predictor.of(self._network_with(weights), self.train, self.ranks, self.poll)
-
     def _finish(self, tokenizer: PreTrainedTokenizerBase) -> Results:
         weights = self.best or self.backend.gather()
         keeps_last = self.standing.best_step in (None, self.loop.step)
-        scores = (keeps_last and self.last_scores) or self._final_scores(weights)
-        if tested := [replace(task, dev=task.test) for task in self.loop.tasks if task.test]:
-            scores["test"] = evaluate(self._predictor_with(weights).logits, tested, appraise=self.appraise)
+        dev = (keeps_last and self.last_outputs) or self._final_outputs(
+            weights, self.loop.tasks, self.train.eval_rows
+        )
+        tested = [replace(task, dev=task.test) for task in self.loop.tasks if task.test]
+        test = self._final_outputs(weights, tested, None) if tested else []
+        with self.ranks.together():
+            if self.review:
+                scores = self.review.scores(dev, test, self._network_with(weights))
+            else:
+                scores = _measured(dev) | ({"test": _measured(test)} if test else {})
         results = self.ranks.everyones(self._results(scores))[0]
         with self.ranks.together():
             if self.ranks.leads:
@@ -184,6 +190,10 @@ class Training:
         started = time.perf_counter()
         yield
         self.standing.seconds += time.perf_counter() - started
+
+
+def _measured(outputs: Sequence[Outputs]) -> Scores:
+    return summarise({own.task.name: own.measure() for own in outputs})
 
 
 def _without_trained_weights(network: Network) -> Network:

@@ -44,14 +44,15 @@ class CurriculumTrainer(Trainer):
             raise InputError("CurriculumTrainer needs data-parallel ranks: use no other kind of parallelism.")
         if args.dataloader_num_workers:
             log.warning("dataloader_num_workers is for evaluation alone. Give tasks as DataLoaders instead.")
+        data, collate = self._training_data()
         options: dict[str, Any] = {
             "batch_size": self._train_batch_size,
-            "collate": self._get_collator_with_removed_columns(self.data_collator, "training"),
+            "collate": collate,
             "prefetch": accumulation - 1,  # Trainer takes all batches of a step before it trains any
             "seed": args.seed if args.data_seed is None else args.data_seed,
         }
         options |= self._curriculum_options
-        self.curriculum = CurriculumLoader(self.train_dataset, self._score, self.model, **options)
+        self.curriculum = CurriculumLoader(data, self._score, self.model, **options)
         self._feedback.loader = self.curriculum
         return _Batches(self.curriculum)
 
@@ -73,6 +74,10 @@ class CurriculumTrainer(Trainer):
         if "loss" in logs:
             logs |= {f"share/{task}": share for task, share in self.curriculum.shares.items()}
         super().log(logs, start_time)
+
+    def _training_data(self) -> tuple[Any, Any]:
+        """By task, and what makes a batch of a data set's rows."""
+        return self.train_dataset, self._get_collator_with_removed_columns(self.data_collator, "training")
 
     def _scale_to_mean(self, batch: Any, items: Any) -> Any:
         """From a batch's part of its step's loss to its own mean. `items` counts the step's labels."""

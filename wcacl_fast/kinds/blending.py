@@ -1,23 +1,24 @@
 """What the kinds whose experts can be blended need besides: spans and classes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from wcacl_fast.batching.packing import Item, pack
+from wcacl_fast.batching.packing import Batch, pack_all
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.kinds import KINDS, Kind, qa
-from wcacl_fast.kinds.classification import classes_of
 from wcacl_fast.ops import blend_logits, blend_spans
 
 Predictions = list[dict[str, Any]]
 
 
-class Experts(NamedTuple):
+@dataclass(frozen=True)
+class Experts:
     """What several models say of the same examples."""
 
     logits: Sequence[np.ndarray]  # one per expert, as `Kind.predictions` takes them
@@ -26,18 +27,20 @@ class Experts(NamedTuple):
 
     def blend(self, gate: Tensor, mode: str = "soft") -> np.ndarray:
         """`gate` is [rows, experts]: one set of scores serves all windows of a question."""
+        return self._blended(gate, mode).numpy()
+
+    def loss(self, gate: Tensor) -> Tensor:
+        """The mean training loss of the soft blend."""
+        return KINDS[self.head.kind].mean_loss(self._blended(gate, "soft"), self.batch)
+
+    @cached_property
+    def batch(self) -> Batch:
+        return pack_all(self.examples)
+
+    def _blended(self, gate: Tensor, mode: str) -> Tensor:
         rows = self.examples.rows
         owners = np.repeat(rows, self.examples.lengths) if KINDS[self.head.kind].per_token else rows
-        return blend_logits(gate[torch.tensor(owners)], torch.from_numpy(np.stack(self.logits)), mode).numpy()
-
-    def loss(self, gate: Tensor) -> float:
-        """The mean training loss of the soft blend."""
-        examples, kind = self.examples, KINDS[self.head.kind]
-        batch = pack(
-            [Item(examples, number, length, 0) for number, length in enumerate(examples.lengths.tolist())]
-        )
-        targets = F.pad(batch.targets, (0, max(kind.targets - batch.shape.targets, 0)))
-        return float(kind.losses(torch.from_numpy(self.blend(gate)), targets, batch).mean())
+        return blend_logits(gate[torch.tensor(owners)], torch.from_numpy(np.stack(self.logits)), mode)
 
 
 class Blending(NamedTuple):
@@ -46,14 +49,14 @@ class Blending(NamedTuple):
     row_scores: Callable[[Kind, np.ndarray, Examples, Head], Sequence[float]]
 
 
-def _spans(_: Kind, experts: Experts, gate: Tensor, mode: str) -> Predictions:
+def _spans(kind: Any, experts: Experts, gate: Tensor, mode: str) -> Predictions:
     examples, gate = experts.examples, gate[torch.tensor(experts.examples.rows)]
     start, end = map(
         torch.stack, zip(*(qa.pad_windows(own, examples) for own in experts.logits), strict=True)
     )
-    spans = blend_spans(gate, start, end, qa.window_mask(examples), mode, qa.LONGEST_ANSWER)
+    spans = blend_spans(gate, start, end, qa.window_mask(examples), mode, kind.longest_answer(experts.head))
     no_answer = blend_logits(gate, start[..., :1] + end[..., :1], mode)[:, 0]
-    return qa.answers(*spans, no_answer, examples)
+    return kind.answers(qa.Spans(*spans, no_answer), examples, experts.head)
 
 
 def _f1(kind: Kind, logits: np.ndarray, examples: Examples, head: Head) -> Sequence[float]:
@@ -65,7 +68,7 @@ def _classes(kind: Kind, experts: Experts, gate: Tensor, mode: str) -> Predictio
 
 
 def _accuracy(kind: Any, logits: np.ndarray, examples: Examples, head: Head) -> Sequence[float]:
-    return 100.0 * (kind.probabilities(logits, head).argmax(axis=1) == classes_of(examples))
+    return 100.0 * kind.verdicts(logits, examples, head).right
 
 
 BLENDINGS = {"qa": Blending(_spans, "f1", _f1), "classification": Blending(_classes, "accuracy", _accuracy)}

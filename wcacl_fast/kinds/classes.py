@@ -1,6 +1,6 @@
 """What the kinds share whose outputs are named classes: matching labels by name, weights and F1."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -8,6 +8,10 @@ import numpy as np
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.kinds.base import FileLabels, Kind, Readout, Tallies
+
+RANKING_METRICS = ("roc_auc", "average_precision")
+
+_MARKS = "#|;,/+&"
 
 
 class ClassKind(Kind):
@@ -37,11 +41,31 @@ class ClassKind(Kind):
         return dict(sorted({number: label for label, number in reversed(self.outputs(head).items())}.items()))
 
     def readout(self, head: Head) -> Readout:
-        return Readout(self.names(head))
+        return super().readout(head)._replace(names=self.names(head))
 
     def masked(self, logits: np.ndarray, head: Head) -> np.ndarray:
-        """An output that the task has no label for is never predicted."""
-        return np.where(np.isin(np.arange(len(head.labels)), list(self.names(head))), logits, -np.inf)
+        tempered = super().masked(logits, head)
+        if self.config.label_map:
+            tempered[:, ~np.isin(np.arange(len(head.labels)), list(self.names(head)))] = -np.inf
+        return tempered
+
+    def doubts(self, head: Head) -> Iterator[str]:
+        labels = set(self.outputs(head))
+        for mark in _MARKS:
+            joined = sorted(
+                one for one in labels if mark in one and set(map(str.strip, one.split(mark))) <= labels
+            )
+            if joined:
+                how = "" if self.name == "multilabel" else 'kind = "multilabel" and '
+                yield (
+                    f"the class {joined[0]!r} is other classes joined by {mark!r}. If it stands for all of "
+                    f"them, set {how}`separator` = {mark!r}."
+                )
+
+    @property
+    def ranks_rows(self) -> bool:
+        """Whether a metric needs every probability, and not only the decisions."""
+        return bool(set(self.config.metric or ()) & set(RANKING_METRICS))
 
     def renumbering(self, labels: FileLabels, head: Head) -> np.ndarray:
         """The head's output for each of the file's labels."""
@@ -81,6 +105,30 @@ class ClassKind(Kind):
         counts = np.bincount(classes, minlength=len(head.labels))
         weights = self.class_weights(1 / np.maximum(counts, 1), head)[classes]
         return weights / weights.mean()
+
+
+def as_gist(**fields: np.ndarray) -> np.ndarray:
+    """One array whose rows have these fields, so that it is cut and shuffled as logits are."""
+    rows = len(next(iter(fields.values())))
+    gist = np.empty(rows, [(name, values.dtype, values.shape[1:]) for name, values in fields.items()])
+    for name, values in fields.items():
+        gist[name] = values
+    return gist
+
+
+def is_gist(outputs: np.ndarray) -> bool:
+    return outputs.dtype.names is not None
+
+
+def ranking_metric(name: str, gold: np.ndarray, scores: np.ndarray) -> float:
+    """From [rows, labels] each: the mean over the labels that some rows have and others lack."""
+    from sklearn.metrics import average_precision_score, roc_auc_score
+
+    measure, chance = (roc_auc_score, 0.5) if name == "roc_auc" else (average_precision_score, 0.0)
+    pairs = zip(gold.T, np.nan_to_num(scores).T, strict=True)
+    return 100 * fmean(
+        [measure(own, theirs) for own, theirs in pairs if own.any() and not own.all()] or [chance]
+    )
 
 
 def entropy(classes: np.ndarray, weights: np.ndarray) -> float:

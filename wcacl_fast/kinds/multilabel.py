@@ -6,13 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import expit, log_expit, logit
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.kinds.base import FileLabels, Tallies
-from wcacl_fast.kinds.classes import ClassKind, f1_scores
+from wcacl_fast.kinds.base import FileLabels, Loss, Tallies, Verdicts
+from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.kinds.classes import RANKING_METRICS, ClassKind, as_gist, f1_scores, is_gist, ranking_metric
+from wcacl_fast.kinds.thresholds import best_threshold, f1, has_enough
+
+_ROW = 1 << 32  # a row and a class are one number, to be sorted and matched
 
 
 class Multilabel(ClassKind):
@@ -21,7 +26,7 @@ class Multilabel(ClassKind):
     name = "multilabel"
     targets = 2
     keys = ("label_map", "class_weights", "separator", "split_by")
-    known_metrics = ("f1", "macro_f1", "exact_match")
+    known_metrics = ("f1", "macro_f1", "exact_match", *RANKING_METRICS)
     default_metrics = ("f1", "macro_f1")
     problem_type = "multi_label_classification"
 
@@ -53,6 +58,11 @@ class Multilabel(ClassKind):
         corrections = weights * softplus(-present) - (weights > 0) * softplus(present)
         return (softplus(logits).sum(dim=1) + corrections.sum(dim=1)) / (logits != -torch.inf).sum(dim=1)
 
+    def losses_by(self, loss: Loss, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+        present = (targets[:, 1::2] > 0).float()
+        classes = targets[:, ::2][:, : present.shape[1]].long()
+        return loss(logits, torch.zeros_like(logits).scatter_add(1, classes, present))
+
     def prior_loss(self, examples: Examples, head: Head) -> float:
         _, classes, weights = unpaired(examples)
         width = len(head.labels)
@@ -68,32 +78,86 @@ class Multilabel(ClassKind):
 
     def predictions(self, logits: np.ndarray, examples: Examples, head: Head) -> list[dict[str, Any]]:
         names = self.names(head)
-        rows = torch.tensor(logits[:, list(names)], dtype=torch.float64).sigmoid().tolist()
-        named = (dict(zip(names.values(), row, strict=True)) for row in rows)
-        return [{"prediction": [x for x in row if row[x] > 0.5], "probabilities": row} for row in named]
+        rows = torch.tensor(self.masked(logits, head)[:, list(names)], dtype=torch.float64).sigmoid().tolist()
+        pairs = zip(self._named(*self._chosen(logits, head), len(rows), head), rows, strict=True)
+        return [
+            {"prediction": own, "probabilities": dict(zip(names.values(), row, strict=True))}
+            for own, row in pairs
+        ]
+
+    def gist(self, logits: np.ndarray, head: Head) -> np.ndarray:
+        if is_gist(logits):
+            return logits
+        masked, outputs = self.masked(logits, head), self.outputs(head)
+        thresholds = np.zeros(len(head.labels), dtype=np.float32)
+        for label, probability in self.calibration.thresholds.items():
+            thresholds[outputs[label]] = logit(probability)
+        chosen = masked > thresholds
+        confidence = np.exp(log_expit(np.where(chosen, masked, -masked)).sum(axis=1))
+        ranked = {"scores": masked} if self.ranks_rows else {}
+        return as_gist(chosen=np.packbits(chosen, axis=1), confidence=confidence, **ranked)
+
+    def truths(self, examples: Examples, head: Head) -> list[Any]:
+        return self._named(*unpaired(examples)[:2], len(examples), head)
+
+    def verdicts(self, logits: np.ndarray, examples: Examples, head: Head) -> Verdicts:
+        gist = self.gist(logits, head)
+        answers = self._named(*self._chosen(gist, head), len(gist), head)
+        return Verdicts(answers, self._exact(gist, examples, head), gist["confidence"])
+
+    def fitted(self, logits: np.ndarray, examples: Examples, head: Head) -> tuple[Calibration, list[str]]:
+        """Each label's threshold serves its own F1."""
+        masked, gold = self.masked(logits, head), self.ideal_logits(examples, head) > 0
+        usable = {name: number for number, name in self.names(head).items() if has_enough(gold[:, number])}
+        found = {
+            name: best_threshold(masked[:, number], gold[:, number], f1) for name, number in usable.items()
+        }
+        thresholds = {name: float(expit(value)) for name, value in found.items() if value}
+        return replace(self.calibration, thresholds=thresholds), [
+            x for x in self.names(head).values() if x not in usable
+        ]
 
     def metrics(
         self, logits: np.ndarray, examples: Examples, head: Head, names: Sequence[str]
     ) -> dict[str, float]:
-        gold, predicted = self._decisions(logits, examples, head)
-        values = f1_scores(self.tallies(logits, examples, head))
-        values["exact_match"] = 100 * float((gold == predicted).all(axis=1).mean())
+        gist = self.gist(logits, head)
+        values = f1_scores(self.tallies(gist, examples, head))
+        values["exact_match"] = 100 * float(self._exact(gist, examples, head).mean())
+        for name in set(names) & set(RANKING_METRICS):
+            values[name] = ranking_metric(name, self.ideal_logits(examples, head) > 0, gist["scores"])
         return {name: values[name] for name in names}
 
     def tallies(self, logits: np.ndarray, examples: Examples, head: Head) -> Tallies:
-        gold, predicted = self._decisions(logits, examples, head)
-        counts = np.column_stack([part.sum(axis=0) for part in (gold & predicted, predicted, gold)])
+        predicted, gold = _codes(*self._chosen(logits, head)), _codes(*unpaired(examples)[:2])
+        parts = np.intersect1d(predicted, gold), predicted, gold
+        counts = np.column_stack([np.bincount(part % _ROW, minlength=len(head.labels)) for part in parts])
         return {name: counts[number] for number, name in self.names(head).items()}
 
-    def _decisions(self, logits: np.ndarray, examples: Examples, head: Head) -> tuple[np.ndarray, np.ndarray]:
-        gold = np.zeros(logits.shape, dtype=bool)
-        gold[unpaired(examples)[:2]] = True
-        return gold, self.masked(logits, head) > 0
+    def _exact(self, logits: np.ndarray, examples: Examples, head: Head) -> np.ndarray:
+        differing = np.setxor1d(_codes(*self._chosen(logits, head)), _codes(*unpaired(examples)[:2]))
+        return np.bincount(differing // _ROW, minlength=len(examples)) == 0
+
+    def _chosen(self, logits: np.ndarray, head: Head) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the class of every label that is predicted."""
+        packed = self.gist(logits, head)["chosen"]
+        rows, places = np.nonzero(packed)
+        which, bits = np.nonzero(np.unpackbits(packed[rows, places][:, None], axis=1))
+        return rows[which], 8 * places[which] + bits
+
+    def _named(self, rows: np.ndarray, classes: np.ndarray, n_rows: int, head: Head) -> list[list[str]]:
+        names, named = self.names(head), [list[str]() for _ in range(n_rows)]
+        for row, number in zip(rows.tolist(), classes.tolist(), strict=True):
+            named[row].append(names[number])
+        return named
+
+
+def _codes(rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    return rows * _ROW + classes
 
 
 def paired(rows: np.ndarray, classes: np.ndarray, n_rows: int) -> np.ndarray:
     """A class that is given twice in a row counts once."""
-    rows, classes = np.divmod(np.unique(rows << 32 | classes), 1 << 32)
+    rows, classes = np.divmod(np.unique(_codes(rows, classes)), _ROW)
     slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
     targets = np.zeros((n_rows, 2 * slots.max(initial=0) + 2), dtype=np.float32)
     targets[rows, 2 * slots], targets[rows, 2 * slots + 1] = classes, 1

@@ -15,6 +15,7 @@ class Ranking(Classification):
     name = "ranking"
     keys = (*Classification.keys, "group")
     known_metrics = default_metrics = ("map", "mrr")
+    ranks_rows = True
 
     @property
     def head_kind(self) -> str:
@@ -31,7 +32,7 @@ class Ranking(Classification):
 
     def readout(self, head: Head) -> Readout:
         names = self.names(head)
-        return Readout(names, positive=names[self.positive(head)])
+        return super().readout(head)._replace(positive=names[self.positive(head)])
 
     def predictions(self, logits: np.ndarray, examples: Examples, head: Head) -> list[dict[str, Any]]:
         """`score`, the probability of being right, is what to sort a group by."""
@@ -43,7 +44,7 @@ class Ranking(Classification):
         self, logits: np.ndarray, examples: Examples, head: Head, names: Sequence[str]
     ) -> dict[str, float]:
         positive, groups = self.positive(head), examples.extras["group"]
-        scores = self.probabilities(logits, head)[:, positive]
+        scores = self.gist(logits, head)["probabilities"][:, positive]
         # Files often list right answers first, so ties must not fall in the file's order.
         order = np.lexsort((fixed_order(len(groups)), -scores, groups))
         right = np.split(classes_of(examples)[order] == positive, np.flatnonzero(np.diff(groups[order])) + 1)

@@ -9,16 +9,18 @@ import numpy as np
 from torch import Tensor
 
 from wcacl_fast.batching.packing import Batch
+from wcacl_fast.config.tasks import ERRORS
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.kinds.base import FileLabels, Kind, Readout
+from wcacl_fast.kinds.base import FileLabels, Kind, Loss, Readout, Verdicts
 
 
 class Regression(Kind):
     """The targets are in the head's units, and the extra `value` in the task's."""
 
     name = "regression"
-    keys = ("label_map", "split_by", "standardise")
-    known_metrics = default_metrics = ("pearson", "spearman")
+    keys = ("label_map", "split_by", "standardise", "decimal")
+    known_metrics = ("pearson", "spearman", *sorted(ERRORS))
+    default_metrics = ("pearson", "spearman")
     problem_type = "regression"
 
     def new_head(self, known: Mapping[str, Head], labels: Sequence[str], train: Examples) -> Head:
@@ -63,6 +65,16 @@ class Regression(Kind):
     def losses(self, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
         return (logits[:, 0] - targets[:, 0]).square()
 
+    def losses_by(self, loss: Loss, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+        return loss(logits[:, 0], targets[:, 0])
+
+    def truths(self, examples: Examples, head: Head) -> list[Any]:
+        return examples.extras["value"].tolist()
+
+    def verdicts(self, logits: np.ndarray, examples: Examples, head: Head) -> Verdicts:
+        values = self._values(logits, head)
+        return Verdicts(values.tolist(), values == examples.extras["value"], np.full(len(values), np.nan))
+
     def prior_loss(self, examples: Examples, head: Head) -> float:
         return float(examples.targets.var(dtype=np.float64))
 
@@ -78,8 +90,9 @@ class Regression(Kind):
         from scipy.stats import pearsonr, spearmanr
 
         gold, predicted = examples.extras["value"], self._values(logits, head)
-        if not (np.isfinite(predicted).all() and np.ptp(gold) > 0 and np.ptp(predicted) > 0):
-            return dict.fromkeys(names, 0.0)  # undefined
-        formulas = {"pearson": pearsonr, "spearman": spearmanr}
+        values = {"mae": np.abs(predicted - gold).mean(), "rmse": np.square(predicted - gold).mean() ** 0.5}
+        is_defined = np.isfinite(predicted).all() and np.ptp(gold) > 0 and np.ptp(predicted) > 0
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # about nearly constant input
-            return {name: 100 * float(formulas[name](gold, predicted).statistic) for name in names}
+            for name, formula in {"pearson": pearsonr, "spearman": spearmanr}.items():
+                values[name] = 100 * formula(gold, predicted).statistic if is_defined else 0.0
+        return {name: float(values[name]) for name in names}

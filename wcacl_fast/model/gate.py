@@ -1,8 +1,9 @@
 """Tells from the base encoder's mean output which data set a row came from, and so which expert suits it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from wcacl_fast.files import require_format
 
 _FORMAT = 1
 _STEPS, _STEPS_PER_TRIAL, _ROWS_PER_TASK = 500, 10, 32
+_REFIT_STEPS, _REFIT_RATE, _REFIT_PENALTY = 100, 0.01, 0.05
 
 
 class Gate(nn.Module):
@@ -48,7 +50,12 @@ class Gate(nn.Module):
         return gate.requires_grad_(False)
 
 
-def train_gate(train: Sequence[Tensor], trial: Sequence[Tensor], hidden: int, seed: int) -> Gate:
+class TrainedGate(NamedTuple):
+    gate: Gate
+    accuracies: dict[int, list[float]]  # by step: each task's on the trial rows, in percent
+
+
+def train_gate(train: Sequence[Tensor], trial: Sequence[Tensor], hidden: int, seed: int) -> TrainedGate:
     """From each task's features, [rows, H]. All tasks count alike, whatever their size.
 
     The gate kept is the one that recognises its worst task best on `trial`; of equals, that of least loss.
@@ -59,17 +66,41 @@ def train_gate(train: Sequence[Tensor], trial: Sequence[Tensor], hidden: int, se
         gate.centre.copy_(everything.mean(dim=0))
         gate.spread.copy_((everything - gate.centre).std().clamp(min=1e-6))
         optimizer = torch.optim.AdamW(gate.parameters(), lr=1e-3)
-        labels, kept = torch.arange(len(train)).repeat_interleave(_ROWS_PER_TASK), []
+        labels, kept = torch.arange(len(train)).repeat_interleave(_ROWS_PER_TASK), {}
         for step in range(1, _STEPS + 1):
             rows = torch.cat([own[torch.randint(len(own), (_ROWS_PER_TASK,))] for own in train])
             F.cross_entropy(gate(rows), labels).backward()
             optimizer.step()
             optimizer.zero_grad()
             if step % _STEPS_PER_TRIAL == 0:
-                kept.append(copy.deepcopy(gate).requires_grad_(False))
-    return max(kept, key=lambda candidate: _merit([candidate(own) for own in trial]))
+                kept[step] = copy.deepcopy(gate).requires_grad_(False)
+    scores = {step: [candidate(own) for own in trial] for step, candidate in kept.items()}
+    best = max(kept, key=lambda step: _merit(scores[step]))
+    return TrainedGate(kept[best], {step: _accuracies(own) for step, own in scores.items()})
+
+
+def refit_gate(gate: Gate, loss_of: Callable[[Gate], Tensor]) -> Gate:
+    """A copy whose last layer has learnt to lower the blend's own loss.
+
+    That loss is known on few rows. So the layer starts from the even blend, and a penalty holds it near that.
+    """
+    gate = copy.deepcopy(gate)
+    last = gate.layers[-1].requires_grad_()
+    for parameter in last.parameters():
+        nn.init.zeros_(parameter)
+    gate.temperature.fill_(1)
+    optimizer = torch.optim.Adam(last.parameters(), lr=_REFIT_RATE, weight_decay=_REFIT_PENALTY)
+    for _ in range(_REFIT_STEPS):
+        loss_of(gate).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return gate.requires_grad_(False)
+
+
+def _accuracies(scores: Sequence[Tensor]) -> list[float]:
+    return [100 * float((own.argmax(dim=1) == task).float().mean()) for task, own in enumerate(scores)]
 
 
 def _merit(scores: Sequence[Tensor]) -> tuple[float, float]:
-    worst = min(float((own.argmax(dim=1) == task).float().mean()) for task, own in enumerate(scores))
+    worst = min(_accuracies(scores))
     return worst, sum(float(own.log_softmax(dim=1)[:, task].mean()) for task, own in enumerate(scores))

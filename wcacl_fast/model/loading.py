@@ -14,10 +14,18 @@ from wcacl_fast.model.encoders.packed import UnsupportedVariant
 from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Pooling, Weights
+from wcacl_fast.model.network import OwnWeights
 from wcacl_fast.model.pretrained import Pretrained
 from wcacl_fast.model.sentence_pooling import sentence_pooling
-from wcacl_fast.model.stock import SEQUENCES, SPANS, TOKENS, StockModel, read_stock
-from wcacl_fast.model.storage import HEAD_NAMES, MODEL_FOLDER, load_heads, own_pooler
+from wcacl_fast.model.stock import (
+    SEQUENCES,
+    SPANS,
+    TOKENS,
+    StockModel,
+    read_stock,
+    with_a_row_for_every_token,
+)
+from wcacl_fast.model.storage import HEAD_NAMES, MODEL_FOLDER, load_heads, own_pooler, require_intact
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +40,7 @@ def load_pretrained(
     pooling: Pooling | Literal["auto"] | None = None,
     random_seed: int | None = None,
     as_in_format_1: bool = False,
+    grows_table: bool = True,
 ) -> Pretrained:
     """`dropout`, if given, replaces every rate of the encoder. With a `random_seed`, the weights are new.
 
@@ -41,7 +50,10 @@ def load_pretrained(
     folder = Path(name, MODEL_FOLDER) if Path(name, MODEL_FOLDER, HEAD_NAMES).is_file() else Path(name)
     source = str(folder) if folder.is_dir() else name
     packed = {each: PACKED[each] for each in (_PACKED_IN_FORMAT_1 if as_in_format_1 else PACKED)}
+    require_intact(folder)
     stock = read_stock(source, packed, dropout, random_seed)
+    if grows_table:  # which the checkpoints of earlier releases did not
+        stock = with_a_row_for_every_token(stock)
     pooler_name = _name_of_own_pooler(stock)  # before the padded route takes it out
     encoder = _encoder(name, stock, packed)
     if (folder / HEAD_NAMES).is_file() and random_seed is None:
@@ -66,7 +78,7 @@ def _from_stock(
     layout = encoder.stock_classifier or StockClassifier(dense=pooler_name)
     pooler = _pooler(stock, layout) or _pooler(stock, layout._replace(dense=pooler_name))
     span = _last_layer(stock, layout.spans if stock.purpose == SPANS else "qa_outputs")
-    heads = {_QA_HEAD: span} if span else {}
+    heads = {_QA_HEAD: OwnWeights(span)} if span else {}
     classifier = _classifier(stock, encoder, pools=bool(pooler_name))
     trained_with = layout.pooler.pooling if classifier and stock.purpose == SEQUENCES else None
     if pooling == "auto":
@@ -122,7 +134,7 @@ def _copied(stock: StockModel, names: Mapping[str, str]) -> Weights | None:
     return {part: stock.weights[name].clone() for part, name in names.items()}
 
 
-def _classifier(stock: StockModel, encoder: Encoder, pools: bool) -> tuple[Head, HeadWeights] | None:
+def _classifier(stock: StockModel, encoder: Encoder, pools: bool) -> tuple[Head, OwnWeights] | None:
     if stock.purpose not in (SEQUENCES, TOKENS):
         return None
     config, layout, tags = encoder.config, encoder.stock_classifier, stock.purpose == TOKENS
@@ -140,7 +152,7 @@ def _classifier(stock: StockModel, encoder: Encoder, pools: bool) -> tuple[Head,
         kind = "multilabel"
     else:
         kind = "classification" if len(labels) > 1 else "regression"
-    return Head(CLASSIFIER, kind, labels), matrix
+    return Head(CLASSIFIER, kind, labels), OwnWeights(matrix)
 
 
 def _adds_one_matrix(stock: StockModel) -> bool:

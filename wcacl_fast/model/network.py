@@ -1,25 +1,57 @@
 """One encoder under all heads."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
 from wcacl_fast.batching.packing import Batch
+from wcacl_fast.data.examples import Head
+from wcacl_fast.model.adapters import Adapters
+from wcacl_fast.model.adapters.base import AdapterWeights
 from wcacl_fast.model.encoders import Encoder
 from wcacl_fast.model.heads import Heads
-from wcacl_fast.model.heads.pooling import PackedStates
+from wcacl_fast.model.heads.base import HeadWeights
+from wcacl_fast.model.heads.pooling import PackedStates, Pooler
+
+
+class OwnWeights(NamedTuple):
+    """All that belongs to one head alone."""
+
+    head: HeadWeights
+    adapter: AdapterWeights | None = None
 
 
 class Network(nn.Module):
-    def __init__(self, encoder: Encoder, heads: Heads) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        pooler: Pooler,
+        own: Mapping[Head, OwnWeights],
+        dropouts: Mapping[str, float],
+        set_aside: Mapping[Head, OwnWeights] | None = None,
+    ) -> None:
+        """Heads that are `set_aside` take no part in any pass, and are saved with the others as they are."""
         super().__init__()
-        self.encoder, self.heads = encoder, heads
+        self.encoder, self._set_aside = encoder, dict(set_aside or {})
+        self.adapters = Adapters(encoder, [weights.adapter for weights in own.values()])
+        self.heads = Heads(pooler, {head: weights.head for head, weights in own.items()}, dropouts)
 
     def forward(self, batch: Batch, key: Tensor | None = None) -> list[Tensor]:
         """What `batch.wanted` asks for, in fp32. `key`, an int64 scalar, turns dropout on and seeds it."""
         wanted = batch.wanted
         first_only = self.heads.read_first_tokens_only and not (wanted.per_token or wanted.means)
-        states = PackedStates(self.encoder(batch, key, first_only), batch, first_only)
+        tokens = self.encoder(batch, key, first_only, self.adapters.branches(batch, key))
+        states = PackedStates(tokens, batch, first_only)
         if wanted.means:
             return [states.mean()]
         if wanted.logits:
             return self.heads.logits(states, wanted.logits)
         return [self.heads.losses(states, training=key is not None)]
+
+    def split(self) -> dict[Head, OwnWeights]:
+        """A copy of each head's weights."""
+        active = enumerate(self.heads.split().items())
+        return self._set_aside | {
+            head: OwnWeights(own, self.adapters.weights_of(n)) for n, (head, own) in active
+        }

@@ -15,10 +15,12 @@ class Treatment(NamedTuple):
     rate: float  # times the schedule's
 
 
-def freeze(network: Network, train: TrainConfig) -> Network:
-    """Those parameters whose rate is 0. Call it before a back end takes the network."""
+def freeze(network: Network, train: TrainConfig, *modules: nn.Module) -> Network:
+    """These modules, and all parameters whose rate is 0. Call it before a back end takes the network."""
     for parameter, rate in _rates(network, train).items():
         parameter.requires_grad_(rate > 0)
+    for module in modules:
+        module.requires_grad_(False)
     return network
 
 
@@ -50,7 +52,7 @@ def require_layers(encoder: Encoder, train: TrainConfig) -> nn.ModuleList:
 
 def _rates(network: Network, train: TrainConfig) -> dict[nn.Parameter, float]:
     encoder, decay = network.encoder, train.layer_decay
-    rates = dict.fromkeys(network.heads.parameters(), train.head_lr_factor)
+    rates = dict.fromkeys([*network.heads.parameters(), *network.adapters.parameters()], train.head_lr_factor)
     if decay == 1:
         return rates | dict.fromkeys(encoder.parameters(), 1.0)
     layers = require_layers(encoder, train)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wcacl_fast.batching.packing import Batch, Item, pack
+from wcacl_fast.batching.packing import Batch, pack_all
 from wcacl_fast.data.splits import Collector
 from wcacl_fast.data.tokeniser import Tokeniser
 from wcacl_fast.errors import InputError
@@ -57,7 +57,4 @@ def _probe(tokenizer: Any, max_length: int) -> Batch:
     collector, tokeniser = Collector(), Tokeniser.of(tokenizer)
     for texts in _PROBE:
         collector.add(next(tokeniser.encode([texts], max_length)))
-    examples = collector.examples(np.zeros((len(_PROBE), 1)))
-    return pack(
-        [Item(examples, number, length, 0) for number, length in enumerate(examples.lengths.tolist())]
-    )
+    return pack_all(collector.examples(np.zeros((len(_PROBE), 1))))

@@ -12,11 +12,13 @@ from transformers import PreTrainedTokenizerBase
 from wcacl_fast.data.examples import CLASSIFIER, Head
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.kinds import KINDS
-from wcacl_fast.model.encoders import Encoder
-from wcacl_fast.model.heads import HEAD_TYPES, LINEAR, Heads
+from wcacl_fast.model.adapters import ADAPTER_TYPES
+from wcacl_fast.model.adapters.base import AdapterDesign, AdapterWeights
+from wcacl_fast.model.encoders import Encoder, PackedEncoder
+from wcacl_fast.model.heads import HEAD_TYPES, LINEAR
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Normal, Pooler, PoolerDesign, Weights
-from wcacl_fast.model.network import Network
+from wcacl_fast.model.network import Network, OwnWeights
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +31,8 @@ class Pretrained:
     encoder: Encoder
     design: PoolerDesign
     pooler: Weights | None = None
-    heads: dict[Head, HeadWeights] = field(default_factory=dict)
-    classifier: tuple[Head, HeadWeights] | None = None  # a hub model's, which has no task's name
+    heads: dict[Head, OwnWeights] = field(default_factory=dict)
+    classifier: tuple[Head, OwnWeights] | None = None  # a hub model's, which has no task's name
     is_a_run: bool = False
 
     @property
@@ -38,12 +40,12 @@ class Pretrained:
         return {head.name: head for head in self._trained}
 
     @property
-    def _trained(self) -> dict[Head, HeadWeights]:
+    def _trained(self) -> dict[Head, OwnWeights]:
         return self.heads | dict([self.classifier] if self.classifier else [])
 
     def checksum(self) -> int:
         """Of the weights as they are now. Their names and order may change with `transformers`."""
-        above = [*(head.parts for head in self._trained.values()), self.pooler or {}]
+        above = [*(part.parts for own in self._trained.values() for part in own if part), self.pooler or {}]
         tensors = [*self.encoder.parameters(), *(part for parts in above for part in parts.values())]
         sums = sorted(zlib.crc32(tensor.detach().contiguous().numpy().data) for tensor in tensors)
         return zlib.crc32(str(sums).encode())
@@ -59,12 +61,16 @@ class Pretrained:
                 "not as it was trained. Choose another encoder."
             )
 
+    def type_of(self, name: str) -> str | None:
+        """Of the trained head with this name."""
+        return self._trained[self.known_heads[name]].head.type if name in self.known_heads else None
+
     def has_trained(self, head: Head) -> bool:
         return bool(self._trained_rows(head))
 
     def type_for(self, head: Head, asked: str | None) -> str:
         """That of a head which is trained already, or else the one asked for."""
-        own = self._trained[source].type if (source := self._source_of(head)) else None
+        own = self._trained[source].head.type if (source := self._source_of(head)) else None
         name = asked or own or LINEAR
         if name not in HEAD_TYPES:
             raise InputError(
@@ -82,26 +88,53 @@ class Pretrained:
         dropouts: Mapping[str, float] | None = None,
         seed: int = 0,
         types: Mapping[str, str] | None = None,
+        adapter: AdapterDesign | None = None,
+        sets_others_aside: bool = False,
     ) -> Network:
-        """The encoder itself, not a copy, under the heads that it has and those asked for."""
+        """The encoder itself, not a copy, under the heads that it has and those asked for.
+
+        Each of the latter that has no adapter gets one of that design.
+        """
         config, generator = self.encoder.config, torch.Generator().manual_seed(seed)
 
         def normal(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator) * getattr(config, "initializer_range", 0.02)
 
         pooler = Pooler(self.design, self.pooler or self.design.fresh(config.hidden_size, normal))
-        weights = {
-            head: self._first_weights(head, self.type_for(head, (types or {}).get(head.name)), normal)
-            for head in {head.name: head for head in (*self.heads, *heads)}.values()
+        asked = {head.name: head for head in heads}
+        aside = {
+            head: own for head, own in self.heads.items() if sets_others_aside and head.name not in asked
         }
-        return Network(self.encoder, Heads(pooler, weights, dropouts or {}))
+        active = {head.name: head for head in self.heads if head not in aside} | asked
+        firsts = {
+            head: self._first_weights(head, self.type_for(head, (types or {}).get(name)), normal)
+            for name, head in active.items()
+        }
+        weights = {
+            head: OwnWeights(own, self._first_adapter(head, adapter if head.name in asked else None, normal))
+            for head, own in firsts.items()
+        }
+        return Network(self.encoder, pooler, weights, dropouts or {}, aside)
+
+    def _first_adapter(
+        self, head: Head, design: AdapterDesign | None, normal: Normal
+    ) -> AdapterWeights | None:
+        trained = (
+            self._trained[self.known_heads[head.name]].adapter if head.name in self.known_heads else None
+        )
+        if trained or not design:
+            return trained
+        assert isinstance(self.encoder, PackedEncoder)
+        return AdapterWeights(design, ADAPTER_TYPES[design.type].fresh(design, self.encoder, normal))
 
     def _first_weights(self, head: Head, head_type: str, normal: Normal) -> HeadWeights:
         parts = HEAD_TYPES[head_type].fresh(head, self.encoder.config.hidden_size, normal)
         source, rows = self._source_of(head), self._trained_rows(head)
         if source and rows:
             parts |= {
-                part: x for part, x in self._trained[source].parts.items() if part not in ("weight", "bias")
+                part: x
+                for part, x in self._trained[source].head.parts.items()
+                if part not in ("weight", "bias")
             }
             for row, (weight, bias) in rows.items():
                 parts["weight"][row], parts["bias"][row] = weight, bias
@@ -123,7 +156,7 @@ class Pretrained:
         """Of its last layer. Labels are matched by name: two models may order the same labels differently."""
         if (source := self._source_of(head)) is None:
             return {}
-        parts = self._trained[source].parts
+        parts = self._trained[source].head.parts
         rows = list(zip(parts["weight"], parts["bias"], strict=True))
         if source.name == head.name:
             return dict(enumerate(rows))  # new labels come last

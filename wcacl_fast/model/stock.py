@@ -1,5 +1,6 @@
 """Reading a model of `transformers`, from the hub or from a folder, with whatever head it has."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.encoders import PackedEncoder
+
+log = logging.getLogger(__name__)
 
 SEQUENCES, TOKENS, SPANS = "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"
 
@@ -71,6 +74,23 @@ def read_stock(
     return StockModel(model, weights, purpose, tokenizer)
 
 
+def with_a_row_for_every_token(stock: StockModel) -> StockModel:
+    """A tokeniser may have gained tokens that the weights know nothing of. Each starts as the average one."""
+    rows, tokens = (
+        getattr(stock.model.config, "vocab_size", None),
+        max(stock.tokenizer.get_vocab().values()) + 1,
+    )
+    if rows is None or tokens <= rows:
+        return stock
+    log.warning(
+        "The tokeniser has %d tokens more than the encoder has embeddings. They get new ones.", tokens - rows
+    )
+    with quietly():
+        table = stock.model.resize_token_embeddings(tokens, mean_resizing=False).weight.data
+    table[rows:] = table[:rows].mean(0)
+    return stock
+
+
 def _trained(
     name: str, config: PretrainedConfig, encoder: type[PackedEncoder]
 ) -> tuple[PreTrainedModel, set[str], str | None]:
@@ -93,6 +113,10 @@ def _config(name: str, dropout: float | None) -> PretrainedConfig:
     )
     if only_generates or config.is_encoder_decoder or getattr(config, "is_decoder", False):
         raise ValueError(f"this {config.model_type} model generates text, and is not an encoder")
+    if getattr(config, "attention_type", None) == "block_sparse":
+        config.attention_type = (
+            "original_full"  # BigBird would switch to that for good, at its first short text
+        )
     if dropout is not None:
         rates = [key for key, value in vars(config).items() if "drop" in key and type(value) in (int, float)]
         config.update({key: dropout for key in rates if "layerdrop" not in key})

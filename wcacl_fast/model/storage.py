@@ -12,24 +12,30 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from wcacl_fast.data.examples import Head
+from wcacl_fast.data.files import file_digest
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import read_versioned, write_versioned
+from wcacl_fast.model.adapters.base import AdapterDesign, AdapterWeights
 from wcacl_fast.model.encoders import Encoder
 from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import PoolerDesign, Weights
-from wcacl_fast.model.network import Network
+from wcacl_fast.model.network import Network, OwnWeights
 
 MODEL_FOLDER = "model"
 HEAD_NAMES = "heads.json"
+ENCODER_WEIGHTS = "model.safetensors"
 _HEAD_WEIGHTS = "heads.safetensors"
-_FORMAT = 2  # 1 names neither the pooler's design nor the heads' types
+_CHECKSUMS = "SHA256SUMS"  # as `sha256sum --check` reads them
+_NUMBERS = ("mean", "deviation", "abstains", "longest_answer")  # of a Head
+_FORMAT = 3  # 1 names neither the pooler's design nor the heads' types; 2 has no adapters, nor QA's settings
+_WEIGHT_FILES = (ENCODER_WEIGHTS, _HEAD_WEIGHTS)
 
 
 class StoredHeads(NamedTuple):
     design: PoolerDesign
     pooler: Weights
-    heads: dict[Head, HeadWeights]  # in their order
+    heads: dict[Head, OwnWeights]  # in their order
 
 
 def own_pooler(backbone: PreTrainedModel) -> nn.Linear | None:
@@ -43,13 +49,13 @@ def save_stock(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folde
     """Not `model.save_pretrained`: it imports DeepSpeed wherever that is installed, which takes seconds."""
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    safetensors.torch.save_model(model, str(folder / "model.safetensors"), {"format": "pt"})
-    _share(folder / "model.safetensors")
+    safetensors.torch.save_model(model, str(folder / ENCODER_WEIGHTS), {"format": "pt"})
+    _share(folder / ENCODER_WEIGHTS)
     tokenizer.save_pretrained(folder)
 
 
 def save_model(network: Network, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    pooler, heads = network.heads.pooler, network.heads.split()
+    pooler, heads = network.heads.pooler, network.split()
     backbone = network.encoder.to_transformers()
     if not pooler.design.on_sentences:
         backbone.pooler = None
@@ -57,16 +63,34 @@ def save_model(network: Network, tokenizer: PreTrainedTokenizerBase, folder: Pat
         linear.load_state_dict({part: x.clone() for part, x in pooler.weights().items()}, assign=True)
     save_stock(backbone, tokenizer, folder)
 
-    groups = {"pooler": pooler.weights()} | {f"heads.{head.name}": own.parts for head, own in heads.items()}
+    groups = {"pooler": pooler.weights()} | {
+        f"heads.{head.name}": own.head.parts for head, own in heads.items()
+    }
+    groups |= {f"adapters.{head.name}": own.adapter.parts for head, own in heads.items() if own.adapter}
     tensors = {f"{name}.{part}": x.detach() for name, parts in groups.items() for part, x in parts.items()}
     save_file(tensors, folder / _HEAD_WEIGHTS)
     _share(folder / _HEAD_WEIGHTS)
     entries = {
-        head.name: {key: getattr(head, key) for key in ("kind", "labels", "mean", "deviation")}
-        | {"type": own.type}
+        head.name: {key: getattr(head, key) for key in ("kind", "labels", *_NUMBERS)}
+        | {"type": own.head.type, "adapter": own.adapter and asdict(own.adapter.design)}
         for head, own in heads.items()
     }
     write_versioned(folder / HEAD_NAMES, _FORMAT, {"pooler": asdict(pooler.design), "heads": entries})
+    checksums = "".join(f"{file_digest(folder / name)}  {name}\n" for name in _WEIGHT_FILES)
+    (folder / _CHECKSUMS).write_text(checksums, encoding="ascii")
+
+
+def require_intact(folder: Path) -> None:
+    """Damaged weights would load without complaint, and only answer worse."""
+    if not (record := folder / _CHECKSUMS).is_file():
+        return
+    recorded = record.read_text(encoding="ascii", errors="replace").split()
+    for name in _WEIGHT_FILES:
+        if (folder / name).is_file() and file_digest(folder / name) not in recorded:
+            raise InputError(
+                f"{folder / name} is damaged: it does not match the checksum that its run stored. Restore it "
+                f"from a copy; or if you replaced it on purpose, delete {record}."
+            )
 
 
 def _share(weights: Path) -> None:
@@ -90,8 +114,16 @@ def load_heads(folder: Path, encoder: Encoder) -> StoredHeads:
 
     heads = {}
     for name, entry in content["heads"].items():
-        head = Head(name, entry["kind"], tuple(entry["labels"]), entry["mean"], entry["deviation"])
-        heads[head] = HeadWeights(entry.get("type", LINEAR), groups[f"heads.{name}"])
+        head = Head(
+            name,
+            entry["kind"],
+            tuple(entry["labels"]),
+            **{key: entry[key] for key in _NUMBERS if key in entry},
+        )
+        adapter = entry.get("adapter") and AdapterWeights(
+            AdapterDesign(**entry["adapter"]), groups[f"adapters.{name}"]
+        )
+        heads[head] = OwnWeights(HeadWeights(entry.get("type", LINEAR), groups[f"heads.{name}"]), adapter)
     design = PoolerDesign(**content["pooler"]) if "pooler" in content else _design_in_format_1(encoder)
     return StoredHeads(design, groups["pooler"], heads)
 

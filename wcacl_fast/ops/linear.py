@@ -9,7 +9,13 @@ from torch import Tensor
 from wcacl_fast.ops import mode
 from wcacl_fast.ops.first_order import first_order_only
 from wcacl_fast.ops.in_place import ledger_for
-from wcacl_fast.ops.product import library_for, product, weight_gradient, weight_gradient_into
+from wcacl_fast.ops.product import (
+    library_for,
+    product,
+    product_in_few_shapes,
+    weight_gradient,
+    weight_gradient_into,
+)
 
 Linear = Callable[[Tensor, Tensor], Tensor]  # `linear`, in any precision
 
@@ -23,7 +29,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x [T, K], weight [N, K] -> [T, N]."""
     if mode.kernels() == mode.REFERENCE:
         return linear_reference(x, weight)
-    return _Linear.apply(x, weight) if torch.is_grad_enabled() else product(x, weight)
+    return _Linear.apply(x, weight) if torch.is_grad_enabled() else product_in_few_shapes(x, weight)
 
 
 class _Linear(torch.autograd.Function):

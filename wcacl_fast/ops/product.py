@@ -4,6 +4,7 @@ import functools
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wcacl_fast import _kernels
@@ -38,6 +39,15 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     if library_for(x) == "onednn":
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
     return _times(x, weight.T)
+
+
+def product_in_few_shapes(x: Tensor, weight: Tensor) -> Tensor:
+    """`product`. oneDNN keeps most of a megabyte for every shape, so for it the rows are filled up."""
+    if not (x.is_cpu and (x.dtype == torch.bfloat16 or library_for(x) == "onednn")):
+        return product(x, weight)
+    rows = x.shape[0]
+    spare = -rows % min(max(1 << rows.bit_length() >> 3, 8), 128)
+    return product(F.pad(x, (0, 0, 0, spare)), weight)[:rows] if spare else product(x, weight)
 
 
 def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:

@@ -27,8 +27,9 @@ def appraised(task: Task, logits: Logits, splits: Splits) -> dict[str, Any]:
     """`Task.measure`, with a 95% interval, the baselines' scores and any warnings."""
     measured = task.measure(logits, splits)
     score, margin = measured["score"], _margin(task, logits, splits)
-    least = -100 if _CORRELATIONS & measured["metrics"].keys() else 0
-    low, high = max(score - margin, least), min(score + margin, 100)
+    low, high = score - margin, score + margin
+    if task.is_scored_in_percent:
+        low, high = max(low, -100 if _CORRELATIONS & measured["metrics"].keys() else 0), min(high, 100)
     measured |= {"interval": [low, high], "baselines": baselines(task, splits)}
     warnings = _warnings(task, logits, splits, measured)
     return measured | {"warnings": [f"task {task.name!r}: {warning}" for warning in warnings]}
@@ -49,21 +50,22 @@ def _margin(task: Task, logits: Logits, splits: Splits) -> float:
         )
     if (count := min(own.max() + 1 for own in folds.values())) < 2:
         return 100.0
-    samples = {name: _rows(task, logits[name], splits[name], own >= 0) for name, own in folds.items()}
+    samples = {name: take_rows(task, logits[name], splits[name], own >= 0) for name, own in folds.items()}
     scores = []
     for fold in range(count):
         rest = {
-            name: _rows(task, *samples[name], own[own >= 0] % count != fold) for name, own in folds.items()
+            name: take_rows(task, *samples[name], own[own >= 0] % count != fold)
+            for name, own in folds.items()
         }
         scores.append(
             task.measure(*({name: own[part] for name, own in rest.items()} for part in (0, 1)))["score"]
         )
     error = np.sqrt((count - 1) * np.var(scores) * sampled / total)
     # Rows that are all right have no spread, yet n of them only show that under 3 in n would be wrong.
-    return float(max(stdtrit(count - 1, 0.975) * error, 300 / independent))
+    return float(max(stdtrit(count - 1, 0.975) * error, 300 / independent * task.is_scored_in_percent))
 
 
-def _rows(task: Task, logits: np.ndarray, examples: Examples, kept: np.ndarray) -> tuple[Any, Any]:
+def take_rows(task: Task, logits: np.ndarray, examples: Examples, kept: np.ndarray) -> tuple[Any, Any]:
     """The logits and the examples of the rows that are `kept`, [rows] bool."""
     sequences = kept[examples.rows]
     outputs = np.repeat(sequences, examples.lengths) if task.kind.per_token else sequences

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,11 @@ def load_tasks(
         splits.divide(division)
         tasks.append(splits.task(_head(splits, heads)))
         heads[tasks[-1].head.name] = tasks[-1].head
-    return tasks
+    # A later task may have widened how a head that they share is decoded.
+    return [
+        replace(task, head=heads[task.head.name]) if task.head == heads[task.head.name] else task
+        for task in tasks
+    ]
 
 
 def load_task(
@@ -79,7 +84,7 @@ def load_for_evaluation(
     splits = Splits(config, trained.tokenizer, trained.max_length, sources)
     if "train" in sources:
         splits.divide(divide_alone(splits.pool) if held_out is None else _remembered(splits, held_out))
-    return splits.task(head)
+    return replace(splits.task(head), calibration=trained.calibration)
 
 
 def _require_heads(configs: Sequence[TaskConfig], known_heads: Mapping[str, Head]) -> None:

@@ -35,7 +35,21 @@ def sources_of(config: TaskConfig, in_memory: Mapping[str, Any] | None) -> dict[
 def file_source(config: TaskConfig, path: str) -> Source:
     if preset := preset_of(config):
         return preset.file(Path(path), config.encoding)
-    return FileSource(_columns(config), Path(path), config.encoding, Layout(sheet=config.sheet))
+    headerless = any(isinstance(column, int) for column in (*config.text, *_labels(config)))
+    layout = Layout(sheet=config.sheet, headerless=headerless, class_names=_wants_class_names(config))
+    return FileSource(_columns(config), Path(path), config.encoding, layout)
+
+
+def _wants_class_names(config: TaskConfig) -> bool:
+    if config.class_names is not None:
+        return config.class_names
+    weighted = config.class_weights if isinstance(config.class_weights, dict) else ()
+    named = [*(config.label_map or ()), *weighted, *filter(None, [config.positive])]
+    takes_one_as_positive = config.kind == "ranking" or (
+        "f1" in (config.metric or ()) and config.kind == "classification"
+    )
+    by_number = all(map(str.isdecimal, named)) if named else takes_one_as_positive
+    return config.kind != "regression" and not by_number
 
 
 def memory_source(config: TaskConfig, data: Any, split: str, first: int = 1) -> Source:
@@ -61,5 +75,8 @@ def require_present(config: TaskConfig, source: Source) -> None:
 def _columns(config: TaskConfig) -> Columns:
     if preset := preset_of(config):
         return preset.columns
-    labels = [config.label] if isinstance(config.label, str) else config.label
-    return Columns(tuple(config.text), (*filter(None, [config.group]), *labels))
+    return Columns(tuple(map(str, config.text)), (*filter(None, [config.group]), *map(str, _labels(config))))
+
+
+def _labels(config: TaskConfig) -> list[str | int]:
+    return config.label if isinstance(config.label, list) else [config.label]

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
+
+import numpy as np
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
@@ -14,6 +16,7 @@ from wcacl_fast.data.sources import FileSource, Source
 from wcacl_fast.data.tokeniser import chunked
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import Kind
+from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.tasks.locations import file_source, memory_source
 from wcacl_fast.tasks.readers import Reader, Reading, reader_of
 from wcacl_fast.tasks.readers.base import CHUNK_ROWS
@@ -28,6 +31,7 @@ class Trained:
     tokenizer: Any
     max_length: int
     head: Head
+    calibration: Calibration = field(default_factory=Calibration)
 
     @property
     def name(self) -> str:
@@ -35,7 +39,7 @@ class Trained:
 
     @cached_property
     def kind(self) -> Kind:
-        return kind_of(self.config, self.head)
+        return kind_of(self.config, self.head).calibrated(self.calibration)
 
     @cached_property
     def reader(self) -> Reader:
@@ -47,8 +51,29 @@ class Trained:
 
     def stream(self, source: Source) -> Iterator[Examples]:
         """Every row, in chunks and in order. `kind.predictions` decodes their logits."""
-        self.kind.check(self.head)
+        _ = self.kind  # refuses a head that does not fit
         return self.reader.stream(source, self.reading)
+
+    def marked(
+        self, answers: list[dict[str, Any]], logits: np.ndarray, examples: Examples
+    ) -> list[dict[str, Any]]:
+        """With their confidence, and whether that is enough, if the task is calibrated for a precision."""
+        if (least := self.calibration.least_confidence) is None:
+            return answers
+        confidences = self.kind.confidences(logits, examples, self.head).tolist()
+        return [
+            row | {"confidence": own, "sure": own >= least}
+            for row, own in zip(answers, confidences, strict=True)
+        ]
+
+
+def copied_columns(task: Trained, source: Source, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """For each row that is answered."""
+    if not task.reader.is_table(source):
+        raise InputError(
+            f"{source} is no table, and has no columns to copy. Leave out --copy, or give a table."
+        )
+    return (dict(zip(names, values, strict=True)) for values in source.values(names))
 
 
 def unlabelled_source(config: TaskConfig, data: Any, first: int = 1) -> Source:
@@ -98,4 +123,4 @@ def load_in_step(tasks: Sequence[Trained], sources: Sequence[Source]) -> Iterato
 def _way_of_reading(task: Trained) -> object:
     config = task.config
     source = config.preset, tuple(config.text), config.encoding, config.sheet
-    return type(task.reader).stream, source, task.max_length, config.overlap, config.prefix or ""
+    return type(task.reader).stream, source, task.reading.settings

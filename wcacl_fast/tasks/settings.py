@@ -1,8 +1,10 @@
 """What a task's settings come to, once its preset and the model's heads have had their say."""
 
 from collections.abc import Collection
+from functools import partial
 
 from wcacl_fast.config import TaskConfig
+from wcacl_fast.config.tasks import ERRORS, SAN
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.presets import Preset, find_preset
 from wcacl_fast.errors import InputError, suggest
@@ -35,6 +37,14 @@ def _mistake(config: TaskConfig, preset: Preset | None) -> str | None:
     for metric in config.metric or ():
         if metric not in kind.known_metrics:
             return f"the kind {kind.name!r} has no metric {metric!r}. {suggest(metric, kind.known_metrics)}"
+    if len({metric in ERRORS for metric in config.metric or ()}) > 1:
+        return "`metric` mixes an error, where lower is better, with a score. Choose one of the two."
+    texts = preset.columns.text if preset else config.text
+    if config.head_type == SAN and (kind.head_kind != "classification" or len(texts) != 2):
+        return (
+            f"the head_type {SAN!r} classifies pairs of texts. Remove it, or give the task two `text` "
+            "columns."
+        )
     if preset and not (preset.hub or config.path):
         return f"the preset {config.preset!r} reads its original files. Give their folder as `path`."
     return None
@@ -56,7 +66,7 @@ def head_name(config: TaskConfig, known_heads: Collection[str]) -> str:
 def kind_of(config: TaskConfig, head: Head | None = None) -> Kind:
     """The task's kind, which answers in the task's own label names and units when it reads `head`."""
     config, preset = resolved(config), preset_of(config)
-    of_task = type(KINDS[config.kind])
+    of_task = partial(type(KINDS[config.kind]), usual_metrics=preset.metrics if preset else ())
     if head is None:
         return of_task(config)
     if head.name != of_task(config).own_head:

@@ -25,6 +25,9 @@ from wcacl_fast.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
+_KEYS_OF_READERS = ("separator", "split_by", "decimal")
+_DOUBTS = 5  # that are shown of a file
+
 
 def has_dev(sources: Mapping[str, Source]) -> bool:
     return bool(sources.keys() - {"train", "test"})
@@ -83,7 +86,13 @@ class Splits:
             held_out = np.unique(
                 Identities.of(parts["dev"]).keys if self._is_apart else np.zeros(0, np.uint64)
             )
-        return Task(kind.config, head, train, parts, fingerprint, skipped, test, held_out)
+        doubts = [
+            f"{self.sources[split]}, {doubt}"
+            for split, entry in entries.items()
+            for doubt in entry.notes.doubts[:_DOUBTS]
+        ]
+        sources = {part: self.sources[split] for split, entry in entries.items() for part in entry.parts}
+        return Task(kind.config, head, train, parts, fingerprint, skipped, test, held_out, sources, doubts)
 
     def _read(self, split: str, source: Source) -> Entry:
         require_present(self.config, source)
@@ -99,7 +108,7 @@ class Splits:
                 )
             return {split: examples}, notes
 
-        settings = reading.max_length, reading.overlap, reading.prefix, config.separator, config.split_by
+        settings = reading.settings, [getattr(config, key) for key in _KEYS_OF_READERS]
         entry = cached((source.identity(), reading.tokeniser.digest, self.kind.name, settings, split), build)
         for reason, rows in entry.notes.skipped.items():
             place = entry.notes.first_skipped[reason]

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
@@ -11,16 +11,22 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.config import TaskConfig
+from wcacl_fast.config.tasks import ERRORS
 from wcacl_fast.data.columns import plain
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.kinds import KINDS, Kind
-from wcacl_fast.kinds.base import Tallies
+from wcacl_fast.data.sources import Source
+from wcacl_fast.kinds import Kind
+from wcacl_fast.kinds.base import Loss, Tallies
+from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.classes import class_scores
 from wcacl_fast.tasks.readers import Reader, reader_of
-from wcacl_fast.tasks.settings import preset_of
+from wcacl_fast.tasks.settings import kind_of
 
 HEAVY_TRUNCATION = 0.1  # of the rows
 HELD_OUT = "held-out"  # the name of a dev split that was taken from the training rows
+_EXAMPLE_WITHIN = 50  # rows
+
+Metric = Callable[[Sequence[Any], Sequence[Any]], float]  # the truths and the answers -> higher is better
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,13 @@ class Task:
     test: dict[str, Examples] = field(default_factory=dict)  # "test", if the task has such a file
     # If its dev rows come from its training file: their keys, or none if training rows may have the same.
     held_out: np.ndarray | None = None
+    sources: Mapping[str, Source] = field(
+        default_factory=dict
+    )  # by the name of a split, to read its texts again
+    doubts: Sequence[str] = ()  # of single rows
+    calibration: Calibration = field(default_factory=Calibration)
+    own_metric: Metric | None = None  # a user's, which is then the score
+    own_loss: Loss | None = None
 
     @property
     def name(self) -> str:
@@ -41,7 +54,7 @@ class Task:
 
     @cached_property
     def kind(self) -> Kind:
-        return type(KINDS[self.config.kind])(self.config)
+        return kind_of(self.config).calibrated(self.calibration)
 
     @property
     def reader(self) -> Reader:
@@ -75,15 +88,22 @@ class Task:
 
     def label_warnings(self) -> list[str]:
         """The warnings that cost no pass over the rows."""
-        return [f"task {self.name!r}: {warning}" for warning in self._lookalike_labels()]
+        return [
+            f"task {self.name!r}: {warning}"
+            for warning in (*self.doubts, *self._lookalike_labels(), *self.kind.doubts(self.head))
+        ]
 
     def measure(self, logits: Mapping[str, np.ndarray], examples: Mapping[str, Examples]) -> dict[str, Any]:
         """With several splits, each metric is their mean, and is also given split by split."""
-        kind, preset = self.kind, preset_of(self.config)
-        usual = preset.metrics if preset else kind.default_metrics
-        scored = self.config.metric or kind.scored_metrics or usual
-        names = list(dict.fromkeys([*usual, *scored]))
+        kind = self.kind
+        logits = {split: kind.gist(logits[split], self.head) for split in examples}
+        names = list(dict.fromkeys([*kind.usual_metrics, *kind.scored]))
         splits = {split: kind.metrics(logits[split], examples[split], self.head, names) for split in examples}
+        if self.own_metric:
+            names.append(name_of(self.own_metric))
+            for split, values in splits.items():
+                answers = kind.verdicts(logits[split], examples[split], self.head).answers
+                values[names[-1]] = float(self.own_metric(kind.truths(examples[split], self.head), answers))
         metrics = {name: fmean(values[name] for values in splits.values()) for name in names}
         if len(splits) > 1:
             metrics |= {f"{name}_{split}": values[name] for split, values in splits.items() for name in names}
@@ -93,11 +113,28 @@ class Task:
                 tallies[label] += tally
         classes = {label: class_scores(tally) for label, tally in tallies.items()}
         return {
-            "score": fmean(metrics[name] for name in scored),
+            "score": metrics[names[-1]] if self.own_metric else self._score(metrics),
             "metrics": metrics,
             "examples": sum(part.n_rows for part in examples.values()),
             **({"classes": classes} if classes else {}),
         }
+
+    def example(self) -> dict[str, Any]:
+        """The first training row that has any label, as it was understood."""
+        opening = next(self.train.parts(_EXAMPLE_WITHIN))
+        truths = self.kind.truths(opening, self.head)
+        row = next((number for number, truth in enumerate(truths) if truth not in ([], [""])), 0)
+        return self.reader.inputs(self.sources["train"], opening.take_rows(np.array([row])))[0] | {
+            "truth": truths[row]
+        }
+
+    @property
+    def is_scored_in_percent(self) -> bool:
+        return not (self.own_metric or ERRORS.intersection(self.kind.scored))
+
+    def _score(self, metrics: Mapping[str, float]) -> float:
+        """Higher is always better, so an error counts as its negative."""
+        return fmean(-metrics[name] if name in ERRORS else metrics[name] for name in self.kind.scored)
 
     @property
     def _splits(self) -> list[Examples]:
@@ -132,6 +169,12 @@ class Task:
                 f"{self._n_truncated:,} of {rows:,} rows are truncated to fit {self.config.max_length} "
                 "tokens. Raise `max_length` if their ends matter."
             )
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """Of a user's function, as a run records it."""
+    name = getattr(function, "__name__", type(function).__name__)
+    return name if name.isidentifier() else "custom"
 
 
 def _essence(label: str) -> str:

@@ -22,4 +22,7 @@ def check(experiment: Experiment) -> dict[str, Any]:
     warnings += leaks_between(tasks)
     for warning in warnings:
         log.warning("%s", warning)
-    return {"tasks": {task.name: task.summary() for task in tasks}, "warnings": warnings}
+    return {
+        "tasks": {task.name: task.summary() | {"example": task.example()} for task in tasks},
+        "warnings": warnings,
+    }

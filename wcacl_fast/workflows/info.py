@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from wcacl_fast.data import eviction
 from wcacl_fast.data.cache import cache_folder
 from wcacl_fast.engine import hardware
 from wcacl_fast.ops import mode, native
@@ -22,10 +23,13 @@ def info() -> dict[str, Any]:
         "python": platform.python_version(),
         "kernels": mode.kernels(),
         "vector_instructions": native.instruction_set(),
+        "vnni": native.uses_vnni(),
         "cuda_kernels": native.has_cuda(),
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         "device": str(device),
         "precision": hardware.best_precision(device),
         "threads": torch.get_num_threads(),
         "cache": str(cache_folder()),
+        "cache_bytes": eviction.size_of(cache_folder()),
+        "cache_limit_bytes": eviction.limit_in_bytes(),
     }

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.tasks import GLUE_TASKS
+from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.ranks import Ranks
@@ -24,11 +25,12 @@ def train(
     ds_config: Path | None = None,
     resume: bool = False,
     in_memory: InMemory | None = None,
+    extensions: Extensions = NO_EXTENSIONS,
 ) -> Results:
     with ranks.together():  # before the data is read, which can take minutes
         if ranks.leads:
             RunFolder(out).require_available(resume)
-    prepared = prepare(experiment, ranks, ds_config, in_memory, out)
+    prepared = prepare(experiment, ranks, ds_config, in_memory, out, extensions=extensions)
     for task in prepared.tasks:
         for warning in task.label_warnings():
             log.warning("%s", warning)

@@ -38,7 +38,9 @@ def transfer(
     settings = experiment.transfer or TransferConfig()
     if not experiment.model.pretrained:
         log.warning("model.pretrained = false has no effect on a transfer, which starts from %s.", run)
-    model = experiment.model.replace(encoder=str(run.resolve()), pretrained=True)
+    model = experiment.model.replace(
+        encoder=str(run.resolve()), pretrained=True, frozen=experiment.model.frozen
+    )
     train = experiment.train.replace(
         epochs=experiment.train.epochs
     )  # or a recipe would set steps for all rows

@@ -5,6 +5,7 @@
 #include "ops/cpu/dropout.h"
 #include "ops/cpu/gelu.h"
 #include "ops/cpu/layer_norm.h"
+#include "ops/cpu/low_rank.h"
 #include "ops/cpu/optimizer.h"
 #include "ops/cpu/product.h"
 #include "ops/cpu/quantise.h"
@@ -30,12 +31,14 @@ constexpr Kernels<T> kernels_for() {
   kernels.column_peaks = column_peaks<T>;
   kernels.quantise_rows = quantise_rows<T>;
   kernels.quantise_columns = quantise_columns<T>;
+  kernels.low_rank = low_rank<T>;
+  kernels.low_rank_gradient = low_rank_gradient<T>;
   kernels.optimizer_step = optimizer_step<T>;
   kernels.squared_norm = squared_norm<T>;
   return kernels;
 }
 
-extern constexpr KernelTable table{kernels_for<float>(), kernels_for<BFloat16>(), reptile, product,
-                                   blend_logits, blend_spans};
+extern constexpr KernelTable table{
+    kLanes, kernels_for<float>(), kernels_for<BFloat16>(), reptile, product, blend_logits, blend_spans};
 
 }  // namespace wcacl::cpu::WCACL_ISA

@@ -35,6 +35,12 @@ struct Factor {
   int64_t row_stride, column_stride;
 };
 
+// Sequence s is rows offsets[s] to offsets[s + 1], and takes the weights numbered slots[s], or none for -1.
+struct Routes {
+  const int32_t *offsets, *slots;
+  int64_t sequences, rank;
+};
+
 constexpr int kInt8Panel = 48, kInt8Block = 64;
 
 // A matrix [lines, depth] in int8, with a scale for each line; a product sums over the depth. The data is
@@ -87,11 +93,18 @@ struct Kernels {
   // Given the column peaks of both factors of a product, it smooths and rotates first. They may be null.
   void (*quantise_rows)(const T* x, const float* own_peaks, const float* other_peaks, Quantised);
   void (*quantise_columns)(const T* x, const float* peaks, Quantised);  // x is [depth, lines]
+  // y += x down [slots, inputs, rank] up [slots, rank, outputs], by way of `waist` [rows, rank]. The rows of
+  // the fp32 arrays are padded to whole vectors, here and below.
+  void (*low_rank)(Routes, int64_t inputs, int64_t outputs, const T* x, float* down, float* up, float* waist,
+                   T* y);
+  // out [slots, rank, width] = the transpose of `waist` times x, over the rows of each slot.
+  void (*low_rank_gradient)(Routes, int64_t slots, int64_t width, float* waist, const T* x, float* out);
   void (*optimizer_step)(OptimizerStep);  // T is the gradient's type; a copy must be bf16
   void (*squared_norm)(int64_t size, const T* x, float* out);
 };
 
 struct KernelTable {
+  int lanes;  // floats in a vector
   Kernels<float> fp32;
   Kernels<BFloat16> bf16;
   // These are told their dtype, like their CUDA twins.

@@ -4,11 +4,10 @@ import fcntl
 import json
 import os
 import shutil
-from base64 import b64decode, b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
@@ -17,18 +16,21 @@ from transformers import PreTrainedTokenizerBase
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import flatten, leaves, load_experiment, to_toml
 from wcacl_fast.engine.ranks import Ranks
+from wcacl_fast.engine.run.record import TaskRecord, as_read_in, decoded, encoded
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.files import atomically, read_versioned, write_text, write_versioned
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.storage import MODEL_FOLDER, save_model
 
 Results = dict[str, Any]
-HeldOut = Mapping[str, np.ndarray]  # by task, the keys of the rows that it holds out of its training file
+
+GIVEN = "given from Python"
 
 RESULTS_FORMAT = 1
-# A run of format 1 has other weights for some families, and other dev rows: see `as_in_format_1`.
-_RECORD_FORMAT = 2
-_KEY = np.dtype("<u8")
+_CALIBRATION_FORMAT = _DIAGNOSIS_FORMAT = 1
+# A run of format 1 has other weights for some families, and other dev rows: see `as_in_format_1`. Before
+# format 3, "[SEP]" in a text was that token, and a run inherited no tasks.
+RECORD_FORMAT = 3
 
 # They decide how a run is computed and watched, not what it computes, so a resumed run may change them.
 _FREE_KEYS = (
@@ -38,10 +40,18 @@ _FREE_KEYS = (
     "checkpoint_every",
     "log_every",
     "tensorboard",
+    "calibrate",
 )
 # Written out beside a block of ds.json that takes their place, these defaults would contradict it.
 _LEFT_TO_DS_CONFIG = {"optimizer", "warmup"}
-_PATH_KEYS = ("path", "train", "dev", "test")  # files may move: their content is compared instead
+_PATH_KEYS = ("path", "train", "dev", "test", "class_names")  # what they lead to is compared instead
+
+
+class Memory(NamedTuple):
+    """What a run records as it begins, besides its experiment."""
+
+    held_out: Mapping[str, np.ndarray]  # by task, the keys of the rows that it holds out of its training file
+    inherited: Sequence[TaskRecord]
 
 
 class RunFolder:
@@ -53,6 +63,8 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.experiment_file = path / "experiment.toml"
         self.results_file = path / "results.json"  # written last: it marks the run as finished
+        self.calibration_file = path / "calibration.json"
+        self.diagnosis_file = path / "diagnosis.json"
         self._record = path / "run.json"  # written first: what a resumed run has to match
         self._lock_file = path / ".lock"
 
@@ -73,17 +85,32 @@ class RunFolder:
         """The experiment as it was begun, as JSON."""
         return self._recorded().get("experiment")
 
-    def held_out(self) -> HeldOut:
-        """Without the tasks that have no record, as in a run of format 1."""
-        keys = self._recorded().get("held_out", {})
-        return {name: np.frombuffer(b64decode(text), _KEY) for name, text in keys.items() if text}
+    def inherited(self) -> list[TaskRecord]:
+        """The tasks of earlier runs that its model still serves, though its experiment does not list them."""
+        return list(map(TaskRecord.from_json, self._recorded().get("inherited", ())))
 
-    def fingerprint(self, task: str) -> str | None:
-        """Of the task's data, when the run began."""
-        return self._recorded().get("inputs", {}).get("data", {}).get(f"task {task!r}")
+    def task_records(self, experiment: Experiment | None = None) -> list[TaskRecord]:
+        """Of its own tasks, as its experiment or this one has them, and then of those that it inherited."""
+        record, experiment = self._recorded(), experiment or self.experiment()
+        keys, data = record.get("held_out", {}), record.get("inputs", {}).get("data", {})
+        own = [
+            TaskRecord(
+                as_read_in(self.format, task).replace(
+                    max_length=task.max_length or experiment.model.max_length
+                ),
+                decoded(keys.get(task.name)),
+                data.get(f"task {task.name!r}"),
+            )
+            for task in experiment.tasks
+        ]
+        return own + self.inherited()
 
     def _recorded(self) -> dict[str, Any]:
-        return read_versioned(self._record, _RECORD_FORMAT) if self.begun else {}
+        return read_versioned(self._record, RECORD_FORMAT) if self.begun else {}
+
+    def entries(self) -> list[Path]:
+        """The files and folders that make up the run."""
+        return [self.path / "report.html", *(own for own in vars(self).values() if own != self.path)]
 
     def results(self) -> Results:
         if not self.finished:
@@ -109,7 +136,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(
-        self, ranks: Ranks, resume: bool, experiment: Experiment, inputs: Mapping[str, Any], held_out: HeldOut
+        self, ranks: Ranks, resume: bool, experiment: Experiment, inputs: Mapping[str, Any], memory: Memory
     ) -> Iterator[bool]:
         """Begins or reopens the run, and yields whether it is finished. `inputs` must not change either."""
         with ExitStack() as held:
@@ -117,7 +144,7 @@ class RunFolder:
                 if ranks.leads:
                     self._lock(held)
                     self.require_available(resume)
-                    self._begin(experiment, inputs, held_out)
+                    self._begin(experiment, inputs, memory)
             try:
                 yield ranks.everyones(self.finished)[0]
             except InputError:
@@ -159,6 +186,29 @@ class RunFolder:
         with self.writing():
             write_versioned(self.results_file, RESULTS_FORMAT, results)
 
+    def calibrations(self) -> dict[str, dict[str, Any]]:
+        return _by_task(self.calibration_file, _CALIBRATION_FORMAT)
+
+    def save_calibrations(self, tasks: Mapping[str, Any]) -> None:
+        self._save_by_task(self.calibration_file, _CALIBRATION_FORMAT, tasks)
+
+    def diagnoses(self) -> dict[str, dict[str, Any]]:
+        return _by_task(self.diagnosis_file, _DIAGNOSIS_FORMAT)
+
+    def save_diagnoses(self, tasks: Mapping[str, Any]) -> None:
+        self._save_by_task(self.diagnosis_file, _DIAGNOSIS_FORMAT, tasks)
+
+    def _save_by_task(self, path: Path, version: int, tasks: Mapping[str, Any]) -> None:
+        with self.writing():
+            if tasks:
+                write_versioned(path, version, {"tasks": tasks})
+            else:
+                path.unlink(missing_ok=True)
+
+    def extensions(self) -> dict[str, Any]:
+        """The names of the user's own functions that it was trained with."""
+        return self._recorded().get("inputs", {}).get(GIVEN, {})
+
     def drop_checkpoints(self) -> None:
         shutil.rmtree(self.checkpoints, ignore_errors=True)
 
@@ -176,20 +226,18 @@ class RunFolder:
                 f"{self.path} cannot be written ({error.strerror}). Give another --out."
             ) from error
 
-    def _begin(self, experiment: Experiment, inputs: Mapping[str, Any], held_out: HeldOut) -> None:
+    def _begin(self, experiment: Experiment, inputs: Mapping[str, Any], memory: Memory) -> None:
         with self.writing():
             if self.begun:
                 self._require_same(experiment, inputs)
             else:
-                keys = {
-                    name: b64encode(own.astype(_KEY).tobytes()).decode() for name, own in held_out.items()
-                }
                 record = {
                     "experiment": experiment.model_dump(exclude_none=True),
                     "inputs": inputs,
-                    "held_out": keys,
+                    "held_out": {name: encoded(keys) for name, keys in memory.held_out.items()},
+                    "inherited": [task.as_json() for task in memory.inherited],
                 }
-                write_versioned(self._record, _RECORD_FORMAT, record)
+                write_versioned(self._record, RECORD_FORMAT, record)
             if not self.finished:
                 overruled = _LEFT_TO_DS_CONFIG - experiment.train.model_fields_set
                 write_text(
@@ -216,6 +264,10 @@ class RunFolder:
         if changes:
             shown = "; ".join(changes[:1] if changes[0].startswith("tasks ") else changes[:4])
             raise InputError(f"{self.path} cannot be resumed: {shown}. Undo that, or give another --out.")
+
+
+def _by_task(path: Path, version: int) -> dict[str, dict[str, Any]]:
+    return read_versioned(path, version)["tasks"] if path.exists() else {}
 
 
 def _change(key: str, then: Any, now: Any) -> str:

@@ -1,6 +1,7 @@
 """What the rest of the package asks of any encoder."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -22,6 +23,21 @@ class StockClassifier(NamedTuple):
     can_average: bool = False  # whether its configuration has `classifier_pooling`
 
 
+class Branch:
+    """What adapters add to one layer in one pass. With `first_only`, a row stands for each sequence."""
+
+    def corrected(self, matrix: str, y: Tensor, x: Tensor, outputs: slice, first_only: bool) -> Tensor:
+        """y is x times those `outputs` of the layer's matrix of that name. It may be overwritten."""
+        return y
+
+    def added(self, residual: Tensor, x: Tensor, first_only: bool) -> Tensor:
+        """`residual` is what the feed-forward block's output is added to, and x what attention read."""
+        return residual
+
+
+Branches = Sequence[Sequence[Branch]]  # by layer, or empty
+
+
 class Encoder(nn.Module, ABC):
     packed: ClassVar[bool]  # whether it runs without padding
     config: PretrainedConfig
@@ -29,7 +45,7 @@ class Encoder(nn.Module, ABC):
     stock_classifier: StockClassifier | None = None
 
     @abstractmethod
-    def forward(self, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:
+    def forward(self, batch: Batch, key: Tensor | None, first_only: bool, branches: Branches = ()) -> Tensor:
         """[T, H], or with `first_only` each sequence's first token, [S, H]. No `key` means no dropout."""
 
     @abstractmethod
@@ -47,6 +63,9 @@ class Encoder(nn.Module, ABC):
     @abstractmethod
     def to_transformers(self) -> PreTrainedModel:
         """With these weights. A pooler that it may have is the caller's to fill."""
+
+    def keep_rows_apart(self) -> None:
+        """From now on, no row's answer depends on the other rows of its pass. Not for a back end."""
 
     def tables(self) -> list[Tensor]:
         """Parameters that are only looked up, and so need no 16-bit copy."""

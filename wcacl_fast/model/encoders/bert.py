@@ -12,6 +12,7 @@ from wcacl_fast.model.encoders.packed import (
     PackedEncoder,
     PackedLayer,
     StockWeights,
+    Turn,
     dropout_at,
     require_settings,
 )
@@ -81,22 +82,19 @@ class Layer(PackedLayer):
         rates = settings.attention_dropout, settings.merge_dropout, settings.dropout
         self.dropouts = list(enumerate(rates, start=1 + len(rates) * index))  # (site, rate)
 
-    def forward(
-        self, x: Tensor, batch: Batch, key: Tensor | None, first_only: bool, relative: Any = None
-    ) -> Tensor:
-        """[T, H] -> [T, H], or [S, H] with `first_only`. `relative` is for subclasses: see `positions`."""
-        on_attention, on_merge, on_down = (dropout_at(site, rate, key) for site, rate in self.dropouts)
-        positions = self.positions(relative, key)
-        x, context = self.self_attention(
-            x, self.qkv_weight, self.qkv_bias, batch, first_only, on_attention, positions=positions
+    def forward(self, x: Tensor, turn: Turn, relative: Any) -> Tensor:
+        """[T, H] -> [T, H], or first tokens [S, H]. `relative` is for subclasses: see `positions`."""
+        on_attention, on_merge, on_down = (dropout_at(site, rate, turn.key) for site, rate in self.dropouts)
+        positions = self.positions(relative, turn.key)
+        asking, context = self.self_attention(x, self.qkv_bias, turn, on_attention, positions=positions)
+        merged = self.project("merge", context, turn)
+        attended = residual_layer_norm(
+            merged, self.merge_bias, asking, self.merge_norm_weight, self.merge_norm_bias, self.eps, on_merge
         )
-        merged = self.linear(context, self.merge_weight)
-        x = residual_layer_norm(
-            merged, self.merge_bias, x, self.merge_norm_weight, self.merge_norm_bias, self.eps, on_merge
-        )
-        down = self.linear(bias_gelu(self.linear(x, self.up_weight), self.up_bias), self.down_weight)
+        down = self.project("down", bias_gelu(self.project("up", attended, turn), self.up_bias), turn)
+        residual = self.with_branches(attended, x, turn)
         return residual_layer_norm(
-            down, self.down_bias, x, self.down_norm_weight, self.down_norm_bias, self.eps, on_down
+            down, self.down_bias, residual, self.down_norm_weight, self.down_norm_bias, self.eps, on_down
         )
 
     def positions(self, relative: Any, key: Tensor | None) -> Positions | None:
@@ -127,6 +125,3 @@ class Bert(PackedEncoder):
 
     def make_layer(self, weights: StockWeights, settings: Settings, index: int) -> nn.Module:
         return Layer(weights, self.names, settings, index)
-
-    def forward(self, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:
-        return self.through_layers(self.embeddings(batch, key), batch, key, first_only)

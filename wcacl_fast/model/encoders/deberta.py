@@ -13,6 +13,7 @@ from wcacl_fast.model.encoders import bert
 from wcacl_fast.model.encoders.base import StockClassifier
 from wcacl_fast.model.encoders.packed import (
     StockWeights,
+    Turn,
     UnsupportedVariant,
     dropout_at,
     require_settings,
@@ -86,6 +87,8 @@ class Layer(bert.Layer):
             if "pos_key_proj.weight" in weights
             else (None, None)  # `share_att_key`: distances are projected as tokens are
         )
+        if self.distance_weight is None:  # and the projected distances serve all tasks of a pass
+            self.fixed_outputs = {"qkv": 2 * self.qkv_weight.shape[1]}
 
     def positions(self, distances: Distances, key: Tensor | None) -> Disentangled:
         weight, bias, width = self.distance_weight, self.distance_bias, distances.rows.shape[1]
@@ -124,10 +127,8 @@ class ConvolvedLayer(nn.Module):
         super().__init__()
         self.layer, self.convolution = layer, convolution
 
-    def forward(
-        self, x: Tensor, batch: Batch, key: Tensor | None, first_only: bool, distances: Distances
-    ) -> Tensor:
-        return self.convolution(x, self.layer(x, batch, key, first_only, distances), batch, key, first_only)
+    def forward(self, x: Tensor, turn: Turn, distances: Distances) -> Tensor:
+        return self.convolution(x, self.layer(x, turn, distances), turn.batch, turn.key, turn.first_only)
 
 
 class Deberta(bert.Bert):
@@ -155,6 +156,5 @@ class Deberta(bert.Bert):
             )
         return layer
 
-    def forward(self, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:
-        x, distances = self.embeddings(batch, key)
-        return self.through_layers(x, batch, key, first_only, distances)
+    def embed(self, batch: Batch, key: Tensor | None) -> tuple[Tensor, Distances]:
+        return self.embeddings(batch, key)

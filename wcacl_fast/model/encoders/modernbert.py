@@ -11,6 +11,7 @@ from wcacl_fast.model.encoders.packed import (
     PackedEncoder,
     PackedLayer,
     StockWeights,
+    Turn,
     UnsupportedVariant,
     dropout_at,
     require_settings,
@@ -62,24 +63,20 @@ class Layer(PackedLayer):
         rates = config.attention_dropout, config.attention_dropout, config.mlp_dropout
         self.dropouts = list(enumerate(rates, start=1 + len(rates) * index))  # (site, rate)
 
-    def forward(
-        self, stream: Stream, batch: Batch, key: Tensor | None, first_only: bool, rotaries: dict[str, Rotary]
-    ) -> Stream:
-        on_attention, on_merge, on_gate = (dropout_at(site, rate, key) for site, rate in self.dropouts)
+    def forward(self, stream: Stream, turn: Turn, rotaries: dict[str, Rotary]) -> Stream:
+        on_attention, on_merge, on_gate = (dropout_at(site, rate, turn.key) for site, rate in self.dropouts)
         total = x = stream.total
         if stream.latest is not None and self.attention_norm_weight is not None:
             total, x = add_layer_norm(
                 stream.latest, None, total, self.attention_norm_weight, None, self.eps, None
             )
-        _, context = self.self_attention(
-            x, self.qkv_weight, None, batch, first_only, on_attention, self.window, rotaries[self.reach]
-        )
-        if first_only:
-            total = total.index_select(0, batch.offsets[:-1])
-        merged = self.linear(context, self.merge_weight)
-        total, x = add_layer_norm(merged, None, total, self.up_norm_weight, None, self.eps, on_merge)
-        gated = dropout(geglu(self.linear(x, self.up_weight)), on_gate)
-        return Stream(total, self.linear(gated, self.down_weight))
+        _, context = self.self_attention(x, None, turn, on_attention, self.window, rotaries[self.reach])
+        if turn.first_only:
+            total = total.index_select(0, turn.batch.offsets[:-1])
+        merged = self.project("merge", context, turn)
+        total, normed = add_layer_norm(merged, None, total, self.up_norm_weight, None, self.eps, on_merge)
+        gated = dropout(geglu(self.project("up", normed, turn)), on_gate)
+        return Stream(self.with_branches(total, x, turn), self.project("down", gated, turn))
 
 
 class FinalNorm(nn.Module):
@@ -121,11 +118,12 @@ class ModernBert(PackedEncoder):
             "head.dense", spans="classifier", norm="head.norm", pooler=pooler, can_average=True
         )
 
-    def forward(self, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:
+    def embed(self, batch: Batch, key: Tensor | None) -> tuple[Stream, dict[str, Rotary]]:
         head_size = self.config.hidden_size // self.config.num_attention_heads
         rotaries = {
             reach: Rotary.at(batch.positions, head_size, theta) for reach, theta in self.thetas.items()
         }
-        return self.final_norm(
-            self.through_layers(self.embeddings(batch, key), batch, key, first_only, rotaries)
-        )
+        return self.embeddings(batch, key), rotaries
+
+    def finish(self, x: Stream) -> Tensor:
+        return self.final_norm(x)

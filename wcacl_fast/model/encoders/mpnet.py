@@ -58,6 +58,5 @@ class MpNet(bert.Bert):
     def make_embeddings(self, weights: StockWeights, settings: bert.Settings) -> nn.Module:
         return Embeddings(weights, settings, self.max_length)
 
-    def forward(self, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:
-        x, bias = self.embeddings(batch, key)
-        return self.through_layers(x, batch, key, first_only, bias)
+    def embed(self, batch: Batch, key: Tensor | None) -> tuple[Tensor, DistanceBias]:
+        return self.embeddings(batch, key)

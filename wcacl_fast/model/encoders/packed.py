@@ -1,9 +1,10 @@
 """What the encoders share that run over concatenated sequences, so that no padding is ever computed."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,12 +13,15 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModel, PretrainedConfig, PreTrainedModel
 
 from wcacl_fast.batching.packing import Batch
-from wcacl_fast.model.encoders.base import Encoder
+from wcacl_fast.model.encoders.base import Branch, Branches, Encoder
 from wcacl_fast.ops.attention import Positions, attention, first_token_attention, pads
 from wcacl_fast.ops.dropout import Dropout
 from wcacl_fast.ops.linear import Linear, linear
 
 Table = TypeVar("Table", Tensor, np.ndarray)
+
+MATRICES = ("qkv", "merge", "up", "down")
+_ALL = slice(None)
 
 
 class UnsupportedVariant(Exception):
@@ -44,36 +48,63 @@ def within_reach(by_distance: Table, batch: Batch) -> Table:
     return by_distance[middle - reach : middle + reach + 1]
 
 
+class Turn(NamedTuple):
+    """What one layer is told of a pass."""
+
+    batch: Batch
+    key: Tensor | None  # of dropout
+    first_only: bool  # whether it returns only each sequence's first token
+    branches: Sequence[Branch]
+
+
+class Matrix(NamedTuple):
+    """One of the matrices that every layer has."""
+
+    inputs: int
+    outputs: int
+    fixed_outputs: int  # the first so many are not for an adapter to change
+    stock_modules: list[tuple[str, ...]]  # by layer: the modules of `transformers` that it stacks
+
+
 class PackedLayer(nn.Module):
-    """A layer computes its large products with `self.linear`, which its encoder may replace."""
+    """It has a `NAME_weight` for each of MATRICES. Another precision replaces `linear`."""
 
     heads: int
+    fixed_outputs: Mapping[str, int] = MappingProxyType({})
 
     def __init__(self) -> None:
         super().__init__()
         self.linear: Linear = linear
 
+    def project(self, matrix: str, x: Tensor, turn: Turn, outputs: slice = _ALL) -> Tensor:
+        weight = getattr(self, f"{matrix}_weight")
+        y = self.linear(x, weight if outputs is _ALL else weight[outputs])
+        for branch in turn.branches:
+            y = branch.corrected(matrix, y, x, outputs, turn.first_only)
+        return y
+
+    def with_branches(self, residual: Tensor, x: Tensor, turn: Turn) -> Tensor:
+        for branch in turn.branches:
+            residual = branch.added(residual, x, turn.first_only)
+        return residual
+
     def self_attention(
         self,
         x: Tensor,
-        weight: Tensor,
         bias: Tensor | None,
-        batch: Batch,
-        first_only: bool,
+        turn: Turn,
         dropout: Dropout | None,
         window: int | None = None,
         positions: Positions | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """x [T, H], and the weight [3H, H] and bias of q|k|v -> the rows of x that ask, and their results.
-
-        Those are all T, or with `first_only` each sequence's first.
-        """
+        """x [T, H], and the bias of q|k|v -> the rows of x that ask, and their results."""
+        batch, width = turn.batch, x.shape[1]
         rest = bias, batch.offsets, self.heads, batch.shape.max_length, dropout, window, positions
-        if not first_only:
-            return x, attention(self.linear(x, weight), *rest)
-        q_weight, kv_weight = weight.split([x.shape[1], 2 * x.shape[1]])
-        kv, firsts = self.linear(x, kv_weight), x.index_select(0, batch.offsets[:-1])
-        return firsts, first_token_attention(self.linear(firsts, q_weight), kv, *rest)
+        if not turn.first_only:
+            return x, attention(self.project("qkv", x, turn), *rest)
+        kv = self.project("qkv", x, turn._replace(first_only=False), slice(width, None))
+        firsts = x.index_select(0, batch.offsets[:-1])
+        return firsts, first_token_attention(self.project("qkv", firsts, turn, slice(width)), kv, *rest)
 
 
 @dataclass(frozen=True)
@@ -129,15 +160,34 @@ class PackedEncoder(Encoder):
     def build(self, config: PretrainedConfig, weights: StockWeights) -> None:
         """Sets `embeddings`, `layers`, `max_length` and `stock_classifier`, or raises UnsupportedVariant."""
 
-    def through_layers(self, x: Any, batch: Batch, key: Tensor | None, first_only: bool, *shared: Any) -> Any:
-        """Calls each layer like this method. Only the last computes first tokens alone."""
-        for number, layer in enumerate(self.layers, 1):
-            arguments = x, batch, key, first_only and number == len(self.layers), *shared
+    def forward(self, batch: Batch, key: Tensor | None, first_only: bool, branches: Branches = ()) -> Tensor:
+        x, shared = self.embed(batch, key)
+        depth = len(self.layers)
+        for number, (layer, own) in enumerate(zip(self.layers, branches or [()] * depth, strict=True), 1):
+            turn = Turn(batch, key, first_only and number == depth, own)
             if self._recomputes and torch.is_grad_enabled():
-                x = checkpoint(layer, *arguments, use_reentrant=False)
+                x = checkpoint(layer, x, turn, shared, use_reentrant=False)
             else:
-                x = layer(*arguments)
+                x = layer(x, turn, shared)
+        return self.finish(x)
+
+    def embed(self, batch: Batch, key: Tensor | None) -> tuple[Any, Any]:
+        """The first layer's input, and what all layers are handed besides."""
+        return self.embeddings(batch, key), None
+
+    def finish(self, x: Any) -> Tensor:
+        """From the last layer's output to the states."""
         return x
+
+    def matrices(self) -> dict[str, Matrix]:
+        layers = {name: own for name, own in self.named_modules() if isinstance(own, PackedLayer)}
+        first, matrices = next(iter(layers.values())), {}
+        for matrix in MATRICES:
+            outputs, inputs = getattr(first, f"{matrix}_weight").shape
+            sources = (self._sources[f"{layer}.{matrix}_weight"] for layer in layers)
+            modules = [tuple(name.removesuffix(".weight") for name in names) for names in sources]
+            matrices[matrix] = Matrix(inputs, outputs, first.fixed_outputs.get(matrix, 0), modules)
+        return matrices
 
     def multiply_with(self, product: Linear) -> None:
         """From now on, its layers compute their large products with this."""

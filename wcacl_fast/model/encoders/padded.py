@@ -2,14 +2,21 @@
 
 import copy
 import inspect
+from collections.abc import Iterator
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from wcacl_fast.batching.packing import Batch
+from wcacl_fast.batching.packing import Batch, pack_all
+from wcacl_fast.data.examples import Examples, offsets_of
 from wcacl_fast.errors import InputError
-from wcacl_fast.model.encoders.base import Encoder
+from wcacl_fast.model.encoders.base import Branches, Encoder
+
+_SHORT, _LONG = 8, 32  # the lengths that show whether padding matters
+_ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
 
 
 class PaddedEncoder(Encoder):
@@ -22,13 +29,17 @@ class PaddedEncoder(Encoder):
         # list, where it is no parameter of ours, until the model is saved.
         self._set_aside = [getattr(backbone, "pooler", None)]
         backbone.pooler = None
+        self._minds_padding = False
         self.takes_segments = "token_type_ids" in inspect.signature(backbone.forward).parameters
         first_position = getattr(getattr(backbone, "embeddings", None), "padding_idx", -1) + 1
         self.max_length = getattr(self.config, "max_position_embeddings", 512) - first_position
 
-    def forward(self, batch: Batch, key: Tensor | None, first_only: bool) -> Tensor:
+    def forward(self, batch: Batch, key: Tensor | None, first_only: bool, branches: Branches = ()) -> Tensor:
+        assert not branches
         if self.backbone.training != (key is not None):
             self.backbone.train(key is not None)
+        if self._minds_padding and key is None and batch.shape.sequences > 1:
+            return torch.cat([self(alone, None, first_only) for alone in _one_by_one(batch)])
         places = batch.owners.long(), batch.positions.long()
 
         def padded(values: Tensor, fill: int = 0) -> Tensor:
@@ -43,6 +54,15 @@ class PaddedEncoder(Encoder):
             inputs["token_type_ids"] = padded(batch.segments)
         hidden = self.backbone(**inputs).last_hidden_state
         return hidden[:, 0] if first_only else hidden[places]
+
+    @torch.no_grad()
+    def keep_rows_apart(self) -> None:
+        """Some architectures let padding into their result, and with it the lengths of other rows."""
+        lengths = [_SHORT, min(_LONG, self.max_length)]
+        tokens = getattr(self.config, "vocab_size", 128) - 1 - np.arange(sum(lengths), dtype=np.int32) % 7
+        batch = _unlabelled(tokens, np.zeros_like(tokens), lengths).to(self.backbone.device)
+        together, alone = self(batch, None, False)[:_SHORT], self(next(_one_by_one(batch)), None, False)
+        self._minds_padding |= bool((together - alone).norm() > _ROUNDING[alone.dtype] * alone.norm())
 
     def pads_on(self, device: torch.device) -> bool:
         return True
@@ -67,3 +87,16 @@ class PaddedEncoder(Encoder):
         model = copy.deepcopy(self.backbone)
         model.pooler = copy.deepcopy(self._set_aside[0])
         return model
+
+
+def _one_by_one(batch: Batch) -> Iterator[Batch]:
+    tokens, segments = batch.tokens.cpu().numpy(), batch.segments.cpu().numpy()
+    for start, stop in pairwise(batch.offsets.tolist()):
+        yield _unlabelled(tokens[start:stop], segments[start:stop], [stop - start]).to(batch.tokens.device)
+
+
+def _unlabelled(tokens: np.ndarray, segments: np.ndarray, lengths: list[int]) -> Batch:
+    count = len(lengths)
+    return pack_all(
+        Examples(tokens, segments, offsets_of(lengths), np.zeros((count, 1), np.float32), np.arange(count))
+    )

@@ -1,22 +1,28 @@
 """Everything above the encoder: a pooler, and a head for each task. `Heads` is all of that together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wcacl_fast.batching.packing import Batch
+from wcacl_fast.config.tasks import SAN
 from wcacl_fast.data.examples import Head
-from wcacl_fast.kinds import KINDS
+from wcacl_fast.errors import InputError
+from wcacl_fast.kinds import KINDS, Kind
+from wcacl_fast.kinds.base import Loss
 from wcacl_fast.model.heads.base import HeadType, HeadWeights
 from wcacl_fast.model.heads.linear import LinearHeads
 from wcacl_fast.model.heads.pooling import Features, PackedStates, Pooler, States
+from wcacl_fast.model.heads.san import SanHeads
 
 LINEAR = "linear"
 # By a task's `head_type`.
 HEAD_TYPES: dict[str, type[HeadType]] = {
     LINEAR: LinearHeads,
+    SAN: SanHeads,
 }
 
 
@@ -40,6 +46,7 @@ class Heads(nn.Module):
         self.types = nn.ModuleDict({name: HEAD_TYPES[name](own) for name, own in members.items()})
         pairs = [(self._type_of[head], head.kind) for head in heads]
         self._objectives = list(dict.fromkeys(pairs))
+        self._own_losses: dict[int, Loss] = {}  # by the head's number
         constants = {
             "rates": [dropouts.get(head.name, 0.0) for head in heads],
             "places": [[list(own).index(h) if h in own else 0 for h in heads] for own in members.values()],
@@ -53,6 +60,10 @@ class Heads(nn.Module):
         """Whether that is all that the heads on whole sentences need of the encoder."""
         by_type = (HEAD_TYPES[name].reads_all_states for name in self.types)
         return self.pooler.design.pooling == "first" and not any(by_type)
+
+    def train_with(self, head: Head, loss: Loss) -> None:
+        """A user's loss, in place of its kind's."""
+        self._own_losses[self.index(head.name)] = loss
 
     def index(self, name: str) -> int:
         return [head.name for head in self.heads].index(name)
@@ -96,14 +107,40 @@ class Heads(nn.Module):
         }
         # Keeps every module in the graph even if no loss reads it, so that ZeRO-3 gathers it on every rank.
         losses = torch.stack([mixed.sentences[:, 0] for mixed in logits.values()]).sum(0) * 0
+
+        def take(
+            losses: Tensor, own: Tensor, name: str, kind: Kind, compute: Callable[..., Tensor]
+        ) -> Tensor:
+            if (own_logits := logits[name].tokens if kind.per_token else logits[name].sentences) is None:
+                return losses
+            padded = F.pad(targets * own[:, None], (0, max(kind.targets - batch.shape.targets, 0)))
+            return torch.where(own, compute(own_logits, padded, batch), losses)
+
         objectives = self.objectives[numbers]
         for number, (name, kind_name) in enumerate(self._objectives):
-            kind = KINDS[kind_name]
-            if (own_logits := logits[name].tokens if kind.per_token else logits[name].sentences) is not None:
-                own = objectives == number
-                padded = F.pad(targets * own[:, None], (0, max(kind.targets - batch.shape.targets, 0)))
-                losses = torch.where(own, kind.losses(own_logits, padded, batch), losses)
+            losses = take(losses, objectives == number, name, KINDS[kind_name], KINDS[kind_name].losses)
+        for number, loss in self._own_losses.items():
+            head = self.heads[number]
+            losses = take(
+                losses, numbers == number, self._type_of[head], KINDS[head.kind], partial(_by, loss, head)
+            )
         return losses
+
+
+def _by(loss: Loss, head: Head, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+    """The rows of other heads pass through the user's function too, so they are made harmless."""
+
+    def checked(outputs: Tensor, labels: Tensor) -> Tensor:
+        if (losses := loss(outputs, labels)).shape != outputs.shape[:1]:
+            raise InputError(
+                f"losses: that of {head.name!r} returns the shape {list(losses.shape)} for {len(outputs)} "
+                "rows. "
+                'Return one number for each row, as reduction="none" does.'
+            )
+        return losses
+
+    own = logits[:, : len(head.labels)]
+    return KINDS[head.kind].losses_by(checked, own.masked_fill(own == -torch.inf, 0), targets, batch)
 
 
 def _dropped(features: Features, rates: Tensor, owners: Tensor) -> Features:
@@ -114,4 +151,4 @@ def _dropped(features: Features, rates: Tensor, owners: Tensor) -> Features:
 
     sentences = drop(features.sentences, rates)
     tokens = None if features.tokens is None else drop(features.tokens, rates[owners])
-    return Features(sentences, tokens, features.states)
+    return Features(sentences, tokens, features.states, rates)

@@ -1,7 +1,7 @@
 """What a type of head provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import ClassVar, NamedTuple
 
@@ -34,6 +34,8 @@ class HeadType(nn.Module, ABC):
     serves_tokens: ClassVar[bool] = False  # whether it has heads for the kinds that label every token
     reads_all_states: ClassVar[bool] = False  # whether it needs more of `Features.states` than first tokens
 
+    columns: Tensor  # [heads, W]: each head's rows of the last layer, then -1
+
     def __init__(self, heads: Mapping[Head, Weights]) -> None:
         super().__init__()
         self.heads, self._rows = list(heads), {}
@@ -41,6 +43,7 @@ class HeadType(nn.Module, ABC):
             pieces = [weights[part] for weights in heads.values()]
             self.register_parameter(part, nn.Parameter(torch.cat(pieces)))
             self._rows[part] = dict(zip(heads, ranges(map(len, pieces)), strict=True))
+        self.register_buffer("columns", table_of(list(self._rows["weight"].values())), persistent=False)
 
     @staticmethod
     @abstractmethod
@@ -75,3 +78,9 @@ def ranges(sizes: Iterable[int]) -> list[range]:
     """Of pieces that are laid end to end."""
     sizes = list(sizes)
     return [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def table_of(columns: Sequence[range]) -> Tensor:
+    """A row for each, filled up with -1."""
+    width = max(map(len, columns))
+    return torch.tensor([[*own, *[-1] * (width - len(own))] for own in columns])

@@ -1,6 +1,6 @@
 """Linear heads: one matrix for all of them, sliced per sequence."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from wcacl_fast.data.examples import Head
 from wcacl_fast.kinds import KINDS
-from wcacl_fast.model.heads.base import HeadType, MixedLogits, ranges
+from wcacl_fast.model.heads.base import HeadType, MixedLogits, ranges, table_of
 from wcacl_fast.model.heads.pooling import Features, Normal, PackedStates, Weights
 
 
@@ -16,7 +16,6 @@ class LinearHeads(HeadType):
     serves_tokens = True
     weight: Tensor
     bias: Tensor
-    columns: Tensor  # [heads, W]: each head's rows of the matrix, then -1
     token_rows: Tensor  # the rows that belong to heads on every token
     token_columns: Tensor  # as `columns`, but within those rows
 
@@ -26,9 +25,8 @@ class LinearHeads(HeadType):
         among_those = dict(zip(on_tokens, ranges(len(head.labels) for head in on_tokens), strict=True))
         stand_in = next(iter(among_those.values()), range(1))  # for tokens whose own head reads no tokens
         constants = {
-            "columns": _table([rows[head] for head in heads]),
             "token_rows": torch.tensor([row for head in on_tokens for row in rows[head]], dtype=torch.long),
-            "token_columns": _table([among_those.get(head, stand_in) for head in heads]),
+            "token_columns": table_of([among_those.get(head, stand_in) for head in heads]),
         }
         for name, constant in constants.items():
             self.register_buffer(name, constant, persistent=False)
@@ -52,11 +50,6 @@ class LinearHeads(HeadType):
         return MixedLogits(
             sentences, _slice(tokens, self.token_columns[places[features.states.batch.owners]])
         )
-
-
-def _table(columns: Sequence[range]) -> Tensor:
-    width = max(map(len, columns))
-    return torch.tensor([[*own, *[-1] * (width - len(own))] for own in columns])
 
 
 def _slice(logits: Tensor, columns: Tensor) -> Tensor:

@@ -31,12 +31,27 @@ class PackedStates(NamedTuple):
         sums = tokens.new_zeros(batch.shape.sequences, tokens.shape[1]).index_add(0, batch.owners, tokens)
         return sums / batch.offsets.diff()[:, None]
 
+    def padded(self) -> "PaddedStates":
+        batch = self.batch
+        places = batch.owners.long(), batch.positions.long()
+
+        def spread(x: Tensor) -> Tensor:
+            return x.new_zeros(batch.shape.sequences, batch.shape.max_length, *x.shape[1:]).index_put(
+                places, x
+            )
+
+        return PaddedStates(spread(self.tokens), spread(torch.ones_like(batch.tokens)), spread(batch.tokens))
+
 
 class PaddedStates(NamedTuple):
     """The same for an exported model, whose inputs are padded on the right."""
 
     tokens: Tensor  # [S, L, H]
     mask: Tensor  # [S, L]
+    ids: Tensor  # [S, L]
+
+    def padded(self) -> "PaddedStates":
+        return self
 
     def first(self) -> Tensor:
         return self.tokens[:, 0]
@@ -55,6 +70,7 @@ class Features(NamedTuple):
     sentences: Tensor  # [S, H]
     tokens: Tensor | None  # shaped as the states' tokens, if a head reads every token
     states: States
+    dropout: Tensor | None = None  # [S, 1] in training: the rates, which the two above have had already
 
 
 @dataclass(frozen=True)

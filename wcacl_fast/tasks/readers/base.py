@@ -1,17 +1,20 @@
 """What a reader provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from wcacl_fast.config import TaskConfig
+from wcacl_fast.config.tasks import SAN
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Notes
-from wcacl_fast.data.tokeniser import Tokeniser
+from wcacl_fast.data.tokeniser import Encoded, Tokeniser
+from wcacl_fast.errors import InputError
+from wcacl_fast.tasks.settings import preset_of
 
 CHUNK_ROWS = 1024  # tokenised at once. Readers of the same table give it in the same chunks
 
@@ -24,10 +27,27 @@ class Reading:
     max_length: int
     overlap: int | None  # between windows, for the kinds that have them
     prefix: str  # tokenised together with the text that follows it
+    second_first: bool = False  # whether a pair's texts change places
 
     @classmethod
     def of(cls, config: TaskConfig, tokenizer: Any, max_length: int) -> Self:
-        return cls(Tokeniser.of(tokenizer), max_length, config.overlap, config.prefix or "")
+        tokeniser = Tokeniser.of(tokenizer)
+        if config.head_type == SAN and not tokeniser.ends_both_texts_alike:
+            raise InputError(
+                f"task {config.name!r}: a SAN head parts two texts at their separator, which this encoder's "
+                "tokeniser does not put after both. Remove `head_type`."
+            )
+        return cls(tokeniser, max_length, config.overlap, config.prefix or "", config.head_type == SAN)
+
+    @property
+    def settings(self) -> tuple:
+        """All that decides the sequences, besides the tokeniser."""
+        return self.max_length, self.overlap, self.prefix, self.second_first
+
+    def encode(self, rows: Sequence[Sequence[str]]) -> Iterator[Encoded]:
+        """Rows of one text or two."""
+        ordered = [texts[::-1] for texts in rows] if self.second_first else rows
+        return self.tokeniser.encode(ordered, self.max_length, self.prefix)
 
 
 class Reader(ABC):
@@ -47,6 +67,19 @@ class Reader(ABC):
     @abstractmethod
     def texts(self, source: Source) -> Iterator[str]:
         """Of all rows, as they are written."""
+
+    @abstractmethod
+    def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
+        """The texts of each of these rows, which were read from the source, for people to see."""
+
+    @property
+    def text_columns(self) -> Sequence[object]:
+        preset = preset_of(self.config)
+        return preset.columns.text if preset else self.config.text
+
+    def is_table(self, source: Source) -> bool:
+        """Whether `stream` answers once for each of the source's rows."""
+        return True
 
     def reads_as(self, source: Source) -> str:
         """What `stream` takes the source for. Tasks that agree on it find the same rows."""

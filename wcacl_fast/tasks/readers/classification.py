@@ -12,11 +12,21 @@ from wcacl_fast.kinds.classification import classes_of
 from wcacl_fast.tasks.readers.numbering import Numbering
 from wcacl_fast.tasks.readers.rows import Labels, RowReader
 
+_COMMON = 3  # rows of a class
+
 
 class ClassificationReader(RowReader):
     def parse_labels(self, rows: Iterator[Row], source: Source, notes: Notes) -> Labels:
         number = Numbering(source, notes)
-        return np.fromiter((number(row.cells[-1], row.place) for row in rows), np.float32)[:, None], {}
+        classes = np.fromiter((number(row.cells[-1], row.place) for row in rows), np.int64)
+        counts = np.bincount(classes)
+        if len(counts) > 2 and counts[0] == 1 and counts[1:].min() >= _COMMON:
+            label, place = next(iter(notes.labels.items()))
+            notes.doubts.append(
+                f"{place}: only the first row has the class {label!r}. If it is a second line of the header, "
+                "remove it."
+            )
+        return classes.astype(np.float32)[:, None], {}
 
     def held_out(self, examples: Examples) -> np.ndarray:
         classes, order = classes_of(examples), fixed_order(len(examples))

@@ -1,12 +1,13 @@
 """Questions about passages."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from wcacl_fast.data.examples import Examples, fixed_order
 from wcacl_fast.data.identity import IdentityCollector
-from wcacl_fast.data.questions import Question, read_passages
+from wcacl_fast.data.questions import Question, has_a_row_per_question, read_passages
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Notes, every_tenth
@@ -45,6 +46,21 @@ class QAReader(Reader):
 
     def texts(self, source: Source) -> Iterator[str]:
         return (passage.context for passage in read_passages(source))
+
+    def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
+        keys = [
+            (lookup(examples, "question", at)[0], lookup(examples, "context", at))
+            for at in examples.row_starts
+        ]
+        wanted = set(keys)
+        asked = ((one, passage.context) for passage in read_passages(source) for one in passage.questions)
+        texts = {(one.id, context): one.text for one, context in asked if (one.id, context) in wanted}
+        return [
+            {"id": id_, "question": texts.get((id_, context)), "context": context} for id_, context in keys
+        ]
+
+    def is_table(self, source: Source) -> bool:
+        return has_a_row_per_question(source)
 
     def reads_as(self, source: Source) -> str:
         return "questions about passages"

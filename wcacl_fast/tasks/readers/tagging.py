@@ -1,11 +1,13 @@
 """Sentences with a tag per word."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.identity import IdentityCollector
+from wcacl_fast.data.records import lookup
 from wcacl_fast.data.sentences import Sentence, is_table, read_sentences
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Notes, tenth_sparing_labels
@@ -21,17 +23,20 @@ class TaggingReader(Reader):
         collector, identities, notes = WordCollector(reading), IdentityCollector(), Notes()
         number = Numbering(source, notes)
 
-        def tagged() -> Iterator[Sentence]:
+        def labelled() -> Iterator[Sentence]:
             for sentence in read_sentences(source, labelled=True):
-                if sentence.tags:
+                if sentence.left_out:
+                    notes.skip(sentence.left_out, sentence.place)
+                else:
                     identities.add([sentence.text])
                     yield sentence
-                else:
-                    notes.skip("no tags", sentence.place)
 
-        for sentences in chunked(tagged(), CHUNK_ROWS):
-            collector.add(
-                sentences, [[number(tag, one.place) for tag in one.tags or ()] for one in sentences]
+        for sentences in chunked(labelled(), CHUNK_ROWS):
+            collector.add(sentences, number)
+        if places := collector.overlapped:
+            notes.doubts.append(
+                f"{places[0]}: {len(places):,} span(s) share a word with an earlier or longer one, the first "
+                "here. A word has one tag, so they are left out. Give nested entities a task of their own."
             )
         return identities.attached_to(collector.examples()), notes
 
@@ -43,6 +48,12 @@ class TaggingReader(Reader):
 
     def texts(self, source: Source) -> Iterator[str]:
         return (sentence.text for sentence in read_sentences(source, labelled=True))
+
+    def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
+        return [{"text": lookup(examples, "sentence", window)[0]} for window in examples.row_starts]
+
+    def is_table(self, source: Source) -> bool:
+        return is_table(source)
 
     def reads_as(self, source: Source) -> str:
         return super().reads_as(source) if is_table(source) else "text without a header"

@@ -2,13 +2,15 @@
 
 import unicodedata
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from wcacl_fast.data.examples import Examples, offsets_of
 from wcacl_fast.data.records import Records
+from wcacl_fast.data.schemes import OUTSIDE
+from wcacl_fast.data.scripts import BY_CHARACTER, UNSPACED
 from wcacl_fast.data.sentences import Sentence
 from wcacl_fast.data.splits import Collector
 from wcacl_fast.data.windows import checked_overlap, windows
@@ -34,21 +36,41 @@ class WordCollector:
         self._overlap = checked_overlap(reading.overlap, reading.max_length, most=self._room - 1)
         self._collector, self._records = Collector(), Records()
         self._sentences, self._words, self._targets = array("q"), array("i"), array("f")
+        self.overlapped: list[str] = []  # the place of each span that was left out
 
-    def add(self, sentences: Sequence[Sentence], tags: Sequence[Sequence[int]] | None = None) -> None:
-        encoded = self._tokeniser.ids_and_words([self._prefix + sentence.text for sentence in sentences])
-        for index, (sentence, (ids, offsets, word_ids)) in enumerate(zip(sentences, encoded, strict=True)):
-            # In the sentence's own characters, where the prefix's tokens are empty.
+    def add(self, sentences: Sequence[Sentence], number: Callable[[str, str], int] | None = None) -> None:
+        """`number` takes a tag and its place. Without it, the sentences need no labels."""
+        spaced = [(one.text, None) if one.words is not None else _spaced(one.text) for one in sentences]
+        encoded = self._tokeniser.ids_and_words([self._prefix + text for text, _ in spaced])
+        for sentence, (text, origins), (ids, offsets, word_ids) in zip(
+            sentences, spaced, encoded, strict=True
+        ):
+            # In the text's own characters, where the prefix's tokens are empty.
             characters = (np.array(offsets, dtype=np.int64).reshape(-1, 2) - len(self._prefix)).clip(min=0)
             given = sentence.words
-            spans = _split(sentence.text, characters, word_ids) if given is None else _joined(given)
+            spans = _split(text, characters, word_ids) if given is None else _joined(given)
             numbers, firsts = _first_tokens(spans, characters)
+            if origins is not None:
+                spans = np.column_stack([origins[spans[:, 0]], origins[spans[:, 1] - 1] + 1])
             words, targets = np.zeros((len(ids), 3), dtype=np.int32), np.zeros((len(ids), 2), np.float32)
             words[firsts, 0], words[firsts, 1:] = numbers, spans[numbers]
-            if tags:
-                targets[firsts, 0], targets[firsts, 1] = np.array(tags[index])[numbers], 1
+            if number:
+                tags = [number(tag, sentence.place) for tag in sentence.tags or self._tags(sentence, spans)]
+                targets[firsts, 0], targets[firsts, 1] = np.array(tags)[numbers], 1
             record = self._records.add([sentence.text, None if given is None else len(given)])
             self._add_windows(ids, words, targets, record)
+
+    def _tags(self, sentence: Sentence, words: np.ndarray) -> list[str]:
+        """From its spans. A word that a span touches belongs to it."""
+        tags = [OUTSIDE] * len(words)
+        for start, end, label in sentence.spans or ():
+            covered = np.flatnonzero((words[:, 1] > start) & (words[:, 0] < end)).tolist()
+            if any(tags[word] != OUTSIDE for word in covered):
+                self.overlapped.append(sentence.place)
+                continue
+            for word in covered:
+                tags[word] = f"{'B' if word == covered[0] else 'I'}-{label}"
+        return tags
 
     def _windows(self, n_tokens: int) -> list[range]:
         """The first begins with the prefix, and the others leave room for it."""
@@ -89,14 +111,36 @@ def _joined(words: Sequence[str]) -> np.ndarray:
     return np.column_stack([starts[:-1], starts[1:] - 1])
 
 
+def _spaced(text: str) -> tuple[str, np.ndarray | None]:
+    """With each Chinese or Japanese character as a word, as files have them; and where its characters
+    were."""
+    if not BY_CHARACTER.search(text):
+        return text, None
+    alone = [bool(BY_CHARACTER.match(character)) for character in text]
+    parts = [
+        f" {character}"
+        if at and (alone[at] or alone[at - 1]) and not (character.isspace() or text[at - 1].isspace())
+        else character
+        for at, character in enumerate(text)
+    ]
+    return "".join(parts), np.repeat(np.arange(len(text)), list(map(len, parts)))
+
+
 def _split(text: str, characters: np.ndarray, word_ids: Sequence[int]) -> np.ndarray:
-    """[words, 2] the tokeniser's words. Some tokenisers leave punctuation attached, so it is parted here."""
+    """[words, 2] the tokeniser's words. Some tokenisers leave punctuation attached, so it is parted here.
+
+    In a script without spaces, every token is a word.
+    """
     spans: list[list[int]] = []
     previous = None
     for (start, end), word in zip(characters.tolist(), word_ids, strict=True):
         if not (piece := text[start:end].strip()):
             continue
-        current = word, unicodedata.category(piece[0]).startswith("P")
+        current = (
+            word,
+            unicodedata.category(piece[0]).startswith("P"),
+            start if UNSPACED.match(piece) else None,
+        )
         start = text.index(piece, start)
         if spans and (current == previous or start < spans[-1][1]):
             spans[-1][1] = start + len(piece)

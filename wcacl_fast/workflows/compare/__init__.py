@@ -1,5 +1,6 @@
 """`wcacl compare`: strategies or settings, each with several seeds, in one table."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,7 @@ _STEPS_FORMAT = 1
 @dataclass(frozen=True)
 class Plan:
     strategies: str | None = None  # such as "uniform,worst-case:phi=1"
-    vary: str | None = None  # such as "sampler.phi=0,0.5,1"
+    vary: Sequence[str] = ()  # each such as "sampler.phi=0,0.5,1"
     seeds: int = 3
     seconds: float | None = None  # of training per run, in place of equal steps
     transfer: Experiment | None = None

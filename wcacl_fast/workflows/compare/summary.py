@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from math import comb, isnan
 from statistics import fmean
 from typing import Any
 
@@ -15,19 +16,27 @@ def summarise(outcomes: Mapping[str, Sequence[Outcome]]) -> dict[str, Any]:
     rows = {name: _over_seeds(seeds) for name, seeds in outcomes.items()}
     best = max(rows, key=lambda name: rows[name]["average"])
     for name, row in rows.items():
-        row["verdict"] = "best" if name == best else verdict(row["averages"], rows[best]["averages"])
+        # By Bonferroni: any two rows could have been the ones compared, since the best is chosen afterwards.
+        row["p_value"] = (
+            None if name == best else p_value(row["averages"], rows[best]["averages"], comb(len(rows), 2))
+        )
+        row["verdict"] = "best" if name == best else verdict(row["p_value"])
     return {"strategies": rows, "best": best}
 
 
-def verdict(averages: Sequence[float], best: Sequence[float]) -> str:
-    """By Welch's two-sided t-test."""
+def p_value(averages: Sequence[float], best: Sequence[float], comparisons: int = 1) -> float | None:
+    """By Welch's two-sided t-test, times the number of comparisons. One seed has none."""
     from scipy.stats import ttest_ind
 
     if len(averages) < 2:
-        return "one seed"
+        return None
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # about equal values
-        differs = ttest_ind(averages, best, equal_var=False).pvalue < _SIGNIFICANCE
-    return "behind" if differs else "within noise"
+        alone = float(ttest_ind(averages, best, equal_var=False).pvalue)
+    return 1.0 if isnan(alone) else min(alone * comparisons, 1.0)
+
+
+def verdict(p_value: float | None) -> str:
+    return "one seed" if p_value is None else "behind" if p_value < _SIGNIFICANCE else "within noise"
 
 
 def _over_seeds(seeds: Sequence[Outcome]) -> dict[str, Any]:

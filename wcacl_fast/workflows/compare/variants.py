@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, get_args
 
@@ -42,22 +43,33 @@ class Variant:
         return self.experiment.sampler.strategy == "counterfactual" and not self.experiment.sampler.log
 
 
-def variants_of(experiment: Experiment, strategies: str | None, vary: str | None) -> list[Variant]:
-    """Every strategy with every value. A strategy may carry settings, as in `worst-case:phi=1`."""
+def variants_of(experiment: Experiment, strategies: str | None, vary: Sequence[str]) -> list[Variant]:
+    """Every strategy with every combination of values. A strategy may carry settings, as in
+    `worst-case:phi=1`."""
     named = [strategy.strip() for strategy in (strategies or "").split(",") if strategy.strip()]
     if not (named or vary):
         raise InputError("There is nothing to compare. Add --strategies A,B or --vary KEY=1,2.")
-    key, equals, values = (vary or "").partition("=")
-    if vary and not (equals and values):
-        raise InputError(f"--vary {vary}: write it as KEY=VALUE,VALUE, such as sampler.phi=0,0.5,1.")
-    settings = [f"{key.strip()}={value.strip()}" for value in values.split(",")] if vary else [""]
-    variants = [_variant(experiment, strategy, setting) for strategy in named or [""] for setting in settings]
+    choices = [_settings(each) for each in vary]
+    if repeated := [
+        key for key, count in Counter(own[0].partition("=")[0] for own in choices).items() if count > 1
+    ]:
+        raise InputError(f"--vary names {repeated[0]} twice. Give all its values in one, parted by commas.")
+    variants = [
+        _variant(experiment, strategy, own) for strategy in named or [""] for own in product(*choices)
+    ]
     if repeated := [name for name, count in Counter(v.name for v in variants).items() if count > 1]:
         raise InputError(f"{repeated[0]!r} is named twice. Name it once.")
     return variants
 
 
-def _variant(experiment: Experiment, described: str, varied: str) -> Variant:
+def _settings(vary: str) -> list[str]:
+    key, equals, values = vary.partition("=")
+    if not (equals and values):
+        raise InputError(f"--vary {vary}: write it as KEY=VALUE,VALUE, such as sampler.phi=0,0.5,1.")
+    return [f"{key.strip()}={value.strip()}" for value in values.split(",")]
+
+
+def _variant(experiment: Experiment, described: str, varied: Sequence[str]) -> Variant:
     strategy, *settings = described.split(":")
     overrides = [
         setting if "." in setting.partition("=")[0] else f"sampler.{setting}" for setting in settings
@@ -69,10 +81,8 @@ def _variant(experiment: Experiment, described: str, varied: str) -> Variant:
             )
         key = "meta.distribution" if experiment.meta else "sampler.strategy"
         overrides.insert(0, f'{key}="{"uniform" if strategy == _SINGLE_TASK else strategy}"')
-    name = ":".join(filter(None, (described, varied)))
-    return Variant(
-        name, overridden(experiment, overrides + [varied] * bool(varied)), strategy == _SINGLE_TASK
-    )
+    name = ":".join(filter(None, (described, *varied)))
+    return Variant(name, overridden(experiment, [*overrides, *varied]), strategy == _SINGLE_TASK)
 
 
 def require_runnable(variants: Sequence[Variant], prepared: Prepared, targets: Experiment | None) -> None:

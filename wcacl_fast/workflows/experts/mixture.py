@@ -1,6 +1,7 @@
 """A finished `experts` run: the base in `model/`, a run per expert, and the gate."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,15 +12,16 @@ from torch import Tensor
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.engine.predictor import Predictor
-from wcacl_fast.engine.ranks import Ranks
+from wcacl_fast.engine.ranks import Ranks, single
 from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.kinds.blending import BLENDINGS, Experts
 from wcacl_fast.model.gate import Gate
 from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.storage import load_heads, require_intact
 from wcacl_fast.tasks import Trained
 from wcacl_fast.workflows.parts import folder_name
-from wcacl_fast.workflows.trained_model import Answer, TrainedModel
+from wcacl_fast.workflows.trained_model import LOADING, Answer, TrainedModel
 
 GATE_FILE = "gate.safetensors"
 
@@ -40,11 +42,23 @@ class Mixture(TrainedModel):
         super().__init__(path, overrides)
         self.blend, self.gate = blend, Gate.load(path / GATE_FILE)
         self.names = list(self.results["gate"]["accuracy"])
-        self._expert = cache(lambda name: self.predictor_of(load_pretrained(str(path / expert_folder(name)))))
+        self._expert = cache(self._load_expert)
 
     def logits(self, examples: Examples, head: Head) -> np.ndarray:
         experts, gate = self._ask(examples, head)
         return experts.blend(gate, self.blend)
+
+    def _load_expert(self, name: str) -> Predictor:
+        """Experts on a frozen encoder share it in memory."""
+        folder = RunFolder(self.folder.path / expert_folder(name)).model
+        with LOADING:
+            if not self.experiment.model.frozen:
+                return self.predictor_of(load_pretrained(str(folder)))
+            require_intact(folder)
+            design, pooler, heads = load_heads(folder, self.pretrained.encoder)
+            network = replace(self.pretrained, design=design, pooler=pooler, heads=heads).network()
+            assert network.encoder is self.predictor.network.encoder  # and so in the right precision already
+            return Predictor.of(network, self.experiment.train, single())
 
     def own_files(self) -> list[Path]:
         parts = [system["run"] for system in self.results["systems"].values() if "run" in system]

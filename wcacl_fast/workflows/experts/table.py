@@ -11,8 +11,8 @@ from wcacl_fast.engine.evaluation import summarise
 from wcacl_fast.kinds.blending import BLENDINGS
 from wcacl_fast.tasks import Task
 
-BASE, FINE_TUNED = "base", "fine-tuned"
-SYSTEMS = (BASE, FINE_TUNED, "hard", "even", "soft")  # besides one per expert
+BASE, FINE_TUNED, LEARNT = "base", "fine-tuned", "learnt blend"
+SYSTEMS = (BASE, FINE_TUNED, "hard", "even", "soft", LEARNT)  # besides one per expert
 
 _RESAMPLES = 2000
 
@@ -40,6 +40,11 @@ def systems_table(logits: Mapping[str, Sequence[np.ndarray]], parts: Sequence[Pa
             )
         gains = [ours - base for ours, base in zip(rows[system], rows[BASE], strict=True)]
         table[system] = summarise(scores) | {"gain": bootstrap(gains)}
+    for blend in {"soft", LEARNT} & table.keys():
+        table[blend]["gain_over"] = {
+            other: bootstrap([ours - theirs for ours, theirs in zip(rows[blend], rows[other], strict=True)])
+            for other in ("even", "hard")
+        }
     return table
 
 

@@ -3,11 +3,13 @@
 import logging
 import shlex
 from pathlib import Path
+from typing import Any
 
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.workflows.destinations import new_file_at, new_folder_at
 from wcacl_fast.workflows.experts.mixture import Mixture, expert_folder
 from wcacl_fast.workflows.export.onnx_file import write_onnx
+from wcacl_fast.workflows.export.quantised import MOST_LOSS, write_quantised
 from wcacl_fast.workflows.export.stock import write_stock
 from wcacl_fast.workflows.trained_model import Names, TrainedModel
 
@@ -16,7 +18,21 @@ log = logging.getLogger(__name__)
 _FORMATS = ("transformers", "onnx")
 
 
-def export(run: TrainedModel, names: Names, out: Path, format: str) -> None:
+def export(
+    run: TrainedModel,
+    names: Names,
+    out: Path,
+    format: str,
+    quantize: str | None = None,
+    max_loss: float | None = None,
+) -> dict[str, Any]:
+    written: dict[str, Any] = {"export": str(out)}
+    if quantize not in (None, "int8") or (quantize and format != "onnx"):
+        raise InputError("--quantize takes int8, and is for --format onnx. Give both, or leave it out.")
+    if max_loss is not None and not (quantize and max_loss >= 0):
+        raise InputError(
+            "--max-loss is a number of points, 0 or more, for --quantize. Give both, or leave it out."
+        )
     if format not in _FORMATS:
         raise InputError(f"There is no format {format!r}. {suggest(format, _FORMATS)}")
     if run.experiment.predict.precision != "fp32":  # it is for answers, and an export has the run's weights
@@ -29,9 +45,14 @@ def export(run: TrainedModel, names: Names, out: Path, format: str) -> None:
             f"run that can be exported: {shlex.join([*command, '--format', format, '--out', str(out)])}"
         )
     if format == "onnx":
-        tasks = run.tasks(names or list(run.configs))
+        tasks = run.tasks(names or run.usual_names)
         with new_file_at(out) as draft:
-            write_onnx(run, tasks, draft)
+            if quantize:
+                written["quantised"] = write_quantised(
+                    run, tasks, draft, MOST_LOSS if max_loss is None else max_loss
+                )
+            else:
+                write_onnx(run, tasks, draft)
     else:
         if len(tasks := run.tasks(names)) > 1:
             raise InputError("A transformers model holds one task. Give --task once, or add --format onnx.")
@@ -42,3 +63,4 @@ def export(run: TrainedModel, names: Names, out: Path, format: str) -> None:
             "task %r: an export does not add the prefix. Whoever calls it has to put %r before each %s.",
             *(config.name, config.prefix, "question" if config.kind == "qa" else "text"),
         )
+    return written

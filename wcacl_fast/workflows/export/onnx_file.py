@@ -5,6 +5,7 @@ import json
 import logging
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,18 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.model.adapters import ADAPTER_TYPES
+from wcacl_fast.model.adapters.base import AdapterWeights
+from wcacl_fast.model.encoders import PackedEncoder
 from wcacl_fast.model.heads.pooling import PaddedStates
 from wcacl_fast.model.stock import quietly
 from wcacl_fast.tasks import Trained
+from wcacl_fast.workflows.export.decoding import decoding_of
 from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.trained_model import TrainedModel
 
-_FORMAT = 1
+# A reader of format 1 that ignores the other keys still answers rightly, but for these. Only they make it 2.
+_NEW_IN_FORMAT_2 = ("second_text_first", "thresholds", "no_answer_threshold")
 _OPSET = 18
 _LARGEST = 2**31 - 2**26  # bytes of weights: a protobuf ends at 2 GiB, and the graph needs room too
 
@@ -34,19 +40,42 @@ class _Exported(nn.Module):
         with quietly():
             self.encoder = AutoModel.from_pretrained(run.folder.model, attn_implementation="eager")
         self.heads = copy.deepcopy(run.predictor.network.heads).cpu()
-        self.numbers = [self.heads.index(task.head.name) for task in tasks]
         self.readouts = [task.kind.readout(task.head) for task in tasks]
+        self.numbers = [self.heads.index(task.head.name) for task in tasks]
+        self.adapters = {
+            number: run.pretrained.heads[task.head].adapter
+            for number, task in zip(self.numbers, tasks, strict=True)
+        }
+        self._ours = [run.pretrained.encoder]  # in a list, so that its weights are not taken for the graph's
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> list[Tensor]:
+        """The encoder runs once for the heads that have no adapter, and once for each that has."""
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        hidden = self.encoder(input_ids=input_ids, attention_mask=attention_mask, **types).last_hidden_state
-        logits = self.heads.logits(PaddedStates(hidden, attention_mask), self.numbers)
+        plain = [number for number, adapter in self.adapters.items() if not adapter]
+        logits: dict[int, Tensor] = {}
+        for numbers in filter(None, [plain, *([number] for number in self.adapters if number not in plain)]):
+            with self._adapted(self.adapters[numbers[0]], attention_mask):
+                hidden = self.encoder(
+                    input_ids=input_ids, attention_mask=attention_mask, **types
+                ).last_hidden_state
+            logits |= zip(
+                numbers,
+                self.heads.logits(PaddedStates(hidden, attention_mask, input_ids), numbers),
+                strict=True,
+            )
         return [
-            own[..., list(readout.names)] * readout.scale + readout.shift
-            for own, readout in zip(logits, self.readouts, strict=True)
+            logits[number][..., list(readout.names)] * readout.scale + readout.shift
+            for number, readout in zip(self.numbers, self.readouts, strict=True)
         ]
+
+    def _adapted(self, adapter: AdapterWeights | None, mask: Tensor) -> ExitStack:
+        hooks, encoder = ExitStack(), self._ours[0]
+        if adapter and isinstance(encoder, PackedEncoder):
+            for hook in ADAPTER_TYPES[adapter.design.type].attach(adapter, encoder, self.encoder, mask):
+                hooks.enter_context(hook)
+        return hooks
 
 
 def write_onnx(run: TrainedModel, tasks: Sequence[Trained], path: Path) -> None:
@@ -81,7 +110,7 @@ def _traced(run: TrainedModel, module: nn.Module, inputs: dict[str, Tensor], tas
             program = torch.onnx.export(
                 module,
                 kwargs=inputs,
-                output_names=[_output(task) for task in tasks],
+                output_names=[output_of(task.name) for task in tasks],
                 dynamic_shapes={name: {0: "batch", 1: "length"} for name in inputs},
                 opset_version=_OPSET,
                 verbose=False,
@@ -94,9 +123,9 @@ def _traced(run: TrainedModel, module: nn.Module, inputs: dict[str, Tensor], tas
     return program.model
 
 
-def _output(task: Trained) -> str:
+def output_of(task: str) -> str:
     """A task's bare name could be that of an input, or of a value inside the graph."""
-    return f"{task.config.name}.logits"
+    return f"{task}.logits"
 
 
 def _metadata(tasks: Sequence[Trained]) -> dict[str, str]:
@@ -105,18 +134,28 @@ def _metadata(tasks: Sequence[Trained]) -> dict[str, str]:
     tokenizer.no_truncation()
     tokenizer.enable_padding(pad_id=stock.pad_token_id or 0, pad_token=stock.pad_token or "")
     described = {task.config.name: _described(task) for task in tasks}
-    return {"format": str(_FORMAT), "tasks": json.dumps(described), "tokenizer": tokenizer.to_str()}
+    format = 2 if any(own.get(key) for own in described.values() for key in _NEW_IN_FORMAT_2) else 1
+    return {
+        "format": str(format),
+        "tasks": json.dumps(described),
+        "tokenizer": tokenizer.to_str(),
+        "encode_special_tokens": json.dumps(
+            stock.split_special_tokens
+        ),  # which a tokeniser's JSON does not hold
+    }
 
 
 def _described(task: Trained) -> dict[str, Any]:
     readout = task.kind.readout(task.head)
     return {
-        "output": _output(task),
+        "output": output_of(task.name),
         "kind": task.kind.name,
         "labels": list(readout.names.values()),
         "max_length": task.max_length,
         **({"positive": readout.positive} if readout.positive else {}),
         **({"prefix": task.config.prefix} if task.config.prefix else {}),
+        **({"second_text_first": True} if task.reading.second_first else {}),
+        **{key: value for key, value in decoding_of(task).items() if value != {} and key != "characters"},
     }
 
 

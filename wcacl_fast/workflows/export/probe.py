@@ -1,9 +1,12 @@
 """A batch on which to compare an export with its run."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
-from torch import Tensor
 
+from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.splits import Collector
 from wcacl_fast.data.tokeniser import Tokeniser
 from wcacl_fast.tasks import Trained
@@ -21,14 +24,11 @@ class Probe:
         for sequence in Tokeniser.of(tokenizer).encode(_PAIRS, run.pretrained.encoder.max_length):
             collector.add(sequence)
         self._run, self._examples = run, collector.examples(np.zeros((len(_PAIRS), 1)))
-        lengths = self._examples.lengths
-        self._real = np.arange(lengths.max()) < lengths[:, None]
-        self.inputs = {
-            "input_ids": self._padded(self._examples.tokens, tokenizer.pad_token_id or 0),
-            "attention_mask": self._padded(1, 0),
-        }
-        if "token_type_ids" in tokenizer.model_input_names:
-            self.inputs["token_type_ids"] = self._padded(self._examples.segments, 0)
+        inputs = padded_inputs(self._examples, range(len(_PAIRS)), tokenizer)
+        self.inputs, self._real = (
+            {name: torch.from_numpy(rows) for name, rows in inputs.items()},
+            inputs["attention_mask"] > 0,
+        )
 
     def agrees(self, task: Trained, logits: np.ndarray) -> bool:
         """Whether these, an export's for `inputs`, are the run's."""
@@ -38,7 +38,16 @@ class Probe:
         expected = readout.scale * ours + readout.shift
         return np.allclose(theirs, expected, rtol=1e-5, atol=_TOLERANCE * abs(readout.scale))
 
-    def _padded(self, values: np.ndarray | int, fill: int) -> Tensor:
-        grid = np.full(self._real.shape, fill, dtype=np.int64)
-        grid[self._real] = values
-        return torch.from_numpy(grid)
+
+def padded_inputs(examples: Examples, sequences: Sequence[int], tokenizer: Any) -> dict[str, np.ndarray]:
+    """As the tokeniser would give them."""
+    lengths, starts = examples.lengths[list(sequences)], examples.offsets[list(sequences)]
+    real = np.arange(lengths.max()) < lengths[:, None]
+    places = (starts[:, None] + np.arange(lengths.max())) * real
+    inputs = {
+        "input_ids": np.where(real, examples.tokens[places], tokenizer.pad_token_id or 0),
+        "attention_mask": real,
+    }
+    if "token_type_ids" in tokenizer.model_input_names:
+        inputs["token_type_ids"] = examples.segments[places] * real
+    return {name: rows.astype(np.int64) for name, rows in inputs.items()}

@@ -9,10 +9,14 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.model.adapters import ADAPTER_TYPES
+from wcacl_fast.model.encoders import PackedEncoder
 from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.stock import quietly
 from wcacl_fast.model.storage import save_stock
 from wcacl_fast.tasks import Trained
+from wcacl_fast.workflows.export.card import write_card
+from wcacl_fast.workflows.export.decoding import decoding_of
 from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.trained_model import TrainedModel
 
@@ -28,12 +32,13 @@ def write_stock(run: TrainedModel, task: Trained, folder: Path) -> None:
     tokenizer = copy.deepcopy(task.tokenizer)
     tokenizer.model_max_length = task.max_length  # so that `truncation=True` cuts where training did
     save_stock(model, tokenizer, folder)
+    write_card(run, task, folder)
 
 
 def _assembled(run: TrainedModel, task: Trained) -> PreTrainedModel:
     """What the saved encoder lacks of the stock model is the last layer, or else the pooler and that."""
     stock_class, config = getattr(transformers, task.kind.stock_class), _config(run, task)
-    design, is_linear = run.pretrained.design, run.pretrained.heads[task.head].type == LINEAR
+    design, is_linear = run.pretrained.design, run.pretrained.heads[task.head].head.type == LINEAR
     if not (task.kind.per_token or design.on_sentences):
         raise task.kind.refusal(
             f"it reads the mean of the tokens directly, which no {config.model_type} classifier of "
@@ -52,12 +57,19 @@ def _assembled(run: TrainedModel, task: Trained) -> PreTrainedModel:
         raise _other_head(run, task)
     for parameter, value in zip(missing, ours, strict=True):
         parameter.data.copy_(value.detach())
+    if adapter := run.pretrained.heads[task.head].adapter:
+        encoder = run.pretrained.encoder
+        assert isinstance(encoder, PackedEncoder)
+        if not ADAPTER_TYPES[adapter.design.type].merge(adapter, encoder, model.base_model):
+            raise task.kind.refusal(
+                f"no model of transformers has a place for its {adapter.design.type}. Use --format onnx."
+            )
     return model
 
 
 def _last_layer(run: TrainedModel, task: Trained) -> tuple[Tensor, Tensor]:
     """With only the task's labels, and in its units."""
-    readout, parts = task.kind.readout(task.head), run.pretrained.heads[task.head].parts
+    readout, parts = task.kind.readout(task.head), run.pretrained.heads[task.head].head.parts
     weight, bias = (parts[part][list(readout.names)] for part in ("weight", "bias"))
     return weight * readout.scale, (bias.double() * readout.scale + readout.shift).float()
 
@@ -67,6 +79,7 @@ def _config(run: TrainedModel, task: Trained) -> PretrainedConfig:
     config.id2label = dict(enumerate(task.kind.readout(task.head).names.values()))
     config.label2id = {label: number for number, label in config.id2label.items()}
     config.problem_type = task.kind.problem_type
+    config.update(decoding_of(task))
     if task.config.prefix:
         config.text_prefix = task.config.prefix
     if hasattr(config, "pooler_hidden_act"):  # DeBERTa's is a setting

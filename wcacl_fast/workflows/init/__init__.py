@@ -51,7 +51,7 @@ def _names(guesses: Sequence[Guess]) -> list[str]:
     names: list[str] = []
     for guess in guesses:
         label, file = guess.keys.get("label"), guess.data_set.name
-        if label and labels[label] == 1:
+        if isinstance(label, str) and labels[label] == 1:
             name = label
         else:
             name = file if per_file[guess.data_set] == 1 else f"{file}-{label}"

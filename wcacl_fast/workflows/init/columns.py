@@ -7,6 +7,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from wcacl_fast.data.annotations import choices_in, span_entries
 from wcacl_fast.data.tables import cell_items, cell_list
 from wcacl_fast.tasks.readers.regression import NUMBER
 from wcacl_fast.workflows.init.pairing import SPLIT_WORDS
@@ -17,6 +18,7 @@ _ID_NAMES = {"id", "qid", "uid", "uuid", "guid", "idx", "index", "key", "url", "
 _DATE_NAMES = {"date", "time", "timestamp", "datetime", "created", "updated", "year", "month", "day"}
 _TEXT_NAMES = {"text", "sentence", "question", "answer", "query", "title", "subject", "body", "content"}
 _LABEL_NAMES = {"label", "labels", "target", "class"}
+_BOOKKEEPING = {"annotator", "lead_time", "agreement", "_input_hash", "_task_hash", "_view_id", "_timestamp"}
 _SCALE_NAMES = {"score", "rating", "stars", "urgency", "priority", "severity", "similarity", "grade", "level"}
 _DAY = r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|(\d{1,2} )?[A-Z][a-z]{2,8}\.?( \d{1,2},)? \d{4}"
 _DATE = re.compile(rf"({_DAY}|\d{{1,2}}:\d\d)([ T,:][\d:.,+ZAPMUTC -]*)?")  # with any time after it
@@ -58,6 +60,10 @@ class Column:
     @cached_property
     def uselessness(self) -> str | None:
         """Why it is neither a text nor a label."""
+        if self.has_spans:
+            return None
+        if self.name.lower() in _BOOKKEEPING or (set(self.values) & {"accept"} and self.name == "answer"):
+            return "a labelling tool's own"
         if self.distinct < 2:
             return "always the same" if self.distinct else "empty"
         if self._mostly(_DATE.fullmatch) or (self._is_named(_DATE_NAMES) and not self.is_text):
@@ -70,7 +76,13 @@ class Column:
 
     @cached_property
     def is_text(self) -> bool:
-        if self._is_numeric or self._is_named(_LABEL_NAMES) or self._separator():
+        if (
+            self._is_numeric
+            or self.has_spans
+            or self._has_choices
+            or self._is_named(_LABEL_NAMES)
+            or self._separator()
+        ):
             return False
         # Scripts without spaces have about two characters to a word.
         words = fmean(
@@ -87,8 +99,18 @@ class Column:
         """The keys of a task that learns it."""
         if self._is_numeric:
             return {"kind": "regression" if self._is_quantity() else "classification"}
-        if self._is_list:
-            return {"kind": "multilabel"}
+        if self.has_spans:
+            return {"kind": "tagging"}
+        if self._is_list or self._has_choices:
+            has_sets = any(len(cell_list(cell) or ()) > 1 for cell in self.cells)
+            is_one_each = not has_sets and all(
+                isinstance(cell, list) and cell for cell in self.cells if cell != ""
+            )
+            return {
+                "kind": "classification"
+                if is_one_each or (self._has_choices and not has_sets)
+                else "multilabel"
+            }
         if separator := self._separator():
             return {"kind": "multilabel", "separator": separator}
         return (
@@ -96,6 +118,24 @@ class Column:
             if self.distinct <= len(self.values) / 2 or self.is_named_as_label
             else None
         )
+
+    @cached_property
+    def has_spans(self) -> bool:
+        return any(span_entries(cell) for cell in self.cells[:_FEW])
+
+    @property
+    def is_multi_hot(self) -> bool:
+        lists = [cell_list(cell) or () for cell in self.cells[:_FEW]]
+        return any(len(own) > len(set(own)) for own in lists) and {item for own in lists for item in own} <= {
+            "0",
+            "1",
+        }
+
+    @cached_property
+    def _has_choices(self) -> bool:
+        """Label Studio writes one choice as it is, and only several as a list."""
+        kinds = {isinstance(cell, list) for cell in self.cells if cell}
+        return len(kinds) > 1 or any(choices_in(cell) is not None for cell in self.cells)
 
     @property
     def may_be_either(self) -> bool:
@@ -156,11 +196,12 @@ class Column:
 
     def _separator(self) -> str | None:
         """One that parts the cells into few labels, which also occur in other company."""
-        for separator in ";|,":
+        for separator in ";|,#":
             parted = [{item.strip() for item in text.split(separator)} for text in set(self.values)]
             labels = set().union(*parted)
             if (
                 len(labels) < len(parted)
+                and (separator != "#" or "" not in labels)
                 and len(labels) <= len(self.values) / 2
                 and max(map(len, labels)) < 50
             ):

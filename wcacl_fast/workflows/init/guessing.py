@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, get_args
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.columns import plain
+from wcacl_fast.data.conll import Conll
 from wcacl_fast.data.delimited import Layout
+from wcacl_fast.data.fasttext import HEADER, is_fasttext, read_fasttext
 from wcacl_fast.data.files import read_lines
-from wcacl_fast.data.sentences import is_conll
 from wcacl_fast.data.sources import Columns, FileSource
 from wcacl_fast.data.tables import read_header, read_table, table_format
 from wcacl_fast.errors import InputError, suggest
@@ -43,6 +44,7 @@ class Guesser:
     def __init__(self, hints: Hints) -> None:
         self.notes: list[str] = []  # what was guessed or left out, and the flag that says otherwise
         self._hints, self._seen = hints, dict[str, None]()
+        self._is_headerless = False  # the data set at hand
         self._kinds = {
             plain(column): kind for column, _, kind in (hint.rpartition("=") for hint in hints.kinds)
         }
@@ -55,16 +57,22 @@ class Guesser:
         reading = {"encoding": hints.encoding} if hints.encoding != "utf-8" else {}
         if hints.sheet and table_format(path) == "xlsx":
             reading["sheet"] = hints.sheet
-        if kind := self._kind_of_whole_file(path):
-            return [Guess(data_set, data_set.files, {"kind": kind} | reading, [])]
-        columns = self._columns(path)
+        if whole := self._keys_of_whole_file(path):
+            return [Guess(data_set, data_set.files, whole | reading, [])]
+        columns, self._is_headerless = self._columns(path, headerless=False), False
+        if self._starts_with_a_row(path, columns):
+            columns, self._is_headerless = self._columns(path, headerless=True), True
+            self.notes.append(
+                f"{path}: its first line looks like a row, so columns are named by their positions."
+            )
         texts = self._texts(path, columns)
         labels = self._labels(path, [column for column in columns if column not in texts])
         self._note_what_is_left(path, [column for column in columns if column not in (*texts, *labels)])
-        text = texts[0].name if len(texts) == 1 else [column.name for column in texts]
+        names = [_key(column.name, self._is_headerless) for column in texts]
         guesses = []
         for label in labels:
-            keys = {"text": text, "label": label.name} | self._kind(path, label, texts) | reading
+            keys = {"text": names if names[1:] else names[0], "label": _key(label.name, self._is_headerless)}
+            keys |= self._kind(path, label, texts) | reading
             files = dict(self._labelled_files(data_set, label))
             guesses.append(Guess(data_set, files, keys, list(_comments(keys, label, columns, files))))
         return guesses
@@ -75,22 +83,41 @@ class Guesser:
             if plain(name) not in seen:
                 raise InputError(f"no file has a column {name!r}. {suggest(name, self._seen)}")
 
-    def _kind_of_whole_file(self, path: Path) -> str | None:
+    def _keys_of_whole_file(self, path: Path) -> dict[str, Any] | None:
         """For the files that are no tables."""
         encoding = self._hints.encoding
         if self._kinds.get("") == "qa":
-            return "qa"
+            return {"kind": "qa"}
         if table_format(path) == "json":
-            return "qa" if any(map(_QUESTIONS.search, islice(read_lines(path, encoding), 200))) else None
+            return (
+                {"kind": "qa"}
+                if any(map(_QUESTIONS.search, islice(read_lines(path, encoding), 200)))
+                else None
+            )
+        if table_format(path) != "tsv":
+            return None
+        if is_fasttext(path, encoding):
+            has_sets = any(len(row.cells[1]) > 1 for row in read_fasttext(path, HEADER, encoding))
+            return {"kind": self._kinds.get("") or ("multilabel" if has_sets else "classification")}
+        conll = Conll(FileSource(Columns((), ()), path, encoding))
+        if not conll.is_one:
+            return None
+        hinted = {
+            key: names[0]
+            for key, names in (("text", self._hints.texts), ("label", self._hints.labels))
+            if names
+        }
+        self._seen |= dict.fromkeys(hinted.values())
         return (
-            "tagging"
-            if table_format(path) == "tsv" and is_conll(FileSource(Columns((), ()), path, encoding))
-            else None
+            {"kind": "tagging"}
+            | conll.guessed_keys()
+            | {key: _key(name, True) for key, name in hinted.items()}
         )
 
-    def _columns(self, path: Path) -> list[Column]:
+    def _columns(self, path: Path, headerless: bool) -> list[Column]:
         """From all over the file, since files are often sorted by their label."""
-        layout, header = Layout(sheet=self._hints.sheet), self._header(path)
+        layout = Layout(sheet=self._hints.sheet, headerless=headerless, class_names=True)
+        header = read_header(path, self._hints.encoding, layout)
         self._seen |= dict.fromkeys(header)
         names = [name for name in header if name.strip() and header.count(name) == 1]
         rows, stride = [], 1
@@ -101,17 +128,16 @@ class Guesser:
                 rows, stride = rows[::2], 2 * stride
         if not rows:
             raise InputError(f"{path}: there are no rows. It needs a header, and a row per example.")
-        columns = [Column(name, cells) for name, cells in zip(names, zip(*rows, strict=True), strict=True)]
-        is_a_row = any(len(one.name.split()) > 6 or one.values.count(one.name) > 1 for one in columns)
-        if is_a_row and not self._hints.texts:
-            raise InputError(
-                f"{path}: its first line looks like a row. Add a header that names the columns. If it is "
-                "one, name the text with --text COLUMN."
-            )
-        return columns
+        return [Column(name, cells) for name, cells in zip(names, zip(*rows, strict=True), strict=True)]
 
-    def _header(self, path: Path) -> list[str]:
-        return read_header(path, self._hints.encoding, Layout(sheet=self._hints.sheet))
+    def _starts_with_a_row(self, path: Path, columns: Sequence[Column]) -> bool:
+        """A hint that is no position says that there is a header."""
+        hints = [*self._hints.texts, *self._hints.labels]
+        if table_format(path) in ("json", "parquet") or not all(map(str.isdecimal, hints)):
+            return False
+        if hints:
+            return not set(hints) <= {column.name for column in columns}
+        return any(len(one.name.split()) > 6 or one.name in one.values[:_SAMPLE] for one in columns)
 
     def _texts(self, path: Path, columns: Sequence[Column]) -> list[Column]:
         labels = _named(columns, self._hints.labels)
@@ -133,6 +159,7 @@ class Guesser:
 
     def _labels(self, path: Path, others: Sequence[Column]) -> list[Column]:
         usable = [column for column in others if not column.uselessness and column.as_label()]
+        usable = [column for column in usable if column.has_spans] or usable
         labels = (
             _named(others, self._hints.labels) or [one for one in usable if one.is_named_as_label] or usable
         )
@@ -145,10 +172,15 @@ class Guesser:
 
     def _kind(self, path: Path, label: Column, texts: Sequence[Column]) -> dict[str, Any]:
         guessed = label.as_label() or {"kind": "classification"}
-        if len(texts) == 1 and label.tags(texts[0]):
+        if label.has_spans or (len(texts) == 1 and label.tags(texts[0])):
             guessed = {"kind": "tagging"}
         if kind := self._kinds.get(plain(label.name)) or self._kinds.get(""):
             return guessed if kind == guessed["kind"] else {"kind": kind}
+        if guessed["kind"] == "multilabel" and label.is_multi_hot:
+            raise InputError(
+                f"{path}: {label.name!r} has a 1 or 0 for each class. List the names of the classes that "
+                "apply instead, or give each class a column."
+            )
         if guessed["kind"] == "regression" and (others := label.non_numbers):
             self.notes.append(
                 f"{path}: {label.name!r} also holds {others[:3]}. Empty those cells, or `train` will stop."
@@ -166,7 +198,11 @@ class Guesser:
     def _labelled_files(self, data_set: DataSet, label: Column) -> Iterator[tuple[str, Path]]:
         """A competition's test file comes without labels, or with one such as -1 on every row."""
         for split, path in data_set.files.items():
-            own = [label] if split == "train" else _named(self._columns(path), [label.name])
+            own = (
+                [label]
+                if split == "train"
+                else _named(self._columns(path, self._is_headerless), [label.name])
+            )
             values = {text for column in own for text in column.values}
             if len(values) > 1 or values & set(label.values):
                 yield split, path
@@ -196,6 +232,10 @@ def _comments(
                 and 1 < column.distinct < len(column.values)
             ):
                 yield f"If rows that share this id are alike, add: split_by = {column.name!r}"
+
+
+def _key(name: str, is_headerless: bool) -> str | int:
+    return int(name) if is_headerless and name.isdecimal() else name
 
 
 def _named(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:

@@ -1,35 +1,46 @@
-"""`wcacl predict`: a run's answers as JSON Lines, or as a leaderboard wants them."""
+"""`wcacl predict`: a run's answers as JSON Lines, as a table, or as a leaderboard wants them."""
 
 import json
 import sys
-from collections.abc import Iterator
-from os import PathLike
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from wcacl_fast.data.memory import is_path
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.tasks import Trained
-from wcacl_fast.workflows.destinations import file_at
+from wcacl_fast.workflows.destinations import file_at, is_standard_output
 from wcacl_fast.workflows.predict import glue
+from wcacl_fast.workflows.row_files import FORMATS, format_of, write_rows, write_text_rows
 from wcacl_fast.workflows.trained_model import Names, TrainedModel
 
 
-def write_predictions(run: TrainedModel, names: Names, data: Any, out: Path | None, format: str) -> None:
-    """Without `out`, to standard output."""
-    if format not in _FORMATS:
-        raise InputError(f"There is no format {format!r}. {suggest(format, _FORMATS)}")
-    inputs = [Path(data)] if isinstance(data, str | PathLike) else []
-    if format == "glue" and inputs and inputs[0].is_dir():
-        glue.write_archive(run, names, inputs[0], out)
-    elif out is None:
-        sys.stdout.writelines(_FORMATS[format](run, names, data))
+def write_predictions(
+    run: TrainedModel, names: Names, data: Any, out: Path | None, format: str | None, copy: Sequence[str] = ()
+) -> None:
+    """Without `out`, to standard output. Without `format`, in the one that its name says."""
+    format = format or (format_of(out, "--out") if out else "jsonl")
+    out = None if out and is_standard_output(out) else out
+    if format not in (*FORMATS, *_LEADERBOARDS):
+        raise InputError(f"There is no format {format!r}. {suggest(format, (*FORMATS, *_LEADERBOARDS))}")
+    if copy and format in _LEADERBOARDS:
+        raise InputError(f"A file of --format {format} has no place for other columns. Leave out --copy.")
+    needed = [Path(data), *run.own_files()] if is_path(data) else run.own_files()
+    data = list(data) if format == "glue" and isinstance(data, Iterator) else data  # it is read twice
+    if format == "glue" and is_path(data) and Path(data).is_dir():
+        glue.write_archive(run, names, Path(data), out)
+    elif format in _LEADERBOARDS and out:
+        with file_at(out, needed) as draft, draft.open("w", encoding="utf-8") as file:
+            file.writelines(_LEADERBOARDS[format](run, names, data))
+    elif format in _LEADERBOARDS:
+        sys.stdout.writelines(_LEADERBOARDS[format](run, names, data))
+    elif out:
+        with file_at(out, needed) as draft:
+            write_rows(run.predict(names, data, copy), draft, format)
+    elif format == "xlsx":
+        raise InputError("A workbook cannot go to standard output. Name it, as in --out answers.xlsx.")
     else:
-        with file_at(out, [*inputs, *run.own_files()]) as draft, draft.open("w", encoding="utf-8") as file:
-            file.writelines(_FORMATS[format](run, names, data))
-
-
-def _json_lines(run: TrainedModel, names: Names, data: Any) -> Iterator[str]:
-    return (json.dumps(row) + "\n" for row in run.predict(names, data))
+        write_text_rows(run.predict(names, data, copy), sys.stdout, format)
 
 
 def _squad(run: TrainedModel, names: Names, data: Any) -> Iterator[str]:
@@ -60,4 +71,4 @@ def _only(run: TrainedModel, names: Names, format: str) -> Trained:
     return task
 
 
-_FORMATS = {"jsonl": _json_lines, "squad": _squad, "glue": _glue}
+_LEADERBOARDS = {"squad": _squad, "glue": _glue}

@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import flatten
-from wcacl_fast.engine.run.folder import RunFolder
+from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import write_text
 from wcacl_fast.workflows.report.blocks import Cell, Page, Section, Table
@@ -33,7 +33,13 @@ def write_report(folder: Path) -> Path:
     html = _TEMPLATES.get_template("page.html").render(
         page=page, sections=[*sections, _settings(experiment)], encoder=experiment.model.encoder
     )
-    write_text(path, html)
+    try:
+        write_text(path, html, contested=True)
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be written ({error.strerror}). Make room, or copy the run to a folder of your "
+            "own."
+        ) from error
     return path
 
 
@@ -43,12 +49,23 @@ def _page(run: RunFolder) -> Page:
         if "systems" in results:
             return experts_page(results)
         if "strategies" in results:
-            return comparison_page(results)
+            return comparison_page(results, _histories(run, results))
         if "settings" in results:
             return transfer_page(results)
-        return run_page(results, History(run.metrics, list(results["tasks"])))
+        return run_page(
+            results, History(run.metrics, list(results["tasks"])), run.diagnoses(), run.calibrations()
+        )
     except KeyError as error:
         raise InputError(f"{run.results_file} lacks the key {error}. Restore it from a copy.") from error
+
+
+def _histories(run: RunFolder, results: Results) -> dict[str, list[History]]:
+    """Of a comparison's rows that are one run for each seed."""
+    return {
+        name: [History(RunFolder(run.path / part).metrics, list(row["tasks"])) for part in row["runs"]]
+        for name, row in results["strategies"].items()
+        if len(row.get("runs", ())) == row.get("seeds")
+    }
 
 
 def _settings(experiment: Experiment) -> Section:

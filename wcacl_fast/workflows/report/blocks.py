@@ -28,8 +28,10 @@ class Table:
 @dataclass(frozen=True)
 class Plot:
     title: str
-    last: str  # the curve's final value
+    last: str  # the curve's final value, or another figure that sums it up
     svg: Markup
+    legend: Sequence[str] = ()  # the names of several curves
+    has_diagonal: bool = False  # as its second curve
 
 
 @dataclass(frozen=True)

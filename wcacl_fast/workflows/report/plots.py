@@ -1,4 +1,4 @@
-"""One small chart per curve, so that fifty tasks need no legend. Names stay outside the SVG."""
+"""Charts: usually a small one per curve, so that fifty tasks need no legend. Names stay outside the SVG."""
 
 import math
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from wcacl_fast.workflows.report.blocks import Plot
 Curve = tuple[np.ndarray, np.ndarray]  # steps, and the value at each; NaN where there is none
 
 _MOST_DOTS = 12
+_COLOURS = 10  # that page.css has
 
 
 def plots(curves: Mapping[str, Curve], last_step: int, one_scale: bool = False) -> list[Plot]:
@@ -33,31 +34,59 @@ def _span(values: np.ndarray) -> tuple[float, float]:
     return (low - margin if low < 0 else max(low - margin, 0)), high + margin
 
 
+def overlaid(curves: Mapping[str, Curve], last_step: int, title: str) -> list[Plot]:
+    """Several curves in one large chart, with a legend. More than colours can tell apart get none."""
+    known = {name: (x[np.isfinite(y)], y[np.isfinite(y)]) for name, (x, y) in curves.items()}
+    known = {name: (x, y) for name, (x, y) in known.items() if len(y) > 1}
+    if not 1 < len(known) <= _COLOURS:
+        return []
+    span = _span(np.concatenate([y for _, y in known.values()]))
+    chart = _axes((0, max(last_step, 1)), span, whole_steps=True, width=460, height=220)
+    for x, y in known.values():
+        chart.add("", list(zip(x.tolist(), y.tolist(), strict=True)), show_dots=False)
+    return [Plot(title, "", Markup(chart.render()), legend=list(known))]
+
+
+def against_the_diagonal(
+    title: str, figure: str, points: np.ndarray, joined: bool, span: tuple[float, float] | None = None
+) -> Plot:
+    """`points` is [n, 2], and both axes have one scale."""
+    points = points[np.isfinite(points).all(axis=1)]
+    span = span or _span(points if len(points) else np.zeros(1))
+    chart = _axes(span, span, whole_steps=False, width=230, height=200)
+    chart.add("", list(map(tuple, points.tolist())), stroke=joined, dots_size=2 if joined else 1.2)
+    chart.add("", [(end, end) for end in span], show_dots=False)
+    return Plot(title, figure, Markup(chart.render()), has_diagonal=True)
+
+
 def _chart(x: np.ndarray, y: np.ndarray, last_step: int, span: tuple[float, float]) -> Markup:
+    chart = _axes((0, max(last_step, 1)), span, whole_steps=True, width=230, height=124)
+    chart.add("", list(zip(x.tolist(), y.tolist(), strict=True)), show_dots=len(x) <= _MOST_DOTS)
+    return Markup(chart.render())
+
+
+def _axes(across: tuple[float, float], up: tuple[float, float], whole_steps: bool, **size: int) -> pygal.XY:
     chart = pygal.XY(
-        width=230,
-        height=124,
+        **size,
         margin=6,
         margin_right=14,
         spacing=4,
-        xrange=(0, max(last_step, 1)),
-        range=span,
-        x_labels=[tick for tick in _ticks(0, max(last_step, 1)) if tick == int(tick)],
-        y_labels=_ticks(*span),
+        xrange=across,
+        range=up,
+        x_labels=[tick for tick in _ticks(*across) if tick == int(tick) or not whole_steps],
+        y_labels=_ticks(*up),
         x_value_formatter=_short,
         value_formatter=_short,
         truncate_label=-1,
         show_legend=False,
-        show_dots=len(x) <= _MOST_DOTS,
         dots_size=2,
         css=[],
         js=[],
         no_prefix=True,
         disable_xml_declaration=True,
     )
-    chart.add("", list(zip(x.tolist(), y.tolist(), strict=True)))
     chart.add_xml_filter(_drawing_alone)
-    return Markup(chart.render())
+    return chart
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.engine.run.folder import Results
-from wcacl_fast.workflows.report.blocks import Cell, Page, Section, Table, heat_map, number
+from wcacl_fast.workflows.report.blocks import Cell, Page, Section, Table, heat_map, number, score
+from wcacl_fast.workflows.report.diagnosis import ByTask, diagnosis_sections
 from wcacl_fast.workflows.report.history import History
-from wcacl_fast.workflows.report.plots import plots
+from wcacl_fast.workflows.report.plots import overlaid, plots
 from wcacl_fast.workflows.report.scores import class_section, score_table
 
 _COSTS = {
@@ -21,7 +22,7 @@ _COSTS = {
 }
 
 
-def run_page(results: Results, history: History) -> Page:
+def run_page(results: Results, history: History, diagnoses: ByTask, calibrations: ByTask) -> Page:
     train, test, is_meta = results.get("train", {}), results.get("test"), history.has("inner_steps")
     rows = results.get("scored_on", "dev").capitalize()
     headlines = {f"{rows} average": number(results["average"]), "Worst task": number(results["worst"])}
@@ -38,6 +39,8 @@ def run_page(results: Results, history: History) -> Page:
     sections = [
         Section(f"{rows} scores", kept, [score_table(results)]),
         Section("Test scores", "Scored once, at the end.", [score_table(test)] if test else []),
+        _earlier(results),
+        *diagnosis_sections(diagnoses, calibrations),
         _mix(results, history),
         *_curves(history, is_meta, rows),
         class_section(f"{rows} scores per class", results),
@@ -46,6 +49,15 @@ def run_page(results: Results, history: History) -> Page:
     ]
     warnings = [warning for task in results["tasks"].values() for warning in task.get("warnings", ())]
     return Page("Meta-run" if is_meta else "Training run", headlines, sections, warnings)
+
+
+def _earlier(results: Results) -> Section:
+    rows = [
+        (name, [score(own["before"]), score(own["after"])])
+        for name, own in results.get("earlier", {}).items()
+    ]
+    note = "The tasks of the run that this one started from, on their dev rows."
+    return Section("Earlier tasks", note, [Table(["Task", "Before", "After"], rows)] if rows else [])
 
 
 def _mix(results: Results, history: History) -> Section:
@@ -80,8 +92,9 @@ def _curves(history: History, is_meta: bool, rows: str) -> list[Section]:
     return [
         Section(
             "Training loss",
-            f"By {step}, each task on its own scale. A task has a loss only when it is trained on.",
-            plots=plots(history.losses(), last),
+            f"By {step}: all tasks on one scale, then each on its own. A task has a loss only when it is "
+            "trained on.",
+            plots=overlaid(history.losses(), last, "All tasks") + plots(history.losses(), last),
         ),
         Section(
             f"{rows} scores by {step}",

@@ -1,10 +1,14 @@
 """The pages of the commands that make several runs: experts, comparisons and transfer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from wcacl_fast.engine.run.folder import Results
-from wcacl_fast.workflows.report.blocks import Cell, Page, Section, Table, heat_map, number, score
+from wcacl_fast.workflows.report.blocks import Cell, Page, Plot, Section, Table, heat_map, number, score
+from wcacl_fast.workflows.report.history import History
+from wcacl_fast.workflows.report.plots import Curve, overlaid
 from wcacl_fast.workflows.report.run import cost_section
 from wcacl_fast.workflows.report.scores import class_section, score_table, side_by_side
 
@@ -31,17 +35,33 @@ def experts_page(results: Results) -> Page:
             [Table(["System", "Average", "Worst", "Gain", "Interval", "Run"], rows)],
         ),
         Section("Scores per task", "The highest of each row is bold.", [side_by_side(systems)]),
+        Section(
+            "Test scores",
+            "Scored once, at the end.",
+            [side_by_side(results["test_systems"])] if "test_systems" in results else [],
+        ),
         Section("The soft blend", tables=[score_table(results)]),
         Section(
             "The gate",
             "Dev rows by their true task (down) and the gate's choice (across), shaded by their share of the "
             f"true task. The soft blend's temperature is {number(gate.get('temperature'), '.3g')}.",
             [_confusion(gate)],
+            _gate_curves(gate),
         ),
         class_section("The soft blend per class", results),
         cost_section(results.get("train", {}), "Of all experts' runs together."),
     ]
     return Page("Experts", headlines, sections, [_FLATTERED] if results["chosen_on"] == "dev" else [])
+
+
+def _gate_curves(gate: Mapping[str, Any]) -> list[Plot]:
+    if not (history := gate.get("history")):
+        return []
+    steps = np.array([line["step"] for line in history])
+    curves = {
+        name: (steps, np.array([line["accuracy"][name] for line in history])) for name in gate["accuracy"]
+    }
+    return overlaid(curves, steps[-1], "Its accuracy by step, on the rows that chose it")
 
 
 def _system_cells(system: Mapping[str, Any]) -> list[Cell]:
@@ -65,7 +85,7 @@ def _confusion(gate: Mapping[str, Any]) -> Table:
     return Table(["True task", *names, "Accuracy"], rows)
 
 
-def comparison_page(results: Results) -> Page:
+def comparison_page(results: Results, histories: Mapping[str, Sequence[History]]) -> Page:
     strategies = results["strategies"]
     best = strategies[results["best"]]
     headlines = {
@@ -78,7 +98,7 @@ def comparison_page(results: Results) -> Page:
         warnings.append(f"The lead of {results['best']} is within the noise over: {', '.join(close)}.")
     if any(row["verdict"] == "one seed" for row in strategies.values()):
         warnings.append("One seed cannot tell a difference from noise. Add --seeds 3 --resume.")
-    columns = ["Strategy", "Average", "Worst task", "Verdict", "Seeds", "Steps", "Seconds"]
+    columns = ["Strategy", "Average", "Worst task", "Verdict", "p", "Seeds", "Steps", "Seconds"]
     shares = {
         task: [row["tasks"].get(task, {}).get("share") for row in strategies.values()]
         for task in best["tasks"]
@@ -89,10 +109,12 @@ def comparison_page(results: Results) -> Page:
     sections = [
         Section(
             "Strategies",
-            "Mean ± standard deviation over seeds. The verdict compares each average with the highest.",
+            "Mean ± standard deviation over seeds. The verdict compares each average with the highest, by "
+            "Welch's t-test with Bonferroni's correction for all pairs of rows.",
             [Table(columns, [(name, _strategy_cells(row)) for name, row in strategies.items()])],
         ),
         Section("Scores per task", "The highest of each row is bold.", [side_by_side(strategies)]),
+        *_curve_sections(histories),
         Section("Share of batches", tables=[heat_map(["Task", *strategies], shares, ".1%")]),
         Section(
             "Transfer",
@@ -107,11 +129,30 @@ def comparison_page(results: Results) -> Page:
     return Page("Comparison", headlines, sections, warnings)
 
 
+def _curve_sections(histories: Mapping[str, Sequence[History]]) -> list[Section]:
+    last = max((history.last_step for own in histories.values() for history in own), default=0)
+    averages = {name: _mean([history.dev("average") for history in own]) for name, own in histories.items()}
+    losses = [plot for name, own in histories.items() for plot in overlaid(own[0].losses(), last, name)]
+    return [
+        Section("Dev average by step", "The mean over seeds.", plots=overlaid(averages, last, "All rows")),
+        Section(
+            "Training loss by step", "Of each row's first seed, with all tasks on one scale.", plots=losses
+        ),
+    ]
+
+
+def _mean(curves: Sequence[Curve]) -> Curve:
+    """As far as the shortest goes."""
+    length = min(len(steps) for steps, _ in curves)
+    return curves[0][0][:length], np.mean([values[:length] for _, values in curves], axis=0)
+
+
 def _strategy_cells(row: Mapping[str, Any]) -> list[Cell]:
     return [
         score(row["average"], row.get("std")),
         Cell(number(row["worst"], std=row.get("worst_std"))),
         Cell(row["verdict"], words=True, strong=row["verdict"] == "best"),
+        Cell(number(row.get("p_value"), ".2g")),
         Cell(number(row.get("seeds"), ",")),
         Cell(number(row.get("steps"), ",")),
         Cell(number(row.get("seconds"), ",.1f")),

@@ -98,7 +98,7 @@ def _read(path: Path) -> Table:
         table = hjson.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of a DeepSpeed configuration.") from error
-    except (ValueError, IndexError) as error:
+    except (ValueError, IndexError, RecursionError) as error:
         raise InputError(f"{path} is not JSON in UTF-8: {error}. Correct that place.") from error
     if not isinstance(table, Mapping):
         raise InputError(f"{path} is not a JSON object. Give the path of a DeepSpeed configuration.")

@@ -1,7 +1,7 @@
 """A user's `ds.json`, merged with the experiment into one account of the run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,10 @@ class DeepSpeedSettings:
     @property
     def stage(self) -> int:
         return self.config["zero_optimization"]["stage"]
+
+    def without_clipping(self) -> "DeepSpeedSettings":
+        """And with the fused optimiser."""
+        return replace(self, config=self.config | {"gradient_clipping": 0.0}, optimizer=None)
 
     @property
     def floats(self) -> str:
@@ -129,7 +133,7 @@ class _Merge:
         turned_off = {name: key for key, name in keys.items() if self.file.get(key) is False}
         if self.train.precision in turned_off:
             raise self.conflict(turned_off[self.train.precision], "precision")
-        self.floats = self.train.precision
+        self.floats: str = self.train.precision
         if self.floats in ("auto", "int8"):
             self.floats = "fp32" if "bf16" in turned_off else best_precision(device)
         if in_int8 and any(map(self.file.get, keys)):

@@ -1,0 +1,52 @@
+"""`wcacl calibrate`: temperatures and thresholds from the dev rows, stored beside the untouched weights."""
+
+import logging
+from typing import Any
+
+from wcacl_fast.engine.calibrating import calibrations, has_probabilities
+from wcacl_fast.errors import InputError, TrainingError
+from wcacl_fast.workflows.evaluate import with_dev_rows
+from wcacl_fast.workflows.experts.mixture import Mixture
+from wcacl_fast.workflows.report import write_report
+from wcacl_fast.workflows.trained_model import Names, TrainedModel
+
+log = logging.getLogger(__name__)
+
+
+def calibrate(run: TrainedModel, names: Names = None, precision: float | None = None) -> dict[str, Any]:
+    """The named tasks start afresh, and the others keep what they have."""
+    if precision is not None and not 0 < precision < 1:
+        raise InputError(f"--precision is {precision}. Give the share that is to be right, such as 0.95.")
+    if isinstance(run, Mixture):
+        raise InputError(
+            f"{run.folder.path} blends several models. Calibrate one of them, in its experts/ folder."
+        )
+    tasks = with_dev_rows(run, names)
+    if not any(map(has_probabilities, tasks)):
+        raise InputError(f"task {tasks[0].name!r} predicts numbers, and has no probabilities to calibrate.")
+    fitted = calibrations(run.logits, tasks, run.experiment.train.eval_rows, precision)
+    for name, own in fitted.items():
+        for warning in own["warnings"]:
+            log.warning("task %r: %s", name, warning)
+    _store(run, run.folder.calibrations() | fitted)
+    return {"tasks": fitted}
+
+
+def undo(run: TrainedModel, names: Names = None) -> dict[str, Any]:
+    """Returns the calibrations that remain."""
+    undone = {task.name for task in run.tasks(names)} if names else None
+    kept = (
+        {name: own for name, own in run.folder.calibrations().items() if name not in undone} if undone else {}
+    )
+    _store(run, kept)
+    return {"tasks": kept}
+
+
+def _store(run: TrainedModel, tasks: dict[str, Any]) -> None:
+    try:
+        run.save_calibrations(tasks)
+    except TrainingError as error:
+        raise InputError(
+            f"{run.folder.path} cannot be written ({error.__cause__}). Calibrate a copy of it."
+        ) from error
+    write_report(run.folder.path)

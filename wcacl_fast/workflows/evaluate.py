@@ -1,0 +1,129 @@
+"""`wcacl evaluate`: a saved model's scores, and its mistakes."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from math import isclose, nan
+from pathlib import Path
+from typing import Any
+
+from wcacl_fast.data.memory import is_path
+from wcacl_fast.engine.evaluation import Outputs, outputs_of, summarise
+from wcacl_fast.engine.run.folder import Results
+from wcacl_fast.errors import InputError
+from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.tasks import Task, leaks_of_held_out, load_for_evaluation, load_tasks
+from wcacl_fast.tasks.appraisal import APPRAISAL
+from wcacl_fast.tasks.diagnosis import Diagnosis
+from wcacl_fast.tasks.task import Metric
+from wcacl_fast.workflows.destinations import file_at
+from wcacl_fast.workflows.row_files import format_of, write_rows
+from wcacl_fast.workflows.trained_model import Names, TrainedModel
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    run: TrainedModel,
+    names: Names = None,
+    data: Any = None,
+    errors: Path | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+) -> Results:
+    """On the run's own dev rows, or on all of `data`. The file `errors` gets the wrong ones."""
+    with ExitStack() as stack:
+        if errors:
+            inputs = [Path(data)] if is_path(data) else []
+            format, draft = (
+                format_of(errors, "--errors"),
+                stack.enter_context(file_at(errors, inputs + run.own_files(), "--errors")),
+            )
+        # Thresholds were fitted on the dev rows, and would flatter their scores.
+        tasks = (
+            list(map(_without_thresholds, with_dev_rows(run, names)))
+            if data is None
+            else _with_data(run, names, data)
+        )
+        rows = run.experiment.train.eval_rows if data is None else None
+        outputs = [outputs_of(run.logits, _with_metric(run, task, metrics or {}), rows) for task in tasks]
+        if errors:
+            write_rows(_mistakes(outputs), draft, format)
+    trained = run.results["tasks"]
+    scores = summarise({own.task.name: own.measure() for own in outputs})
+    scores["tasks"] = {
+        name: _updated(trained.get(name, {}), new, data is None) for name, new in scores["tasks"].items()
+    }
+    if data is None and "best_step" in run.results["train"]:
+        scores["chosen_on"] = "dev"
+    return {"format": run.results["format"], **scores, "train": run.results["train"]}
+
+
+def with_dev_rows(run: TrainedModel, names: Names) -> list[Task]:
+    """Unless it is asked for by name, an inherited task whose rows are gone is left out."""
+    tasks = []
+    for trained in run.tasks(names or run.usual_names):
+        try:
+            tasks.append(load_for_evaluation(trained, held_out=run.records[trained.name].held_out))
+        except InputError as error:
+            if names or trained.name in run.own_names:
+                raise
+            log.warning("The earlier task %r is left out: %s", trained.name, error)
+    if guessed := [
+        task for task in tasks if task.held_out is not None and run.records[task.name].held_out is None
+    ]:
+        _warn_of_guessed_splits(run, guessed)
+    return tasks
+
+
+def _with_data(run: TrainedModel, names: Names, data: Any) -> list[Task]:
+    if is_path(data):
+        return [load_for_evaluation(own, path=str(data)) for own in run.tasks(names)]
+    untested = (replace(own, config=own.config.replace(test=None)) for own in run.tasks(names))
+    return [load_for_evaluation(own, in_memory={"dev": data}) for own in untested]
+
+
+def _without_thresholds(task: Task) -> Task:
+    return replace(task, calibration=Calibration(task.calibration.temperature))
+
+
+def _with_metric(run: TrainedModel, task: Task, metrics: Mapping[str, Metric]) -> Task:
+    if task.name not in metrics and (name := run.folder.extensions().get("metrics", {}).get(task.name)):
+        log.warning(
+            "task %r was scored by your own %s, which a run does not store. This score is the usual one; for "
+            "yours, call Run.evaluate(metrics=...).",
+            *(task.name, name),
+        )
+    return replace(task, own_metric=metrics.get(task.name))
+
+
+def _mistakes(outputs: Sequence[Outputs]) -> list[dict[str, Any]]:
+    """Numbers have no confidence. They come last, task by task."""
+    rows = [{"task": own.task.name} | row for own in outputs for row in Diagnosis(*own).mistakes()]
+    return sorted(rows, key=lambda row: -(row["confidence"] or 0))
+
+
+def _warn_of_guessed_splits(run: TrainedModel, guessed: Sequence[Task]) -> None:
+    """The run has no record of their held-out rows, so their files were divided again."""
+    for task in guessed:
+        if task.fingerprint != run.records[task.name].fingerprint:
+            log.warning(
+                "task %r: this run did not record which rows it held out, and its data or settings have "
+                "changed. It may have trained on the rows that are scored. Give other rows with --data.",
+                task.name,
+            )
+    everyone = run.tasks(run.own_names)
+    configs, lengths = [own.config for own in everyone], [own.max_length for own in everyone]
+    tokenizer, heads = run.pretrained.tokenizer, run.pretrained.known_heads
+    with suppress(InputError):  # another task's training file may be gone
+        guessed = load_tasks(configs, tokenizer, lengths, heads, as_in_format_1=True)
+    for warning in leaks_of_held_out(guessed):
+        log.warning("%s", warning)
+
+
+def _updated(stored: Results, new: Results, is_on_own_rows: bool) -> Results:
+    """A task's results with a new score. Intervals and baselines hold only for their own."""
+    same = is_on_own_rows and all(
+        isclose(stored.get(key, nan), new[key], abs_tol=0.01) for key in ("score", "examples")
+    )
+    return {key: value for key, value in stored.items() if same or key not in APPRAISAL} | new

@@ -1,0 +1,155 @@
+"""From finished experts to their gate, their blends, and the table of all."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from filecmp import cmp as have_same_content
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wcacl_fast.config import ExpertsConfig
+from wcacl_fast.engine.evaluation import sampled
+from wcacl_fast.engine.predictor import Predictor
+from wcacl_fast.engine.prepared import Prepared
+from wcacl_fast.engine.run.folder import Results, RunFolder
+from wcacl_fast.files import atomically
+from wcacl_fast.kinds.blending import BLENDINGS, Experts
+from wcacl_fast.model.gate import Gate, refit_gate, train_gate
+from wcacl_fast.model.storage import ENCODER_WEIGHTS
+from wcacl_fast.tasks import Task
+from wcacl_fast.workflows.experts.mixture import GATE_FILE, load_predictor
+from wcacl_fast.workflows.experts.outputs import KeptOutputs
+from wcacl_fast.workflows.experts.table import BASE, LEARNT, Part, gate_table, systems_table
+
+log = logging.getLogger(__name__)
+
+_GATE_ROWS = 2000  # per task: ample for two small layers
+_TEMPERATURES = [2 ** (half / 2) for half in range(13)]  # 1 to 64
+
+
+def gate_and_blend(
+    prepared: Prepared,
+    settings: ExpertsConfig,
+    tasks: Sequence[Task],
+    folder: RunFolder,
+    runs: dict[str, Path],
+) -> Results:
+    """`tasks` have the rows to choose on as their dev rows; the experiment's own have those to report."""
+    train, ranks, names = prepared.experiment.train, prepared.ranks, [task.name for task in tasks]
+    rows = {
+        "gate": [(task, "train", task.train.sample_rows(_GATE_ROWS)) for task in tasks],
+        "trial": _parts(tasks, train.eval_rows),
+        "dev": _parts(prepared.tasks, train.eval_rows),
+        "test": _parts([replace(task, dev=task.test) for task in prepared.tasks if task.test], None),
+    }
+    kept, base = KeptOutputs(folder, ranks), cache(lambda: prepared.untrained(keep_in=folder))
+
+    def features(which: str) -> list[Tensor]:
+        parts = kept.get(
+            f"features {which}", lambda: [base().mean_states(own).numpy() for _, _, own in rows[which]]
+        )
+        return list(map(torch.from_numpy, parts))
+
+    def logits(system: str, which: str) -> list[np.ndarray]:
+        def compute() -> list[np.ndarray]:
+            log.info("Scoring %s on the %s rows", system, which)
+            predictor: Predictor = (
+                base() if system == BASE else load_predictor(folder.path / runs[system], train, ranks)
+            )
+            return [predictor.logits(examples, task.head) for task, _, examples in rows[which]]
+
+        return kept.get(f"logits {[BASE, *runs].index(system)} {which}", compute)
+
+    def experts_on(which: str) -> list[Experts]:
+        by_part = zip(*(logits(name, which) for name in names), strict=True)
+        return [
+            Experts(own, examples, task.head)
+            for own, (task, _, examples) in zip(by_part, rows[which], strict=True)
+        ]
+
+    trial = features("trial")
+    by_task = [
+        torch.cat([own for own, part in zip(trial, rows["trial"], strict=True) if part[0] is task])
+        for task in tasks
+    ]
+    gate, accuracies = train_gate(features("gate"), by_task, settings.hidden, prepared.experiment.seed)
+    blend_loss = _blend_loss(experts_on("trial"), trial)
+    gate.temperature.fill_(
+        _best_temperature(gate, blend_loss) if settings.temperature == "fit" else settings.temperature
+    )
+    learnt = refit_gate(gate, blend_loss)
+
+    def table(which: str) -> dict:
+        pairs = list(zip(experts_on(which), features(which), strict=True))
+        outputs = {system: logits(system, which) for system in (BASE, *runs)} | {
+            "hard": [experts.blend(gate(own), "hard") for experts, own in pairs],
+            "even": [experts.blend(torch.zeros(len(own), len(names))) for experts, own in pairs],
+            "soft": [experts.blend(gate(own)) for experts, own in pairs],
+            LEARNT: [experts.blend(learnt(own)) for experts, own in pairs],
+        }
+        return systems_table(outputs, rows[which])
+
+    answering, chosen = ("soft", gate) if settings.gate == "task" else (LEARNT, learnt)
+    systems, gating = table("dev"), gate_table([gate(own) for own in features("dev")], rows["dev"])
+    history = [
+        {"step": step, "accuracy": dict(zip(names, own, strict=True))} for step, own in accuracies.items()
+    ]
+    results = {
+        **_headline(systems[answering]),
+        "gate_accuracy": fmean(gating["accuracy"].values()),
+        "gate": gating | {"temperature": float(gate.temperature), "history": history},
+        "chosen_on": settings.choose_on,
+        "gain_measure": BLENDINGS[tasks[0].head.kind].measure,
+        "systems": {
+            name: row | ({"run": str(runs[name])} if name in runs else {}) for name, row in systems.items()
+        },
+    }
+    if rows["test"]:
+        tested = table("test")
+        results |= {"test": _headline(tested[answering]), "test_systems": tested}
+    with ranks.together():
+        if ranks.leads:
+            with folder.writing(), atomically(folder.path / GATE_FILE) as draft:
+                chosen.save(draft)
+            _store_the_encoder_once(folder, list(runs.values()))
+    return results
+
+
+def _parts(tasks: Sequence[Task], rows: int | None) -> list[Part]:
+    return [(task, *split) for task in tasks for split in sampled(task.dev, rows).items()]
+
+
+def _headline(system: Results) -> Results:
+    return {key: system[key] for key in ("tasks", "average", "worst")}
+
+
+def _blend_loss(parts: Sequence[Experts], features: Sequence[Tensor]) -> Callable[[Gate], Tensor]:
+    """It tells more on a few dozen rows than F1 does."""
+    return lambda gate: torch.stack(
+        [experts.loss(gate(own)) for experts, own in zip(parts, features, strict=True)]
+    ).mean()
+
+
+def _best_temperature(gate: Gate, loss_of: Callable[[Gate], Tensor]) -> float:
+    def loss(temperature: float) -> float:
+        gate.temperature.fill_(temperature)
+        return float(loss_of(gate))
+
+    return min(_TEMPERATURES, key=loss)
+
+
+def _store_the_encoder_once(folder: RunFolder, runs: Sequence[Path]) -> None:
+    """Experts on a frozen encoder have the base's own file. A hard link leaves each an ordinary run."""
+    base = folder.model / ENCODER_WEIGHTS
+    for own in (RunFolder(folder.path / run).model / ENCODER_WEIGHTS for run in runs):
+        with suppress(OSError):  # not every file system has links
+            if not own.samefile(base) and have_same_content(own, base, shallow=False):
+                with atomically(own) as draft:
+                    os.link(base, draft)

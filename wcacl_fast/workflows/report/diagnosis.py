@@ -1,0 +1,132 @@
+"""Where a model goes wrong: its confusions, its worst mistakes, and how far its confidence can be trusted."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from wcacl_fast.workflows.report.blocks import Cell, Plot, Section, Table, number
+from wcacl_fast.workflows.report.plots import against_the_diagonal
+
+ByTask = Mapping[str, Mapping[str, Any]]
+
+_MOST_CLASSES = 12  # of a matrix that can be read
+_MOST_PAIRS = 15
+_LONGEST_TEXT = 240
+
+
+def diagnosis_sections(diagnoses: ByTask, calibrations: ByTask) -> list[Section]:
+    confusions = [
+        table
+        for name, own in diagnoses.items()
+        if "confusion" in own
+        for table in _confusion(name, own["confusion"])
+    ]
+    scatters = [
+        against_the_diagonal(
+            name, _errors(points := np.array(own["points"], dtype=float)), points, joined=False
+        )
+        for name, own in diagnoses.items()
+        if "points" in own
+    ]
+    return [
+        Section(
+            "Confusions",
+            "Rows by their true class (down) and the answer (across), shaded by their share of the true "
+            "class.",
+            confusions,
+        ),
+        Section(
+            "Answers against truths",
+            "The true number (across) and the answer (up), for a sample of rows. On the line they are equal.",
+            plots=scatters,
+        ),
+        Section(
+            "Worst mistakes",
+            "The most confident ones, or for numbers the farthest off. They are often wrong labels. `wcacl "
+            "evaluate --errors` lists all.",
+            [_mistakes(name, own["mistakes"]) for name, own in diagnoses.items() if own["mistakes"]],
+        ),
+        Section(
+            "Reliability",
+            "Rows are grouped by the model's confidence (across), and each group's share of right answers is "
+            "drawn (up). Below the line, the model is too sure. The figure is the mean distance from the "
+            "line.",
+            plots=[
+                plot
+                for name in {**diagnoses, **calibrations}
+                for plot in _reliability(name, diagnoses, calibrations)
+            ],
+        ),
+    ]
+
+
+def _confusion(task: str, entries: Sequence[Sequence[Any]]) -> list[Table]:
+    """With many classes, the matrix has those that are confused most, and a list has the commonest
+    confusions."""
+    counts = Counter({(truth, answer): count for truth, answer, count in entries})
+    totals, confused = Counter[str](), Counter[str]()
+    for (truth, answer), count in counts.items():
+        totals[truth] += count
+        confused.update({truth: count, answer: count} if truth != answer else {truth: 0})
+    shown = sorted(label for label, _ in confused.most_common(_MOST_CLASSES))
+    has_more, rows = len(shown) < len(confused), []
+    for truth in shown:
+        own = [counts[truth, answer] for answer in shown]
+        own += [totals[truth] - sum(own)] * has_more
+        rows.append(
+            (truth, [Cell(f"{count:,}" if count else "", heat=count / (totals[truth] or 1)) for count in own])
+        )
+    if not has_more:
+        return [Table(["True class", *shown], rows, title=task)]
+    mistaken = [(pair, count) for pair, count in counts.most_common() if pair[0] != pair[1]][:_MOST_PAIRS]
+    listed = [
+        (truth, [Cell(answer, words=True), Cell(f"{count:,}"), Cell(number(count / totals[truth], ".0%"))])
+        for (truth, answer), count in mistaken
+    ]
+    return [
+        Table(
+            ["True class", *shown, "Others"],
+            rows,
+            title=f"{task}: the {len(shown)} most confused of {len(confused):,} classes",
+        ),
+        Table(
+            ["True class", "Answer", "Rows", "Of the true class"],
+            listed,
+            title=f"{task}: the commonest confusions",
+        ),
+    ]
+
+
+def _mistakes(task: str, mistakes: Sequence[Mapping[str, Any]]) -> Table:
+    keys = [key for key, value in mistakes[0].items() if key not in ("place", "id") and value is not None]
+    rows = [
+        (row.get("place") or row.get("id") or str(rank), [_cell(row[key]) for key in keys])
+        for rank, row in enumerate(mistakes, 1)
+    ]
+    return Table(["Row", *(key[:1].upper() + key[1:] for key in keys)], rows, title=task, folded=True)
+
+
+def _cell(value: Any) -> Cell:
+    if isinstance(value, float):
+        return Cell(number(value, ".4g"))
+    if isinstance(value, list):
+        value = "; ".join(f"{own['label']}: {own['text']}" if isinstance(own, dict) else own for own in value)
+    text = value or "(none)"
+    return Cell(text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…", words=True)
+
+
+def _errors(points: np.ndarray) -> str:
+    return f"MAE {np.abs(np.diff(points)).mean():.3g}"
+
+
+def _reliability(task: str, diagnoses: ByTask, calibrations: ByTask) -> list[Plot]:
+    raw, fitted = diagnoses.get(task, {}), calibrations.get(task, {}).get("figures", {})
+    curves = {task: (raw["reliability"], raw["calibration_error"])} if "reliability" in raw else {}
+    if "reliability" in fitted:
+        curves[f"{task}, calibrated"] = fitted["reliability"], fitted["calibration_error"]["after"]
+    return [
+        against_the_diagonal(title, f"{error:.3f}", np.array(groups)[:, :2], joined=True, span=(0, 1))
+        for title, (groups, error) in curves.items()
+    ]

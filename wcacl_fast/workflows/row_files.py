@@ -1,0 +1,103 @@
+"""Rows as JSON Lines, CSV, TSV or a workbook. Users' text stays text in each."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from wcacl_fast.errors import InputError
+
+Row = Mapping[str, Any]
+
+FORMATS = ("jsonl", "csv", "tsv", "xlsx")
+
+_OTHER_FORMATS = re.compile(
+    r"\.(parquet|pq|arrow|feather|xls[mb]?|ods|numbers|gz|bz2|xz|zst|zip|html?|xml|pdf|ya?ml)"
+)
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1_048_576, 16_384, 32_767
+
+
+def format_of(path: Path, flag: str) -> str:
+    """What its name says. A name that says nothing gets JSON Lines."""
+    suffix = path.suffix.lower()
+    if _OTHER_FORMATS.fullmatch(suffix):
+        raise InputError(
+            f"{flag} {path}: {suffix} cannot be written. End the name in .jsonl, .csv, .tsv or .xlsx."
+        )
+    return suffix[1:] if suffix[1:] in FORMATS else "jsonl"
+
+
+def write_rows(rows: Iterable[Row], path: Path, format: str) -> None:
+    if format == "xlsx":
+        _write_workbook(_table(rows), path)
+    else:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            write_text_rows(rows, file, format)
+
+
+def write_text_rows(rows: Iterable[Row], file: IO[str], format: str) -> None:
+    if format == "jsonl":
+        file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+    else:
+        writer = csv.writer(file, delimiter="," if format == "csv" else "\t")
+        writer.writerows(map(_defused, cells) for cells in _table(rows))
+
+
+def _table(rows: Iterable[Row]) -> Iterator[list[Any]]:
+    """The header, then the cells. Of rows that are not all at hand, the first has to have every column."""
+    flat = map(_flat, rows)
+    known = list(flat if isinstance(rows, Sequence) else islice(flat, 1))
+    header = list(dict.fromkeys(name for row in known for name in row))
+    if header:
+        yield header
+    for row in chain(known, flat):
+        yield [row.get(name) for name in header]
+
+
+def _flat(row: Row, prefix: str = "") -> dict[str, Any]:
+    """A dictionary within becomes columns, such as `probabilities.spam`, and a list JSON."""
+    cells: dict[str, Any] = {}
+    for key, value in row.items():
+        if isinstance(value, Mapping):
+            cells |= _flat(value, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            cells[prefix + key] = json.dumps(value, ensure_ascii=False, default=str)
+        else:
+            cells[prefix + key] = value if isinstance(value, int | float | None) else str(value)
+    return cells
+
+
+def _defused(cell: Any) -> Any:
+    """A spreadsheet would run it as a formula. An apostrophe before it says that it is text."""
+    return (
+        f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+    )
+
+
+def _write_workbook(table: Iterator[list[Any]], path: Path) -> None:
+    import openpyxl
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def as_text(text: str) -> Any:
+        cell = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", text))
+        cell.data_type = "s"
+        return cell
+
+    try:
+        for number, cells in enumerate(table, 1):
+            longest = max((len(cell) for cell in cells if isinstance(cell, str)), default=0)
+            if number > _SHEET_ROWS or len(cells) > _SHEET_COLUMNS or longest > _CELL_CHARACTERS:
+                raise InputError(
+                    f"row {number:,} is beyond what a workbook can hold. Write .csv or .jsonl instead."
+                )
+            sheet.append([as_text(cell) if isinstance(cell, str) else cell for cell in cells])
+    finally:
+        book.save(path)  # which also removes its temporary files

@@ -140,7 +140,7 @@ class Workload:
             sampler={"scoring": scoring},
         )
         dropouts = {task.name: task.config.dropout for task in self.tasks}
-        network = self._pretrained().network([task.head for task in self.tasks], dropouts)
+        network = self.pretrained().network([task.head for task in self.tasks], dropouts)
         arguments = network, experiment.train, single()
         longest = LONGEST_DOCUMENT if self.script == DOCUMENTS else MAX_LENGTH
         backend = GraphedBackend(*arguments, longest, targets=1) if graphs else PlainBackend(*arguments)
@@ -148,7 +148,7 @@ class Workload:
         loop.driver = _ScriptedDriver(loop.strategy, len(self.tasks), self.script)
         return loop
 
-    def _pretrained(self) -> Pretrained:
+    def pretrained(self) -> Pretrained:
         if self.encoder:
             return load_pretrained(self.encoder)
         encoder = PACKED[self.config.model_type](self.config, self.stock_model(AutoModel).state_dict())

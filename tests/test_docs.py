@@ -134,7 +134,7 @@ def test_commands_have_real_flags_files_and_keys(arguments, monkeypatch):
     if (path := getattr(given, "experiment", None)) and path.parts[0] == "configs":
         experiment = load_experiment(path, given.overrides)
         if given.command == "compare":
-            assert variants_of(experiment, given.strategies, given.vary)
+            assert variants_of(experiment, ",".join(given.strategies), given.vary)
 
 
 @each("script", scripts)

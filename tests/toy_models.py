@@ -8,11 +8,12 @@ import transformers
 from toy_data import LETTERS
 
 from wcacl_fast.batching.packing import Item, Wanted, pack
-from wcacl_fast.config import TrainConfig
+from wcacl_fast.config import ModelConfig, TrainConfig
 from wcacl_fast.data.examples import Examples, Head, offsets_of
 from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.kinds import KINDS
+from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.parameters import freeze
 
@@ -125,3 +126,16 @@ def assert_same(actual, expected, tolerance=1e-4):
     for name, value in expected.items():
         error, size = (actual[name] - value).abs().max().item(), value.abs().max().item()
         assert error <= tolerance * max(size, floor), f"{name} is off by {error:g} in {size:g}"
+
+
+def adapted(folder, adapter, heads=HEADS, dropout=0.0, types=None, **keys):
+    """With an adapter for each head, none of whose weights is zero."""
+    pretrained = load_pretrained(folder, dropout)
+    model = ModelConfig(dropout=dropout, pal_heads=2, lora_rank=3, lora_scale=0.7, **keys)
+    design = adapter and ADAPTER_TYPES[adapter].design_for(model, pretrained.encoder.config.hidden_size)
+    network = pretrained.network(heads, {head.name: dropout for head in heads}, 0, types, design)
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in (*network.adapters.parameters(), *network.heads.types.parameters()):
+            parameter += torch.randn(parameter.shape, generator=generator) * 0.15
+    return network

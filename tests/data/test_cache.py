@@ -33,6 +33,7 @@ def test_a_warm_start_parses_nothing_wherever_the_file_lies(tmp_path, monkeypatc
 
 
 def test_small_tasks_keep_no_file_open(tmp_path):
+    load(tmp_path, ROWS, max_length=16)  # opens the one file in which a process says what it uses
     before = len(list(Path("/dev/fd").iterdir()))
     task = load(tmp_path, ROWS)
     assert len(list(Path("/dev/fd").iterdir())) <= before and task.train.n_rows == 18

@@ -11,8 +11,8 @@ from toy_data import LETTERS, byte_tokenizer, load, to_answer
 from wcacl_fast.batching.packing import Item, Shape, pack
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Head
-from wcacl_fast.errors import InputError
 from wcacl_fast.data.schemes import Scheme
+from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import load_task
 
 SENTENCES = [

@@ -18,6 +18,7 @@ from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.tasks import load_task
+from wcacl_fast.workflows import evaluate as saved
 from wcacl_fast.workflows.trained_model import TrainedModel
 
 TEXTS = [
@@ -92,7 +93,7 @@ def test_one_run_learns_every_kind_and_a_later_one_adds_a_label(tmp_path):
     assert_none_is_starved(results)
 
     run = TrainedModel(tmp_path / "run")
-    assert run.evaluate()["average"] == pytest.approx(results["average"])
+    assert saved.evaluate(run)["average"] == pytest.approx(results["average"])
     (tmp_path / "new.csv").write_text("text\na z x b c\n")
     answers = {
         name: next(run.predict(name, tmp_path / "new.csv")) for name in results["tasks"] if name != "qa"
@@ -133,4 +134,6 @@ def test_new_labels_leave_the_answers_for_the_old_ones_and_lookalikes_are_named(
     models = [load_pretrained(str(run.path)) for run in (earlier, later)]
     old, new = (model.known_heads["tagging"] for model in models)
     assert new.labels == (*old.labels, "B-A", "I-A")
-    assert torch.equal(models[1].heads[new].parts["weight"][:-2], models[0].heads[old].parts["weight"])
+    assert torch.equal(
+        models[1].heads[new].head.parts["weight"][:-2], models[0].heads[old].head.parts["weight"]
+    )

@@ -5,7 +5,7 @@ import pytest
 from toy_run import assert_same_run, contents, results, signal_after, train, wcacl, write_experiment
 
 from wcacl_fast.tasks.appraisal import APPRAISAL
-from wcacl_fast.workflows.compare.summary import verdict
+from wcacl_fast.workflows.compare.summary import p_value, summarise, verdict
 from wcacl_fast.workflows.parts import folder_name
 
 
@@ -102,10 +102,10 @@ def test_a_mistake_is_found_before_any_run(toy, tmp_path, capsys, flags, words):
 
 
 def test_verdicts():
-    assert verdict([60.0, 61.0, 62.0], [61.0, 62.0, 63.0]) == "within noise"
-    assert verdict([60.0, 60.1, 60.2], [61.0, 61.1, 61.2]) == "behind"
-    assert verdict([60.0, 60.0], [60.0, 60.0]) == "within noise"
-    assert verdict([10.0], [90.0]) == "one seed"
+    assert verdict(p_value([60.0, 61.0, 62.0], [61.0, 62.0, 63.0])) == "within noise"
+    assert verdict(p_value([60.0, 60.1, 60.2], [61.0, 61.1, 61.2])) == "behind"
+    assert verdict(p_value([60.0, 60.0], [60.0, 60.0])) == "within noise"
+    assert verdict(p_value([10.0], [90.0])) == "one seed"
 
 
 def test_names_become_distinct_folders_inside_the_run():
@@ -127,3 +127,13 @@ def test_what_cannot_be_finished_is_refused_before_any_run(
     flags = "--strategies", strategies, "--transfer", targets
     assert wcacl("compare", toy, "--out", tmp_path / "out", *flags) == 2
     assert words in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_lead_has_to_survive_the_number_of_comparisons():
+    def verdict_among(rows):
+        scores = [(61.0, 61.4, 61.8), (60.0, 60.3, 60.6), *[(1.0, 2.0, 3.0)] * (rows - 2)]
+        outcome = {"worst": 0, "tasks": {}, "steps": 1, "seconds": 1, "runs": []}
+        outcomes = {str(n): [outcome | {"average": x} for x in own] for n, own in enumerate(scores)}
+        return summarise(outcomes)["strategies"]["1"]["verdict"]
+
+    assert (verdict_among(2), verdict_among(4)) == ("behind", "within noise")

@@ -156,7 +156,7 @@ def test_the_gate_does_not_favour_a_large_task():
     def clouds(*sizes):
         return [torch.randn(size, 4, generator=generator) + shift for shift, size in enumerate(sizes)]
 
-    gate = train_gate(clouds(2000, 50), clouds(200, 200), hidden=8, seed=0)
+    gate = train_gate(clouds(2000, 50), clouds(200, 200), hidden=8, seed=0).gate
     accuracies = [
         (gate(own).argmax(dim=1) == task).float().mean() for task, own in enumerate(clouds(2000, 2000))
     ]

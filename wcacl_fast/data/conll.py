@@ -48,6 +48,7 @@ class Conll:
 
     def __init__(self, source: FileSource) -> None:
         self._source, self._header, self._header_line = source, list[str](), 0
+        self._fits_its_header = True
         lines = list(
             islice(((n, line) for n, line in self._lines() if line.strip() and line[0] != "#"), _SAMPLE)
         )
@@ -59,6 +60,8 @@ class Conll:
             self._sample and _WORD_NAMES & (names := set(map(plain, self._sample[0]))) and _TAG_NAMES & names
         ):
             self._header, self._header_line = list(map(plain, self._sample.pop(0))), lines[0][0]
+            # A table of whole sentences has such a header too, and more fields in its rows.
+            self._fits_its_header = all(len(fields) == len(self._header) for fields in self._sample[:20])
         self._width = len(self._sample[0]) if self._sample else 0
         self._columns = list(
             zip(*(fields for fields in self._sample if len(fields) == self._width), strict=True)
@@ -67,7 +70,11 @@ class Conll:
     @property
     def is_one(self) -> bool:
         """Whether it is such a file at all, and not plain text or a table."""
-        is_even = self._width > 1 and all(len(fields) == self._width for fields in self._sample[:20])
+        is_even = (
+            self._fits_its_header
+            and self._width > 1
+            and all(len(fields) == self._width for fields in self._sample[:20])
+        )
         return (
             ".conll" in self._source.path.name.lower()
             or self._is_universal

@@ -11,7 +11,7 @@ from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.engine import hardware
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
-from wcacl_fast.tasks import InMemory, Task, resolved
+from wcacl_fast.tasks import InMemory, Task, head_name, resolved
 from wcacl_fast.tasks.language import is_english
 from wcacl_fast.tasks.settings import preset_of
 from wcacl_fast.tasks.sharing import distinct_shares, shared_rows
@@ -75,8 +75,9 @@ class Recipe:
     def choose_what_trains(self, start: Start) -> None:
         inherited = start.inherited(self.experiment) if self._decides else []
         heads = start.heads_of(inherited)
-        # A task that borrows an earlier one's head asks for that to be trained.
-        if inherited and not any(task.head in heads for task in self.experiment.tasks):
+        # A task that borrows an earlier one's head, as some presets do, asks for that to be trained.
+        used = (task.head or head_name(task, start.known_heads) for task in self.experiment.tasks)
+        if inherited and not any(head in heads - {"qa"} for head in used):
             names = ", ".join(record.config.name for record in inherited)
             self._choose("model.frozen", True, f"so that the earlier tasks answer as before: {names}")
         if self._decides and self.experiment.model.frozen and start.packed:
@@ -96,7 +97,8 @@ class Recipe:
             self._choose("train.layer_decay", decay, f"the lowest of {depth} layers need to change least")
         self._choose("train.head_lr_factor", 10.0, "new heads have most to learn")
         self._choose("sampler.strategy", "robust", "it needs no scoring pass, and starves no task")
-        if self._begun_as or (start.packed and hardware.gains_from_int8(self._device)):
+        is_known_in_int8 = start.packed and start.config.model_type == "bert"  # ModernBERT lost points in it
+        if self._begun_as or (is_known_in_int8 and hardware.gains_from_int8(self._device)):
             self._choose("train.precision", "int8", "on this CPU it is faster than fp32, and as accurate")
         can_share = self._is_open("train.share_rows") and not start.has_adapters(self.experiment)
         if can_share and (self._begun_as or shared_rows(tasks)):

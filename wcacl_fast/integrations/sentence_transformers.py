@@ -5,9 +5,8 @@ from itertools import cycle, islice
 from typing import Any
 
 import torch
-from datasets import Dataset, IterableDataset
 from sentence_transformers import SentenceTransformerTrainer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from wcacl_fast.errors import InputError
 from wcacl_fast.integrations import ranks
@@ -33,9 +32,9 @@ class CurriculumSentenceTransformerTrainer(CurriculumTrainer, SentenceTransforme
             raise InputError("Give train_dataset as a dictionary from each task's name to its data set.")
         return {name: self._batches_of(data) for name, data in self.train_dataset.items()}, self.data_collator
 
-    def _batches_of(self, data: Dataset | IterableDataset) -> Any:
+    def _batches_of(self, data: Any) -> Any:
         """By the trainer's `batch_sampler`, on which some losses depend."""
-        if not isinstance(data, Dataset):
+        if isinstance(data, IterableDataset | DataLoader):
             return data
         args, labels = self.args, self.data_collator.valid_label_columns
         sampler = self.get_batch_sampler(

@@ -17,10 +17,8 @@ def summarise(outcomes: Mapping[str, Sequence[Outcome]]) -> dict[str, Any]:
     best = max(rows, key=lambda name: rows[name]["average"])
     for name, row in rows.items():
         # By Bonferroni: any two rows could have been the ones compared, since the best is chosen afterwards.
-        row["p_value"] = (
-            None if name == best else p_value(row["averages"], rows[best]["averages"], comb(len(rows), 2))
-        )
-        row["verdict"] = "best" if name == best else verdict(row["p_value"])
+        p = None if name == best else p_value(row["averages"], rows[best]["averages"], comb(len(rows), 2))
+        row |= {"verdict": "best" if name == best else verdict(p)} | ({} if p is None else {"p_value": p})
     return {"strategies": rows, "best": best}
 
 

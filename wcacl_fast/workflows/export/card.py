@@ -7,7 +7,6 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from wcacl_fast import __version__
 from wcacl_fast.engine.earlier import source_of
 from wcacl_fast.tasks import Trained
 from wcacl_fast.workflows.trained_model import TrainedModel
@@ -32,7 +31,6 @@ def write_card(run: TrainedModel, task: Trained, folder: Path) -> None:
     _TEMPLATES.filters["code"] = _code
     labels = list(task.kind.readout(task.head).names.values())
     text = _TEMPLATES.get_template("card.md").render(
-        version=__version__,
         base=base,
         task=task,
         kind=kind,

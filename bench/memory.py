@@ -1,4 +1,4 @@
-"""Peak memory of `wcacl train` or `wcacl predict` on a large table: python -m bench.memory COMMAND"""
+"""Peak memory of `wcacl train`, `predict` or `evaluate` on a large table: python -m bench.memory COMMAND"""
 
 import argparse
 import os
@@ -17,7 +17,8 @@ from bench.harness import print_table, write_report
 from bench.loading import TOKENIZER, WORDS
 from wcacl_fast.model.storage import save_stock
 
-WORDS_PER_ROW, ROWS_AT_ONCE = 8, 10_000
+FEW_ROWS = 2000
+MEDIAN_WORDS, MOST_WORDS = 20, 250  # equal lengths would hide what a library keeps for each shape
 # So small that whatever grew with the rows or the steps would show.
 MODEL = BertConfig(
     vocab_size=len(TOKENIZER),
@@ -35,13 +36,13 @@ print(usage.ru_maxrss, usage.ru_utime + usage.ru_stime)
 """
 
 
-def write_table(path: Path, rows: int) -> Path:
-    random = np.random.default_rng(0)
+def write_table(path: Path, rows: int, classes: int) -> Path:
+    random, words = np.random.default_rng(0), np.array(WORDS)
+    lengths = random.lognormal(np.log(MEDIAN_WORDS), 0.8, rows).clip(1, MOST_WORDS).astype(int)
     with path.open("w") as file:
         file.write("text,label\n")
-        for first in range(0, rows, ROWS_AT_ONCE):
-            words = random.choice(WORDS, (min(ROWS_AT_ONCE, rows - first), WORDS_PER_ROW)).tolist()
-            file.writelines(f"{' '.join(row)},{row[0][-1]}\n" for row in words)
+        for number, length in enumerate(lengths):
+            file.write(f"{' '.join(random.choice(words, length).tolist())},class {number % classes}\n")
     return path
 
 
@@ -61,43 +62,41 @@ def write_experiment(table: Path) -> Path:
     return table.with_suffix(".toml")
 
 
-def training(folder: Path, rows: int, steps: int) -> Iterator[tuple[str, dict[str, float]]]:
-    experiment = write_experiment(write_table(folder / "table.csv", rows))
-    yield f"check, {rows:,} rows", measure("check", experiment)
-    for own in (steps // 10, steps):
-        yield (
-            f"train, {own:,} steps",
-            measure("train", experiment, "--out", folder / str(own), f"--set=train.steps={own}"),
-        )
+def training(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
+    experiment = write_experiment(write_table(folder / "table.csv", arguments.rows, arguments.classes))
+    yield f"check, {arguments.rows:,} rows", measure("check", experiment)
+    for steps in (arguments.steps // 10, arguments.steps):
+        flags = "--out", folder / str(steps), f"--set=train.steps={steps}"
+        yield f"train, {steps:,} steps", measure("train", experiment, *flags)
 
 
-def prediction(folder: Path, rows: int) -> Iterator[tuple[str, dict[str, float]]]:
-    run, out = folder / "run", folder / "answers.jsonl"
-    measure("train", write_experiment(write_table(folder / "few.csv", 100)), "--out", run)
-    for own in (rows // 10, rows):
-        yield (
-            f"predict, {own:,} rows",
-            measure("predict", run, write_table(folder / "a.csv", own), "--out", out),
-        )
-        with out.open() as lines:
-            assert sum(1 for _ in lines) == own
+def answering(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
+    run, out, classes = folder / "run", folder / "answers.jsonl", arguments.classes
+    experiment = write_experiment(write_table(folder / "few.csv", 4 * classes + 100, classes))
+    measure("train", experiment, "--out", run, "--set=train.steps=2")
+    for rows in (FEW_ROWS, arguments.rows):
+        table = write_table(folder / "table.csv", rows, classes)
+        flags = [f"--set=task.task.dev={table}"] if arguments.command == "evaluate" else [table, "--out", out]
+        flags += [f"--set={key}" for key in arguments.set]
+        yield f"{arguments.command}, {rows:,} rows", measure(arguments.command, run, *flags)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=("train", "predict"))
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--steps", type=int, default=5000, help="of the longer run")
+    parser.add_argument("command", choices=("train", "predict", "evaluate"))
+    parser.add_argument("--rows", type=int, default=200_000)
+    parser.add_argument("--classes", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=5000, help="of the longer run of `train`")
+    parser.add_argument("--set", action="append", default=[], help="for `predict` and `evaluate`")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        folder, rows = Path(name), arguments.rows
+        folder = Path(name)
         os.environ["WCACL_CACHE"] = str(folder / "cache")
         torch.manual_seed(0)
         save_stock(BertModel(MODEL), TOKENIZER, folder / "encoder")
-        trains = arguments.command == "train"
-        results = dict(training(folder, rows, arguments.steps) if trains else prediction(folder, rows))
+        results = dict((training if arguments.command == "train" else answering)(folder, arguments))
     print_table(["", "peak MiB", "CPU seconds"], ([case, *row.values()] for case, row in results.items()))
-    print(write_report(f"memory-{arguments.command}", results))
+    print(write_report(f"memory-{arguments.command}-{arguments.classes}-classes", results))
 
 
 if __name__ == "__main__":

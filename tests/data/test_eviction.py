@@ -37,7 +37,8 @@ def test_what_has_gone_unused_for_longest_goes_but_nothing_in_use(tmp_path, toke
             os.utime(entry, (1000 - age, 1000 - age))
     use(tmp_path, tokens, 11)
     gc.collect()
-    assert info()["cache_bytes"] == (size := eviction.size_of(tokens)) > 0
+    size = eviction.size_of(tokens)
+    assert info()["cache_bytes"] == size > 0
     monkeypatch.setenv("WCACL_CACHE_GB", str(size * 1.01 / 1e9))
     newest = use(tmp_path, tokens, 13)[1]
     assert entries(tokens) == in_use | used_again | newest and held.train.n_rows == 100

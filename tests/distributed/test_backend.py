@@ -32,10 +32,10 @@ def encoders(tmp_path_factory):
     }
 
 
-def make_backend(ranks, encoder, config, dropout=0.0, **train):
+def make_backend(ranks, encoder, config, dropout=0.0, build=toy_models.network, **train):
     experiment = Experiment.model_validate({"glue": {}, "train": {"precision": "fp32"} | train})
     experiment, settings = read_ds_config(config, experiment, ranks)
-    network = freeze(toy_models.network(encoder, dropout), experiment.train)
+    network = freeze(build(encoder, dropout), experiment.train)
     if experiment.train.activation_checkpointing:
         network.encoder.recompute_activations()
     return ZeroBackend(network, experiment.train, ranks, settings)

@@ -37,6 +37,10 @@ EXPERIMENTS = {
         "train": TRAIN | SGD | {"layer_decay": 0.5, "head_lr_factor": 3.0},
         "meta": META | {"algorithm": "fomaml", "beta": 0.1},
     },
+    "maml": {"train": TRAIN | SGD, "meta": META | {"algorithm": "maml", "beta": 0.1}},
+    "lora": {"train": TRAIN | SGD, "model": {"dropout": 0.0, "adapter": "lora"}},
+    "frozen": {"train": TRAIN | SGD, "model": {"dropout": 0.0, "adapter": "lora", "frozen": True}},
+    "pals": {"train": TRAIN | SGD, "model": {"dropout": 0.0, "adapter": "pals", "pal_heads": 2}},
 }
 
 
@@ -64,7 +68,8 @@ def plain(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "stage"),
     [
-        *((name, stage) for name in ("sgd", "one-example") for stage in STAGES),
+        *((name, stage) for name in ("sgd", "one-example", "frozen") for stage in STAGES),
+        *((name, stage) for name in ("lora", "pals", "maml") for stage in (1, 3)),
         ("padded", 3),
         ("reptile", 1),
         ("reuse", 2),
@@ -77,6 +82,19 @@ def test_ranks_equal_one_plain_process(on_ranks, ds_config, plain, tmp_path, nam
     assert_same_run(actual, expected.end, expected.start)
     _, report = AutoModel.from_pretrained(actual / "model", output_loading_info=True)
     assert not report["missing_keys"]
+
+
+@pytest.mark.parametrize(("name", "stage"), [("sgd", 0), ("sgd", 2), ("sgd", 3), ("reptile", 1)])
+def test_int8_on_ranks_stays_near_floats_and_resumes_bit_for_bit(
+    on_ranks, ds_config, plain, tmp_path, name, stage
+):
+    """Each rank scales its own rows, so it rounds otherwise than one process."""
+    floats, settings = plain(name), {"config": ds_config(stage), "overrides": ["train.precision=int8"]}
+    whole = on_ranks(run, floats.file, tmp_path / "whole", **settings)
+    on_ranks(run, floats.file, tmp_path / "stopped", stop_at=2, **settings)
+    toy_run.assert_same_run(on_ranks(run, floats.file, tmp_path / "stopped", **settings), whole)
+    ours, start, end = map(toy_run.weights, (whole, floats.start, floats.end))
+    assert 1e-3 < distance(ours, end) / distance(start, end) < 0.2
 
 
 @pytest.mark.parametrize("config", ["ds.json", "configs/ds-stage3.json", "configs/ds-offload.json"])

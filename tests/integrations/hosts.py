@@ -124,7 +124,10 @@ def trainer(data, folder, options, accumulation=1, resume=False, save_at=SAVE_AT
 
 
 def lightning(data, folder, options, accumulation=1, resume=False, save_at=SAVE_AT, early=False, **settings):
-    """`save_at=None` saves after each epoch, as Lightning does by default, and `resume` may name the step."""
+    """`save_at=None` saves after each epoch, as Lightning does by default, and `resume` may name the step.
+
+    With `val_check_interval`, that is after each validation.
+    """
     from lightning.pytorch import LightningModule, Trainer
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.loggers import CSVLogger

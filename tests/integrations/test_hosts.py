@@ -59,6 +59,18 @@ def test_lightning_resumes_a_run_of_so_many_epochs(save_at, validation, tmp_path
     assert len(whole.rows) == 24 and resumed.rows == whole.rows[step:]
 
 
+@pytest.mark.parametrize("streamed", [False, True], ids=["sized", "streamed"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_lightning_resumes_in_the_middle_of_an_accumulation(strategy, streamed, tmp_path):
+    settings = {"accumulation": 4, "save_at": None, "limit_val_batches": 1, "val_check_interval": 14}
+    whole, resumed = (
+        hosts.lightning(tasks(streamed), tmp_path, STRATEGIES[strategy], resume=step, **settings)
+        for step in (0, 3)
+    )
+    assert resumed.rows == whole.rows[14:] and resumed.loader.state_dict() == whole.loader.state_dict()
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("early", [False, True], ids=["opened late", "opened early"])
 def test_lightning_resumes_on_generators(early, tmp_path):
     def run(resume):

@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,8 +10,12 @@ import pytest
 import toy_models
 from reptile_reference import distance
 
+from tests.distributed.runs import ALONE
 from tests.distributed.test_backend import LR, SGD, STAGES, make_backend, snapshot
+from tests.model.test_san import SEP, TYPES
+from wcacl_fast.config import TrainConfig
 from wcacl_fast.engine.backends.deepspeed.order import FixedOrder, OrderGuard
+from wcacl_fast.engine.backends.plain import PlainBackend
 from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.errors import TrainingError
 from wcacl_fast.ops import compiled, mode
@@ -27,23 +31,31 @@ def encoder(tmp_path_factory):
     return toy_models.save(model, tmp_path_factory.mktemp("bert"))
 
 
+def items_of(lengths, step):
+    """With a separator in the middle, for SAN heads."""
+    items = toy_models.random_items(lengths, head=step % 4, seed=step)
+    for item in items:
+        item.examples.tokens[item.examples.offsets[item.number] + item.length // 2] = SEP
+    return items
+
+
 def trained(backend):
     feeder, start = Feeder(backend, max_tokens=1000), snapshot(backend).weights
     for step, lengths in enumerate(STEPS):
-        feeder.learn([toy_models.random_items(lengths, head=step % 4, seed=step)], 0, step)
+        feeder.learn([items_of(lengths, step)], 0, step)
         backend.step(LR)
     return SimpleNamespace(start=start, weights=snapshot(backend).weights)
 
 
 @cache
-def alone(encoder):
+def alone(encoder, build):
     with mode.using_kernels(mode.REFERENCE):
-        return trained(toy_models.backend(encoder, **SGD))
+        return trained(PlainBackend(build(encoder, 0.0), TrainConfig(precision="fp32", **SGD), ALONE))
 
 
-def error_of(actual, encoder):
+def error_of(actual, encoder, build=toy_models.network):
     """As a share of the distance that one plain process moved: of all weights, or of the worst parameter."""
-    expected = alone(encoder)
+    expected = alone(encoder, build)
     moved = distance(expected.start, expected.weights)
     errors = [
         (actual.weights[name] - weights).norm() / max((expected.start[name] - weights).norm(), moved / 100)
@@ -110,6 +122,19 @@ def test_also_the_newer_families(launch, ds_config, tmp_path, family, stage, bro
     actual = launch(2)(rehearse, encoder, ds_config(stage), broken_rank)
     assert actual.compiled == [True, broken_rank is None]
     assert error_of(actual, encoder) < 1e-3
+
+
+def with_san_heads(adapter, encoder, dropout):
+    return toy_models.adapted(encoder, adapter, dropout=dropout, types=TYPES)
+
+
+@pytest.mark.parametrize(("stage", "broken_rank"), [(0, None), (1, 1), (2, None), (3, 1)])
+@pytest.mark.parametrize("adapter", ["lora", "pals"])
+def test_also_adapters_and_san_heads(launch, ds_config, encoder, adapter, stage, broken_rank):
+    build = partial(with_san_heads, adapter)
+    actual = launch(2)(rehearse, encoder, ds_config(stage), broken_rank, build=build)
+    assert actual.compiled == [True, broken_rank is None]
+    assert error_of(actual, encoder, build) < 1e-3
 
 
 def test_without_the_fixed_order_and_its_guard_the_weights_are_silently_wrong(launch, ds_config, encoder):

@@ -33,3 +33,8 @@ def test_a_late_capture_is_reported_too(caplog):
             tasks = strategy.propose()
             strategy.choose(tasks, np.array(losses)[tasks])
         assert len(caplog.messages) == warnings
+
+
+def test_a_short_run_is_told_too(caplog):
+    [message] = warnings_of(caplog, [0.01, 40.0], rounds=20, phi=1)
+    assert message.startswith("Task 1 has captured")

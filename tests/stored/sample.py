@@ -105,10 +105,38 @@ def write_pooled_run(folder):
     train(folder / "pooled.toml", folder / "pooled")
 
 
+def write_added_run(folder):
+    """What format 3 added: adapters, SAN heads, inherited tasks and a calibration."""
+    rng = random.Random(0)
+    rows = "".join(f"{rng.choice('abc')} {n:b},{rng.choice('abc')},{rng.choice('yn')}\n" for n in range(240))
+    (folder / "pairs.csv").write_text("first,second,label\n" + rows)
+    task = {
+        "name": "pairs",
+        "train": "pairs.csv",
+        "dev": "pairs.csv",
+        "text": ["first", "second"],
+        "head_type": "san",
+    }
+    for name, model in {
+        "added": {"encoder": "pooled", "adapter": "lora", "frozen": True},
+        "pals": {"encoder": "encoder", "adapter": "pals", "pal_heads": 2},
+    }.items():
+        settings = {"steps": 4, "lr": 0.01, "precision": "fp32", "checkpoint_every": 0, "calibrate": True}
+        experiment = {
+            "model": model | {"encoder": str(folder / model["encoder"])},
+            "train": settings,
+            "task": [task],
+        }
+        (folder / f"{name}.toml").write_text(tomli_w.dumps(experiment))
+        train(folder / f"{name}.toml", folder / name)
+
+
 def write_sample(folder):
     write_runs(folder)
     write_pooled_run(folder)
-    expected = {run: answers(folder / run) for run in ("finished", "experts", "pooled")} | {"samplers": {}}
+    write_added_run(folder)
+    runs = "finished", "experts", "pooled", "added", "pals"
+    expected = {run: answers(folder / run) for run in runs} | {"samplers": {}}
     for name in ("curriculum", *STRATEGIES):
         choices(own := sampler(name), seed=0)
         expected["samplers"][name] = {"state": own.state_dict(), "next": choices(own, seed=1)}

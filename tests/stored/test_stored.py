@@ -45,6 +45,15 @@ def test_a_pooled_model_gives_its_answers_and_finds_its_held_out_rows(stored, ex
     assert run.evaluate()["tasks"] == nearly(results(stored / "pooled")["tasks"])
 
 
+@pytest.mark.parametrize("stored", SAMPLES[2:], ids=lambda path: path.stem, indirect=True)
+def test_adapters_inherited_tasks_and_a_calibration_answer_as_they_did(stored, expected):
+    for run in ("added", "pals"):
+        assert sample.answers(stored / run) == nearly(expected[run])
+        assert wcacl("report", stored / run) == 0
+    inherited = api.load_run(stored / "added").predict(stored / "toy" / "moods-train.csv", "moods")
+    assert list(inherited)[:3] == nearly(expected["pooled"]["moods"])
+
+
 def test_a_checkpoint_ends_where_its_run_did(stored):
     with signal_after(-1) as taken:
         assert wcacl("train", "--out", stored / "stopped", "--resume") == 0

@@ -37,7 +37,16 @@ def printed(capsys, *arguments):
 
 def test_the_table_has_every_system_and_the_result_is_the_soft_blend(run):
     found = results(run)
-    assert list(found["systems"]) == ["base", "fine-tuned", "early", "late", "hard", "even", "soft"]
+    assert list(found["systems"]) == [
+        "base",
+        "fine-tuned",
+        "early",
+        "late",
+        "hard",
+        "even",
+        "soft",
+        "learnt blend",
+    ]
     assert found["average"] == found["systems"]["soft"]["average"] > found["systems"]["base"]["average"] + 20
     assert found["gate_accuracy"] > 90
     assert [sum(row.values()) for row in found["gate"]["confusion"].values()] == [19, 19]
@@ -125,6 +134,45 @@ def test_an_interrupted_run_keeps_its_finished_experts(toy, run, tmp_path):
         assert train(toy, tmp_path, command="experts")["systems"] == results(run)["systems"]
     assert taken == [2, 3, 4] and contents(tmp_path / "experts/early") == before
     assert wcacl("experts", toy, "--out", tmp_path) == wcacl("train", toy, "--out", tmp_path, "--resume") == 2
+
+
+def test_a_run_stopped_while_scoring_scores_nothing_twice(toy, run, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("wcacl_fast.workflows.experts.blending.systems_table", lambda *_: 1 / 0)
+        wcacl("experts", toy, "--out", tmp_path)
+    for method in ("logits", "mean_states"):
+        monkeypatch.delattr(Predictor, method)
+    assert train(toy, tmp_path, command="experts")["systems"] == results(run)["systems"]
+    assert not list(tmp_path.glob("outputs*"))
+
+
+def test_the_learnt_blend_can_answer_and_test_files_are_scored(toy, run, tmp_path, capsys):
+    found = train(
+        toy,
+        tmp_path,
+        "experts.gate=blend",
+        f"task.late.test={toy.parent / 'late-dev.json'}",
+        command="experts",
+    )
+    learnt = results(run)["systems"]["learnt blend"]
+    assert (
+        found["average"]
+        == learnt["average"]
+        == json.loads(printed(capsys, "evaluate", tmp_path, "--json"))["average"]
+    )
+    assert found["test"]["tasks"]["late"]["score"] == learnt["tasks"]["late"]["score"]
+    assert (tmp_path / "gate.safetensors").read_bytes() != (run / "gate.safetensors").read_bytes()
+
+
+def test_experts_as_adapters_store_the_encoder_once(toy, tmp_path, capsys):
+    found = train(
+        toy, tmp_path, "model.adapter=lora", "model.frozen=true", "train.lr=0.02", command="experts"
+    )
+    assert found["average"] > found["systems"]["base"]["average"] + 20
+    assert len({file.stat().st_ino for file in tmp_path.rglob("model.safetensors")}) == 1
+    for blend in ("soft", "hard"):
+        again = json.loads(printed(capsys, "evaluate", tmp_path, "--blend", blend, "--json"))
+        assert again["average"] == found["systems"][blend]["average"]
 
 
 def test_it_blends_classes_too(tmp_path, capsys):

@@ -210,8 +210,6 @@ GOOD = {"a": "sentence", "y": "class"}
         ({"t.csv": GOOD}, ["--kind", "y=regresion"], "Did you mean 'regression'"),
         ({"t.csv": GOOD, "u-dev.csv": GOOD}, [], "no file has the training rows"),
         ({"t.csv": GOOD, "t.tsv": GOOD}, [], "the same split"),
-        ({"t.csv": {"it was a very good film and I liked it": "sentence", "1": "class"}}, [], "Add a header"),
-        ({"t.csv": {"call me": "sentence", "red": "class"}}, [], "Add a header"),
         ({}, ["absent.csv"], "there is no such file"),
     ],
 )
@@ -219,6 +217,19 @@ def test_what_it_cannot_tell_is_asked(tmp_path, capsys, files, flags, words):
     paths = [write(tmp_path / name, rows(**columns)) for name, columns in files.items()]
     assert wcacl("init", *paths, *flags, "--out", tmp_path / "out.toml") == 2
     assert words in capsys.readouterr().err and not (tmp_path / "out.toml").exists()
+
+
+@pytest.mark.parametrize("first", [("it was a very good film and I liked it", "pink"), ("call me", "red")])
+def test_a_first_line_that_is_a_row_is_read_as_one(init, tmp_path, first):
+    found = init(write(tmp_path / "t.csv", rows(**dict(zip(first, ("sentence", "class"), strict=True)))))
+    assert (found["t"]["text"], found["t"]["label"]) == (1, 2) and "looks like a row" in found[None]
+
+
+def test_a_header_that_comes_twice_is_not_taken_for_a_row(tmp_path, capsys):
+    file = write(tmp_path / "t.csv", rows(**GOOD))
+    file.write_text(2 * file.read_text())
+    assert wcacl("init", file, "--out", tmp_path / "out.toml") == 2
+    assert "line 62: the header is repeated" in capsys.readouterr().err
 
 
 def test_nothing_is_overwritten(tmp_path, capsys):

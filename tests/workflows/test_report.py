@@ -7,9 +7,11 @@ import shutil
 import pytest
 import tomli_w
 from playwright.sync_api import sync_playwright
+from toy_kinds import quick_run, write_tasks
 from toy_run import lines, results, train, wcacl, write_experiment
 
 MARKUP = '<img src=x onerror="document.title=1">&amp;</td>'
+SCRIPT = "<script>alert(1)</script>"
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,7 @@ def table(page, title, number=0):
 
 def charts(page, title):
     """The names of those that draw a line."""
-    figures = section(page, title).locator("figure").all()
+    figures = section(page, title).locator("figure:not(.overlay)").all()
     assert all(figure.locator(".series path").bounding_box()["width"] > 50 for figure in figures)
     return [figure.locator("b").text_content() for figure in figures]
 
@@ -71,6 +73,7 @@ def test_a_run_shows_its_scores_its_mix_and_the_bandit(toy, tmp_path, opened):
     assert passes == pytest.approx(tasks["moods"]["passes"], abs=0.011)
     for title in ("Training loss", "Dev scores by step", "Sampling policy", "Queues"):
         assert charts(page, title) == ["moods", "tones"]
+    assert section(page, "Training loss").locator(".overlay li").all_text_contents() == ["moods", "tones"]
     assert list(table(page, "Dev scores per class")) == list(tasks["moods"]["classes"])
 
     written = (tmp_path / "report.html").read_bytes()
@@ -94,6 +97,35 @@ def test_fifty_tasks_with_markup_for_names_and_labels_stay_text(toy, tmp_path, o
     assert page.locator("img, script").count() == 0
     assert list(table(page, "Dev scores")) == charts(page, "Sampling policy") == names
     assert MARKUP in table(page, "Dev scores per class")
+
+
+def titles(page, title):
+    return section(page, title).locator("h3, summary, figure b").all_text_contents()
+
+
+def test_every_kind_shows_where_it_goes_wrong_and_scripts_stay_text(tmp_path, opened):
+    tasks = write_tasks(tmp_path)
+    rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
+    rows = [
+        row | {"text": f"{n:b} {SCRIPT}", "hundred": f"{n % 100}{SCRIPT}"} for n, row in enumerate(3 * rows)
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    tasks.append({"name": "hundred", "train": "rows.jsonl", "dev": "rows.jsonl", "label": "hundred"})
+    assert wcacl("report", run := quick_run(tmp_path, tasks, eval_rows=600)) == 0
+    page = opened(run)
+    assert page.locator("img, script").count() == 0
+    assert set(titles(page, "Worst mistakes")) == {task["name"] for task in tasks}
+    assert SCRIPT in section(page, "Worst mistakes").text_content()
+    assert titles(page, "Answers against truths") == ["regression"]
+    assert {"classification", "hundred"} <= set(titles(page, "Reliability"))
+    matrices = section(page, "Confusions").locator(".tables > div")
+    two = matrices.filter(has=page.get_by_role("heading", name="classification")).locator("td")
+    assert two.count() == 4
+    hundred = matrices.filter(has_text="the 12 most confused of 100 classes")
+    assert (
+        hundred.locator("tbody tr").count() == 12
+        and SCRIPT in hundred.locator("tbody th").first.text_content()
+    )
 
 
 def test_experts_show_the_gate_and_link_to_their_meta_runs(toy, tmp_path, opened):

@@ -28,6 +28,7 @@ class Layout:
     sheet: str | None = None  # of a workbook
     keeps_empty_rows: bool = False  # so that predictions line up with the rows that a spreadsheet shows
     headerless: bool = False  # its columns are called "1", "2" and so on
+    may_repeat_header: bool = False  # while it is not known whether the first line is one
     class_names: bool = False  # whether Parquet's numbers of classes are read as their names
 
 
@@ -105,7 +106,7 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
                 f"{path}, line {number}: a quote opens a field in this row and does not close at the field's "
                 'end. Close it, and write a quote inside a quoted field twice ("").'
             )
-        if fields == table.header and len(fields) > 1 and not layout.headerless:
+        if fields == table.header and len(fields) > 1 and not (layout.headerless or layout.may_repeat_header):
             raise InputError(f"{path}, line {number}: the header is repeated here. Remove this line.")
         if len(fields) == len(table.header):
             yield Row(f"line {number}", [fields[index] for index in indices])

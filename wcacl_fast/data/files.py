@@ -38,11 +38,11 @@ def file_digest(path: Path) -> str:
 
 
 def read_lines(path: Path, encoding: str, newline: str | None = None) -> Iterator[str]:
-    """The lines of a text file, gzipped or not, without a byte-order mark."""
+    """The lines of a text file, gzipped or not, without byte-order marks: joined files have several."""
     with reading(path):
         try:
             with _open_text(path, encoding, newline=newline) as file:
-                yield from file
+                yield from (line.removeprefix("\ufeff") for line in file)
         except LookupError:
             raise InputError(
                 f"{path}: there is no encoding {encoding!r}. Set `encoding` to one like 'utf-8' or 'cp1252'."

@@ -27,7 +27,7 @@ def read_workbook(path: Path, columns: Sequence[str], layout: Layout) -> Iterato
         if layout.headerless:
             header = _Header(header.sheet, 0, [str(number + 1) for number in range(len(header.names))])
             columns = by_position(columns, len(header.names), layout.keeps_empty_rows)
-        yield from _rows(path, header, columns, layout.keeps_empty_rows)
+        yield from _rows(path, header, columns, layout)
 
 
 def workbook_header(path: Path, layout: Layout) -> list[str]:
@@ -81,19 +81,22 @@ def _find_header(path: Path, book: Any, columns: Sequence[str], name: str | None
     return max(candidates, key=lambda header: (n_named(columns, header.names), any(header.names[1:])))
 
 
-def _rows(path: Path, header: _Header, columns: Sequence[str], keeps_empty_rows: bool) -> Iterator[Row]:
+def _rows(path: Path, header: _Header, columns: Sequence[str], layout: Layout) -> Iterator[Row]:
     sheet = f"sheet {header.sheet.title!r}"
     where = f"{path}, {sheet}, row {header.number}"
     indices = [find_column(column, header.names, where) for column in columns]
     first = unread = header.number + 1
+    checks_header = header.number and not layout.may_repeat_header
     for number, cells in enumerate(header.sheet.iter_rows(first, max_col=len(header.names)), first):
         if all(cell.value is None or not str(cell.value).strip() for cell in cells):
             continue
-        if keeps_empty_rows:  # only now: a sheet often goes on below its last row, for the formats' sake
+        if (
+            layout.keeps_empty_rows
+        ):  # only now: a sheet often goes on below its last row, for the formats' sake
             yield from (Row(f"{sheet}, row {empty}", [""] * len(columns)) for empty in range(unread, number))
         place, unread = f"{sheet}, row {number}", number + 1
         where = f"{path}, {place}"
-        if [str(cell.value or "") for cell in cells] == header.names and len(cells) > 1 and header.number:
+        if [str(cell.value or "") for cell in cells] == header.names and len(cells) > 1 and checks_header:
             raise InputError(f"{where}: the header is repeated here. Remove this row.")
         chosen = [cells[index] for index in indices]
         if failed := next((cell for cell in chosen if cell.data_type == "e"), None):

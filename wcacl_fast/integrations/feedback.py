@@ -1,7 +1,8 @@
 """Carries the losses of trained batches back to a strategy."""
 
 import logging
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +13,15 @@ from wcacl_fast.sampling import Strategy
 log = logging.getLogger(__name__)
 
 
+class _Accumulated(NamedTuple):
+    """A batch whose gradient awaits the optimiser's step, after which it is scored again."""
+
+    id_: int
+    task: int
+    batch: Any
+    before: torch.Tensor
+
+
 class Feedback:
     """Losses stay on their device until `deliver`, so that the host seldom waits for a GPU."""
 
@@ -19,7 +29,7 @@ class Feedback:
         self._strategy, self._names, self._score = strategy, names, score
         self._undelivered: list[tuple[int, torch.Tensor]] = []  # a task, and what `Strategy.observe` takes
         self._before = torch.empty(0)  # the score of the batch that is trained next
-        self._in_step: list[tuple[int, Any, torch.Tensor]] = []  # a task, a batch, its score before the step
+        self._in_step: list[_Accumulated] = []
         self._warned = False
 
     def before_training(self, task: int, batch: Any) -> None:
@@ -27,9 +37,9 @@ class Feedback:
         if self._strategy.needs == "trained":
             self._before = self._score([(self._names[task], batch)])[0]
 
-    def after_training(self, task: int, batch: Any, loss: torch.Tensor, stepped: bool) -> None:
+    def after_training(self, id_: int, task: int, batch: Any, loss: torch.Tensor, stepped: bool) -> None:
         if self._strategy.needs == "trained":
-            self._in_step.append((task, batch, self._before))
+            self._in_step.append(_Accumulated(id_, task, batch, self._before))
             if stepped:
                 self._finish_step()
         elif self._strategy.observes:
@@ -46,12 +56,18 @@ class Feedback:
                 self._warned = True
                 log.warning("Task %r had a missing or non-finite loss. Such losses are ignored.", name)
 
-    def clear(self) -> None:
+    def in_step(self) -> list[list[Any]]:
+        """The id and the score of each batch since the last step. A non-finite score would teach nothing."""
+        return [[own.id_, float(own.before)] for own in self._in_step if own.before.isfinite()]
+
+    def restore(self, in_step: Iterable[tuple[int, int, Any, float]]) -> None:
         self._undelivered.clear()
-        self._in_step.clear()
+        self._in_step = [
+            _Accumulated(id_, task, batch, torch.tensor(before)) for id_, task, batch, before in in_step
+        ]
 
     def _finish_step(self) -> None:
-        afters = self._score((self._names[task], batch) for task, batch, _ in self._in_step)
-        for (task, _, before), after in zip(self._in_step, afters, strict=True):
-            self._undelivered.append((task, torch.stack([before, after])))
+        afters = self._score((self._names[own.task], own.batch) for own in self._in_step)
+        for own, after in zip(self._in_step, afters, strict=True):
+            self._undelivered.append((own.task, torch.stack([own.before.to(after), after])))
         self._in_step.clear()

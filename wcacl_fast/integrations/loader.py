@@ -101,9 +101,9 @@ class CurriculumLoader:
         if not self._out:
             raise InputError("No batch awaits a loss: call observe() once for each batch.")
         loss = scalar(loss, "observe()")
-        task, batch = self._rounds.release(self._out.popleft())
+        task, batch = self._rounds.release(id_ := self._out.popleft())
         self._trained[task] += 1
-        self._feedback.after_training(task, batch, loss, stepped)
+        self._feedback.after_training(id_, task, batch, loss, stepped)
         if self._out:
             self._feedback.before_training(*self._rounds.hold(self._out[0]))
 
@@ -129,6 +129,7 @@ class CurriculumLoader:
             "epoch": self._strategy_epoch,
             "held": sorted(self._rounds.held),
             "due": [*self._out, *self._due],
+            "in_step": self._feedback.in_step(),
             "strategy": self.strategy.state_dict(),
         }
 
@@ -141,9 +142,10 @@ class CurriculumLoader:
             )
             held, due = (checks.integers(key, state[key]) for key in ("held", "due"))
             epoch = checks.integer("epoch", state["epoch"])
+            in_step = dict(map(_id_and_score, checks.entries("in_step", state.get("in_step", []))))
             self.strategy.load_state_dict(state["strategy"])
-        self._rounds.restore(drawn, held)
-        self._feedback.clear()
+        self._rounds.restore(drawn, sorted([*held, *in_step]))
+        self._feedback.restore((id_, *self._rounds.release(id_), score) for id_, score in in_step.items())
         self._trained, self._strategy_epoch = trained, epoch
         self._due, self._out, self._ranks_compared = deque(due), deque(), False
 
@@ -204,3 +206,8 @@ class CurriculumLoader:
                 "their loaders differ in length, the same sizes and batches_per_epoch."
             )
         self._ranks_compared = True
+
+
+def _id_and_score(pair: Any) -> tuple[int, float]:
+    id_, score = checks.entries("in_step", pair, 2)
+    return checks.integer("in_step", id_), checks.number("in_step", score)

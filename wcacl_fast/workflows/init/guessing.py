@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice, permutations
+from operator import eq
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -59,9 +60,9 @@ class Guesser:
             reading["sheet"] = hints.sheet
         if whole := self._keys_of_whole_file(path):
             return [Guess(data_set, data_set.files, whole | reading, [])]
-        columns, self._is_headerless = self._columns(path, headerless=False), False
-        if self._starts_with_a_row(path, columns):
-            columns, self._is_headerless = self._columns(path, headerless=True), True
+        self._is_headerless = self._starts_with_a_row(path)
+        columns = self._columns(path, self._is_headerless)
+        if self._is_headerless:
             self.notes.append(
                 f"{path}: its first line looks like a row, so columns are named by their positions."
             )
@@ -119,7 +120,7 @@ class Guesser:
         layout = Layout(sheet=self._hints.sheet, headerless=headerless, class_names=True)
         header = read_header(path, self._hints.encoding, layout)
         self._seen |= dict.fromkeys(header)
-        names = [name for name in header if name.strip() and header.count(name) == 1]
+        names = _distinct_names(header)
         rows, stride = [], 1
         for number, row in enumerate(read_table(path, names, self._hints.encoding, layout) if names else ()):
             if number % stride == 0:
@@ -130,14 +131,20 @@ class Guesser:
             raise InputError(f"{path}: there are no rows. It needs a header, and a row per example.")
         return [Column(name, cells) for name, cells in zip(names, zip(*rows, strict=True), strict=True)]
 
-    def _starts_with_a_row(self, path: Path, columns: Sequence[Column]) -> bool:
+    def _starts_with_a_row(self, path: Path) -> bool:
         """A hint that is no position says that there is a header."""
         hints = [*self._hints.texts, *self._hints.labels]
         if table_format(path) in ("json", "parquet") or not all(map(str.isdecimal, hints)):
             return False
+        encoding, layout = self._hints.encoding, Layout(sheet=self._hints.sheet, may_repeat_header=True)
+        first = _distinct_names(read_header(path, encoding, layout))
         if hints:
-            return not set(hints) <= {column.name for column in columns}
-        return any(len(one.name.split()) > 6 or one.name in one.values[:_SAMPLE] for one in columns)
+            return not set(hints) <= set(first)
+        rows = islice(read_table(path, first, encoding, layout), _SAMPLE) if first else ()
+        others = (row.cells for row in rows if list(row.cells) != first)
+        return any(len(name.split()) > 6 for name in first) or any(
+            any(map(eq, first, cells)) for cells in others
+        )
 
     def _texts(self, path: Path, columns: Sequence[Column]) -> list[Column]:
         labels = _named(columns, self._hints.labels)
@@ -249,3 +256,7 @@ def _named(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
 
 def _listed(columns: Sequence[Column]) -> str:
     return ", ".join(repr(column.name[:40]) for column in columns[:30])
+
+
+def _distinct_names(header: Sequence[str]) -> list[str]:
+    return [name for name in header if name.strip() and header.count(name) == 1]

@@ -61,7 +61,7 @@ def _gate_curves(gate: Mapping[str, Any]) -> list[Plot]:
     curves = {
         name: (steps, np.array([line["accuracy"][name] for line in history])) for name in gate["accuracy"]
     }
-    return overlaid(curves, steps[-1], "Its accuracy by step, on the rows that chose it")
+    return overlaid(curves, history[-1]["step"], "Its accuracy by step, on the rows that chose it")
 
 
 def _system_cells(system: Mapping[str, Any]) -> list[Cell]:

@@ -66,13 +66,13 @@ def assert_none_is_starved(results):
     assert min(task["share"] for task in tasks.values()) > 0.5 / len(tasks), tasks
 
 
-def quick_run(folder, tasks, family="bert", tokenizer=None, pooling="first", eval_rows=4, **settings):
+def quick_run(folder, tasks, family="bert", tokenizer=None, pooling="first", **settings):
     encoder = save(random_model(family, num_hidden_layers=1, **settings), folder / "encoder")
     if tokenizer:
         tokenizer.save_pretrained(encoder)
     experiment = {
         "model": {"encoder": encoder, "max_length": 24, "pooling": pooling},
-        "train": {"steps": 2, "epochs": 1, "lr": 0.02, "precision": "fp32", "eval_rows": eval_rows},
+        "train": {"steps": 2, "epochs": 1, "lr": 0.02, "precision": "fp32", "eval_rows": 4},
         "sampler": {"strategy": "uniform"},
         "task": tasks,
     }

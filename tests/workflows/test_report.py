@@ -111,8 +111,8 @@ def test_every_kind_shows_where_it_goes_wrong_and_scripts_stay_text(tmp_path, op
     ]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tasks.append({"name": "hundred", "train": "rows.jsonl", "dev": "rows.jsonl", "label": "hundred"})
-    assert wcacl("report", run := quick_run(tmp_path, tasks, eval_rows=600)) == 0
-    page = opened(run)
+    train(quick_run(tmp_path, tasks) / "experiment.toml", tmp_path / "whole", "train.eval_rows=600")
+    page = opened(tmp_path / "whole")
     assert page.locator("img, script").count() == 0
     assert set(titles(page, "Worst mistakes")) == {task["name"] for task in tasks}
     assert SCRIPT in section(page, "Worst mistakes").text_content()
@@ -122,6 +122,7 @@ def test_every_kind_shows_where_it_goes_wrong_and_scripts_stay_text(tmp_path, op
     two = matrices.filter(has=page.get_by_role("heading", name="classification")).locator("td")
     assert two.count() == 4
     hundred = matrices.filter(has_text="the 12 most confused of 100 classes")
+    assert hundred.locator(".scroll").evaluate("box => box.scrollWidth == box.clientWidth")
     assert (
         hundred.locator("tbody tr").count() == 12
         and SCRIPT in hundred.locator("tbody th").first.text_content()

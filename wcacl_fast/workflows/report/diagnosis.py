@@ -12,6 +12,7 @@ from wcacl_fast.workflows.report.plots import against_the_diagonal
 ByTask = Mapping[str, Mapping[str, Any]]
 
 _MOST_CLASSES = 12  # of a matrix that can be read
+_LONGEST_HEADER = 70  # characters. Beyond them, columns are numbered
 _MOST_PAIRS = 15
 _LONGEST_TEXT = 240
 
@@ -72,14 +73,15 @@ def _confusion(task: str, entries: Sequence[Sequence[Any]]) -> list[Table]:
         confused.update({truth: count, answer: count} if truth != answer else {truth: 0})
     shown = sorted(label for label, _ in confused.most_common(_MOST_CLASSES))
     has_more, rows = len(shown) < len(confused), []
-    for truth in shown:
+    numbered = sum(map(len, shown)) > _LONGEST_HEADER
+    columns = [str(place) for place in range(1, len(shown) + 1)] if numbered else shown
+    for truth, column in zip(shown, columns, strict=True):
         own = [counts[truth, answer] for answer in shown]
         own += [totals[truth] - sum(own)] * has_more
-        rows.append(
-            (truth, [Cell(f"{count:,}" if count else "", heat=count / (totals[truth] or 1)) for count in own])
-        )
+        cells = [Cell(f"{count:,}" if count else "", heat=count / (totals[truth] or 1)) for count in own]
+        rows.append((f"{column}. {truth}" if numbered else truth, cells))
     if not has_more:
-        return [Table(["True class", *shown], rows, title=task)]
+        return [Table(["True class", *columns], rows, title=task)]
     mistaken = [(pair, count) for pair, count in counts.most_common() if pair[0] != pair[1]][:_MOST_PAIRS]
     listed = [
         (truth, [Cell(answer, words=True), Cell(f"{count:,}"), Cell(number(count / totals[truth], ".0%"))])
@@ -87,7 +89,7 @@ def _confusion(task: str, entries: Sequence[Sequence[Any]]) -> list[Table]:
     ]
     return [
         Table(
-            ["True class", *shown, "Others"],
+            ["True class", *columns, "Others"],
             rows,
             title=f"{task}: the {len(shown)} most confused of {len(confused):,} classes",
         ),

@@ -12,9 +12,22 @@ PAGE = Path(__file__).with_name("configuration.md")
 
 INTRODUCTION = """# Configuration
 
-An experiment is a TOML file, and its paths are relative to it. The defaults are the recipe of Zhang et al.;
-[`train.recipe = "auto"`](recipe.md) chooses better ones for your data.
-An unknown key is an error. `make_configuration.py` writes this page from the code.
+Look here for what a key of an experiment means, and what it is if you leave it out. An experiment is a TOML
+file, and its paths are relative to it:
+
+```toml
+[train]
+recipe = "auto"
+
+[[task]]
+name = "team"
+train = "tickets.csv"
+label = "team"
+```
+
+The defaults below are those of the first paper, and [`train.recipe = "auto"`](recipe.md) chooses better ones.
+An unknown key is an error. The [glossary](glossary.md) defines batch, step and the other terms.
+`make_configuration.py` writes this page from the code.
 """
 TABLES: dict[str, tuple[type[Section], str]] = {
     "Top level": (config.Experiment, "Before the first table."),
@@ -23,6 +36,7 @@ TABLES: dict[str, tuple[type[Section], str]] = {
     "`[sampler]`": (config.SamplerConfig, "See [Strategies](strategies.md)."),
     "`[glue]`": (config.GlueConfig, "If present, it adds [GLUE's tasks](data.md#glue)."),
     "`[[task]]`": (config.TaskConfig, "One per task. See [Data](data.md) and [Kinds of task](kinds.md)."),
+    "`[predict]`": (config.PredictConfig, "For [`predict`](predict.md) and `evaluate`. Give it with `--set`."),
     "`[meta]`": (config.MetaConfig, "If present, `train` runs [the meta-loop](experts.md#the-meta-loop)."),
     "`[experts]`": (config.ExpertsConfig, "For [`wcacl experts`](experts.md#experts)."),
     "`[transfer]`": (config.TransferConfig, "For [`wcacl transfer`](commands.md#transfer)."),

@@ -1,6 +1,7 @@
 """The manual's commands run, its settings exist, and its links lead somewhere."""
 
 import ast
+import json
 import re
 import runpy
 import shlex
@@ -9,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from toy_kinds import nearly
 from toy_run import results, wcacl
 
 from wcacl_fast.cli.parser import make_parser
@@ -43,7 +45,7 @@ def follow(page, *flags):
             Path(re.findall(r"Save this as `(.+?)`", prose)[-1]).write_text(code)
         elif language == "python":
             exec(code, {})
-        else:
+        elif language:
             for program, *arguments in commands(code):
                 if program == "wcacl":
                     trains = arguments[0] in ("train", "transfer", "compare", "experts")
@@ -58,11 +60,18 @@ def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     follow("tutorial.md")
     assert results("runs/support")["worst"] > 50
-    follow("predict.md", "--set", "train.steps=25")
+    assert json.loads(Path("runs/support/calibration.json").read_text())["tasks"]["team"]["temperature"] != 1
+    assert Path("support.onnx").stat().st_size < Path("runs/support/model/model.safetensors").stat().st_size / 3
+    follow("predict.md")
+    follow("export.md", "--set", "train.steps=25")
     printed = capsys.readouterr().out
     assert "['billing', 'delivery']" in printed and "'label': 'billing'" in printed
     follow("commands.md", "--set", "train.steps=2")
     follow("python.md")
+    follow("adding-a-task.md", "--set", "train.steps=5")
+    before, after = (list(map(json.loads, Path(name).read_text().splitlines())) for name in ("answers.jsonl", "both.jsonl"))
+    assert [row["team"] for row in after] == nearly([row["team"] for row in before])
+    follow("calibration.md")
 
 
 def each(name, find):

@@ -110,14 +110,12 @@ class Run:
         write_predictions(self._model, task, data, Path(out), format, listed(copy))
 
     def calibrate(
-        self, task: Names = None, *, precision: float | None = None, undo: bool = False
+        self, task: Names = None, data: Any = None, *, precision: float | None = None, undo: bool = False
     ) -> dict[str, Any]:
-        """As `wcacl calibrate`."""
-        return (
-            calibration.undo(self._model, task)
-            if undo
-            else calibration.calibrate(self._model, task, precision)
-        )
+        """As `wcacl calibrate`: on the dev rows, or on labelled `data` that the run has not trained on."""
+        if undo:
+            return calibration.undo(self._model, task)
+        return calibration.calibrate(self._model, task, precision, _kept(data))
 
     def export(
         self,

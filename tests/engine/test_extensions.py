@@ -1,7 +1,4 @@
-"""A user's own strategy, metric and loss. The examples are those of docs/python.md."""
-
-import re
-from pathlib import Path
+"""A user's own strategy, metric and loss."""
 
 import pytest
 import torch
@@ -16,18 +13,6 @@ from wcacl_fast import api
 @pytest.fixture
 def toy(tmp_path):
     return write_experiment(tmp_path, ("colours", "moods"), sampler={"strategy": "uniform"})
-
-
-def test_the_manuals_examples_run(toy, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "python.md").read_text().partition("## Your own")[2]
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    monkeypatch.chdir(tmp_path)
-    toy.with_name("mine.toml").write_text(toy.read_text().replace('"colours"', '"team"'))
-    assert len(examples) == 3
-    for code in examples:
-        assert len(code.splitlines()) <= 13
-        exec(code, names := {})
-        assert len(list(api.load_run(names["run"].path).predict(["a b"], "team"))) == 1
 
 
 def test_a_strategy_decides_the_mix_and_has_to_be_given_again_to_resume(toy, tmp_path):

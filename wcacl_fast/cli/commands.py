@@ -88,7 +88,7 @@ def calibrate(arguments: Namespace) -> None:
     run, names = open_run(arguments.run, arguments.overrides), arguments.tasks
     _show(
         arguments,
-        undo(run, names) if arguments.undo else calibrate(run, names, arguments.precision),
+        undo(run, names) if arguments.undo else calibrate(run, names, arguments.precision, arguments.data),
         tables.calibrations,
     )
 

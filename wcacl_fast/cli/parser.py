@@ -103,6 +103,7 @@ def _doctor(parser: Parser) -> None:
 def _calibrate(parser: Parser) -> None:
     _run(parser)
     _tasks(parser, "only this task; repeat it for more")
+    parser.add_argument("--data", type=Path, metavar="FILE", help="labelled rows that it has not trained on")
     either = parser.add_mutually_exclusive_group()
     purpose = "such as 0.95: `predict` then marks as sure only answers that are right this often"
     either.add_argument("--precision", type=float, metavar="P", help=purpose)

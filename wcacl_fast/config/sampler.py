@@ -19,25 +19,26 @@ class SamplerConfig(Section):
         "exp3s",
         "counterfactual",
     ] = "worst-case"
-    """How the next task is chosen. Keys that name no other strategy belong to `worst-case`."""
+    """How the next task is chosen. Each key below says which strategy it is for."""
     phi: Fraction = 0.5
-    """The chance of taking the worst task, rather than drawing one in proportion to its loss."""
+    """For `worst-case`: the chance of taking the worst task, rather than drawing one in proportion to its loss."""
     phi_step: Fraction = 0.0
-    """Added to `phi` after each epoch. The paper anneals with `phi = 0` and `phi_step = 0.15`."""
+    """For `worst-case`: added to `phi` after each epoch. The paper anneals with `phi = 0` and `phi_step = 0.15`."""
     gamma: Annotated[float, Field(gt=0, le=1)] = 0.001
-    """The bandit's exploration and learning rate."""
+    """For `worst-case`: the bandit's exploration and learning rate."""
     draws: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
-    """Batches that the bandit proposes per round. Default: twice the number of tasks."""
+    """For `worst-case`: batches that the bandit proposes per round. Default: twice the number of tasks."""
     capacity: Annotated[int, Field(ge=1, le=50_000_000)] = 50
-    """Batches per queue."""
+    """For `worst-case`: the most batches in a task's queue."""
     scoring: Literal["fresh", "reuse"] = "fresh"
-    """`fresh` scores every proposed batch. `reuse` gives it its task's recent training loss instead."""
+    """For `worst-case`: `fresh` scores every proposed batch, and `reuse` takes its task's recent training
+    loss instead."""
     reuse_rate: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """The rate of the moving average behind `reuse`."""
+    """For `worst-case`: the rate of the moving average behind `reuse`."""
     max_boost: Annotated[float, Field(ge=1)] = 3.0
     """For `robust`: a small task's base share is at most this many times its share of the rows."""
     patience: Count = 300
-    """For `robust`: batches that a task may train without progress while no better than its label prior."""
+    """For `robust`: how many batches a task may stay no better than guessing, before its share is cut."""
     alpha: Fraction = 0.5
     """For `sqrt`: a task's chance is in proportion to its rows to this power."""
     probabilities: dict[str, NonNegative] | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from wcacl_fast.engine.calibrating import calibrations, has_probabilities
 from wcacl_fast.errors import InputError, TrainingError
-from wcacl_fast.workflows.evaluate import with_dev_rows
+from wcacl_fast.workflows.evaluate import with_data, with_dev_rows
 from wcacl_fast.workflows.experts.mixture import Mixture
 from wcacl_fast.workflows.report import write_report
 from wcacl_fast.workflows.trained_model import Names, TrainedModel
@@ -13,18 +13,18 @@ from wcacl_fast.workflows.trained_model import Names, TrainedModel
 log = logging.getLogger(__name__)
 
 
-def calibrate(run: TrainedModel, names: Names = None, precision: float | None = None) -> dict[str, Any]:
-    """The named tasks start afresh, and the others keep what they have."""
+def calibrate(run: TrainedModel, names: Names = None, precision: float | None = None, data: Any = None) -> dict[str, Any]:
+    """On the dev rows, or on all of `data`. The named tasks start afresh, and the others keep what they have."""
     if precision is not None and not 0 < precision < 1:
         raise InputError(f"--precision is {precision}. Give the share that is to be right, such as 0.95.")
     if isinstance(run, Mixture):
         raise InputError(
             f"{run.folder.path} blends several models. Calibrate one of them, in its experts/ folder."
         )
-    tasks = with_dev_rows(run, names)
+    tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data)
     if not any(map(has_probabilities, tasks)):
         raise InputError(f"task {tasks[0].name!r} predicts numbers, and has no probabilities to calibrate.")
-    fitted = calibrations(run.logits, tasks, run.experiment.train.eval_rows, precision)
+    fitted = calibrations(run.logits, tasks, run.experiment.train.eval_rows if data is None else None, precision)
     for name, own in fitted.items():
         for warning in own["warnings"]:
             log.warning("task %r: %s", name, warning)

@@ -43,7 +43,7 @@ def evaluate(
         tasks = (
             list(map(_without_thresholds, with_dev_rows(run, names)))
             if data is None
-            else _with_data(run, names, data)
+            else with_data(run, names, data)
         )
         rows = run.experiment.train.eval_rows if data is None else None
         outputs = [outputs_of(run.logits, _with_metric(run, task, metrics or {}), rows) for task in tasks]
@@ -76,7 +76,7 @@ def with_dev_rows(run: TrainedModel, names: Names) -> list[Task]:
     return tasks
 
 
-def _with_data(run: TrainedModel, names: Names, data: Any) -> list[Task]:
+def with_data(run: TrainedModel, names: Names, data: Any) -> list[Task]:
     if is_path(data):
         return [load_for_evaluation(own, path=str(data)) for own in run.tasks(names)]
     untested = (replace(own, config=own.config.replace(test=None)) for own in run.tasks(names))

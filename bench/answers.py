@@ -1,5 +1,4 @@
-"""Answers from Python, beside ONNX Runtime on the run's own export: python -m bench.answers RUN FILE --task
-T"""
+"""Answers from Python, beside ONNX Runtime on the run's own export: python -m bench.answers RUN FILE"""
 
 import argparse
 import json
@@ -24,7 +23,7 @@ Texts = Sequence[str | tuple[str, ...]]
 Answerer = Callable[[Texts], list[str]]  # to their labels
 
 SHORT_TEXT, CALLS, BATCH = "I was charged twice for my order.", 20, 32
-ORT = "ONNX Runtime"
+ORT, IN_BLOCKS = "ONNX Runtime", "int8 in blocks"
 
 
 def ours(run: Path, task: str, precision: str) -> Answerer:
@@ -95,9 +94,13 @@ def main() -> None:
     texts = [cells[0] if len(cells) == 1 else tuple(cells) for _, cells in rows]
     precisions = dict.fromkeys(["fp32", hardware.best_precision(hardware.default_device()), "int8"])
     with tempfile.TemporaryDirectory() as folder:
-        graphs = {f"{ORT}, {precision}": Path(folder, f"{precision}.onnx") for precision in ("fp32", "int8")}
+        graphs = {
+            f"{ORT}, {precision}": Path(folder, f"{precision}.onnx")
+            for precision in ("fp32", "int8", IN_BLOCKS)
+        }
         api.load_run(arguments.run).export(graphs[f"{ORT}, fp32"], task.name, format="onnx")
-        quantise(*graphs.values())
+        for precision in ("int8", IN_BLOCKS):
+            quantise(graphs[f"{ORT}, fp32"], graphs[f"{ORT}, {precision}"], precision == IN_BLOCKS)
         answerers = {precision: ours(arguments.run, task.name, precision) for precision in precisions}
         results = measure(
             answerers | {name: onnx_runtime(path, task.name) for name, path in graphs.items()},

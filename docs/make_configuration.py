@@ -36,7 +36,10 @@ TABLES: dict[str, tuple[type[Section], str]] = {
     "`[sampler]`": (config.SamplerConfig, "See [Strategies](strategies.md)."),
     "`[glue]`": (config.GlueConfig, "If present, it adds [GLUE's tasks](data.md#glue)."),
     "`[[task]]`": (config.TaskConfig, "One per task. See [Data](data.md) and [Kinds of task](kinds.md)."),
-    "`[predict]`": (config.PredictConfig, "For [`predict`](predict.md) and `evaluate`. Give it with `--set`."),
+    "`[predict]`": (
+        config.PredictConfig,
+        "For [`predict`](predict.md) and `evaluate`. Give it with `--set`.",
+    ),
     "`[meta]`": (config.MetaConfig, "If present, `train` runs [the meta-loop](experts.md#the-meta-loop)."),
     "`[experts]`": (config.ExpertsConfig, "For [`wcacl experts`](experts.md#experts)."),
     "`[transfer]`": (config.TransferConfig, "For [`wcacl transfer`](commands.md#transfer)."),

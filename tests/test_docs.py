@@ -61,7 +61,9 @@ def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, caps
     follow("tutorial.md")
     assert results("runs/support")["worst"] > 50
     assert json.loads(Path("runs/support/calibration.json").read_text())["tasks"]["team"]["temperature"] != 1
-    assert Path("support.onnx").stat().st_size < Path("runs/support/model/model.safetensors").stat().st_size / 3
+    assert (
+        Path("support.onnx").stat().st_size < Path("runs/support/model/model.safetensors").stat().st_size / 3
+    )
     follow("predict.md")
     follow("export.md", "--set", "train.steps=25")
     printed = capsys.readouterr().out
@@ -69,7 +71,9 @@ def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, caps
     follow("commands.md", "--set", "train.steps=2")
     follow("python.md")
     follow("adding-a-task.md", "--set", "train.steps=5")
-    before, after = (list(map(json.loads, Path(name).read_text().splitlines())) for name in ("answers.jsonl", "both.jsonl"))
+    before, after = (
+        list(map(json.loads, Path(name).read_text().splitlines())) for name in ("answers.jsonl", "both.jsonl")
+    )
     assert [row["team"] for row in after] == nearly([row["team"] for row in before])
     follow("calibration.md")
 

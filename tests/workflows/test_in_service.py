@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from math import ceil
 
 import numpy as np
 import openpyxl
@@ -21,6 +22,9 @@ from toy_run import assert_same_run, results, train, wcacl, write_experiment
 from wcacl_fast import api
 from wcacl_fast.engine import evaluation
 from wcacl_fast.workflows.destinations import file_at
+from wcacl_fast.workflows.evaluate import with_dev_rows
+from wcacl_fast.workflows.export.quantised import Graph
+from wcacl_fast.workflows.trained_model import TrainedModel
 
 TEXTS = ["a x b", "y z c d", "e f x z"]
 KINDS = ["classification", "regression", "multilabel", "tagging", "ranking", "qa"]
@@ -231,10 +235,19 @@ def test_a_quantised_graph_is_scored_and_a_loss_is_refused(tmp_path, monkeypatch
         name: own["score"] for name, own in trained["tasks"].items()
     }
     assert scores["colours"]["int8"] > 70 and b"MatMulInteger" in (tmp_path / "small.onnx").read_bytes()
+    (tmp_path / "colours-dev.csv").rename(tmp_path / "gone.csv")  # so it cannot try the fastest form
+    run.export(tmp_path / "blocks.onnx", format="onnx", quantize="int8", max_loss=float("inf"))
+    (tmp_path / "gone.csv").rename(tmp_path / "colours-dev.csv")
+    [task] = with_dev_rows(model := TrainedModel(run.path), "colours")
+    logits = Graph(model, tmp_path / "blocks.onnx").logits(task, task.dev["dev"], task.head)
+    np.testing.assert_allclose(logits, model.logits(task.dev["dev"], task.head), atol=0.15)
+    assert b"MatMulNBits" in (tmp_path / "blocks.onnx").read_bytes()
     monkeypatch.setattr(
         "wcacl_fast.workflows.export.quantised._in_the_heads_terms", lambda outputs, *_: -outputs
     )
-    with pytest.raises(api.InputError, match=r"'colours' scores 0 .*--max-loss 100"):
+    with pytest.raises(
+        api.InputError, match=rf"'colours' scores 0 .*--max-loss {ceil(scores['colours']['fp32'])}\."
+    ):
         run.export(tmp_path / "bad.onnx", "colours", format="onnx", quantize="int8")
     assert not list(tmp_path.glob("*bad*"))
 

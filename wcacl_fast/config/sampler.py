@@ -21,9 +21,11 @@ class SamplerConfig(Section):
     ] = "worst-case"
     """How the next task is chosen. Each key below says which strategy it is for."""
     phi: Fraction = 0.5
-    """For `worst-case`: the chance of taking the worst task, rather than drawing one in proportion to its loss."""
+    """For `worst-case`: the chance of taking the worst task, rather than drawing one in proportion to its
+    loss."""
     phi_step: Fraction = 0.0
-    """For `worst-case`: added to `phi` after each epoch. The paper anneals with `phi = 0` and `phi_step = 0.15`."""
+    """For `worst-case`: added to `phi` after each epoch. The paper anneals with `phi = 0` and `phi_step =
+    0.15`."""
     gamma: Annotated[float, Field(gt=0, le=1)] = 0.001
     """For `worst-case`: the bandit's exploration and learning rate."""
     draws: Annotated[int, Field(ge=1, le=10_000_000)] | None = None

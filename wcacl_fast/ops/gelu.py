@@ -20,7 +20,7 @@ def bias_gelu_reference(x: Tensor, bias: Tensor) -> Tensor:
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     """x [T, F], bias [F] -> GELU(x + bias) [T, F]."""
     if native.has_cpu_kernel(x):
-        return _BiasGelu.apply(x.contiguous(), bias)
+        return (_BiasGelu.apply if torch.is_grad_enabled() else _bias_gelu)(x.contiguous(), bias)
     return _GPU(x, bias)
 
 

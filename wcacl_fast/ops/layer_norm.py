@@ -39,7 +39,9 @@ def residual_layer_norm(
     """x, residual [T, H]; bias, weight, shift [H] -> LayerNorm(dropout(x + bias) + residual) [T, H]."""
     if native.has_cpu_kernel(x):
         tensors = x.contiguous(), bias, residual.contiguous(), weight, shift
-        return _ResidualLayerNorm.apply(*tensors, eps, dropout or NO_DROPOUT, torch.is_grad_enabled())
+        if not torch.is_grad_enabled():
+            return _residual_layer_norm(tensors[0], False, *tensors[1:], eps, *(dropout or NO_DROPOUT))[0]
+        return _ResidualLayerNorm.apply(*tensors, eps, dropout or NO_DROPOUT)
     return _GPU(x, bias, residual, weight, shift, eps, dropout)
 
 
@@ -104,9 +106,8 @@ class _ResidualLayerNorm(torch.autograd.Function):
         shift: Tensor,
         eps: float,
         dropout: tuple,
-        for_backward: bool,
     ) -> Tensor:
-        out, *saved = _residual_layer_norm(x, for_backward, bias, residual, weight, shift, eps, *dropout)
+        out, *saved = _residual_layer_norm(x, True, bias, residual, weight, shift, eps, *dropout)
         ctx.save_for_backward(*saved, weight)
         ctx.dropout = dropout
         return out
@@ -118,7 +119,7 @@ class _ResidualLayerNorm(torch.autograd.Function):
         grad_x, grad_residual, (grad_bias, grad_weight, grad_shift) = _residual_layer_norm_backward(
             *arguments
         )
-        return grad_x, grad_bias, grad_residual, grad_weight, grad_shift, None, None, None
+        return grad_x, grad_bias, grad_residual, grad_weight, grad_shift, None, None
 
 
 _GPU = Compiled("LayerNorm", residual_layer_norm_reference)

@@ -13,8 +13,11 @@ from wcacl_fast.workflows.trained_model import Names, TrainedModel
 log = logging.getLogger(__name__)
 
 
-def calibrate(run: TrainedModel, names: Names = None, precision: float | None = None, data: Any = None) -> dict[str, Any]:
-    """On the dev rows, or on all of `data`. The named tasks start afresh, and the others keep what they have."""
+def calibrate(
+    run: TrainedModel, names: Names = None, precision: float | None = None, data: Any = None
+) -> dict[str, Any]:
+    """On the dev rows, or on all of `data`. The named tasks start afresh, and the others keep what they
+    have."""
     if precision is not None and not 0 < precision < 1:
         raise InputError(f"--precision is {precision}. Give the share that is to be right, such as 0.95.")
     if isinstance(run, Mixture):
@@ -24,7 +27,9 @@ def calibrate(run: TrainedModel, names: Names = None, precision: float | None = 
     tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data)
     if not any(map(has_probabilities, tasks)):
         raise InputError(f"task {tasks[0].name!r} predicts numbers, and has no probabilities to calibrate.")
-    fitted = calibrations(run.logits, tasks, run.experiment.train.eval_rows if data is None else None, precision)
+    fitted = calibrations(
+        run.logits, tasks, run.experiment.train.eval_rows if data is None else None, precision
+    )
     for name, own in fitted.items():
         for warning in own["warnings"]:
             log.warning("task %r: %s", name, warning)

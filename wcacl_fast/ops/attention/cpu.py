@@ -62,7 +62,8 @@ def attend(
             inputs = inputs._replace(
                 relative_keys=_dense(keys), relative_queries=_dense(queries), relative_index=index
             )
-    return _Attention.apply((heads, window, scale_factor(positions), *(dropout or NO_DROPOUT)), *inputs)
+    options = heads, window, scale_factor(positions), *(dropout or NO_DROPOUT)
+    return _Attention.apply(options, *inputs) if torch.is_grad_enabled() else _attention(inputs, *options)
 
 
 def _dense(x: Tensor | None) -> Tensor | None:

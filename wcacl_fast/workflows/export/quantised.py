@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,8 +21,11 @@ from wcacl_fast.workflows.export.onnx_file import output_of, write_onnx
 from wcacl_fast.workflows.export.probe import padded_inputs
 from wcacl_fast.workflows.trained_model import TrainedModel
 
+log = logging.getLogger(__name__)
+
 MOST_LOSS = 1.0  # points of a task's score
 
+_BLOCK, _IN_INT8 = 128, 4  # the second is ONNX Runtime's `accuracy_level` for that
 _TOKENS_AT_ONCE = 1024
 _MOST_ROWS = 5000  # of a task, unless the run has a limit of its own
 
@@ -38,41 +42,72 @@ def write_quantised(
                 f"{error} To quantise without scoring the result, add --max-loss inf."
             ) from error
         scored = []
+    rows = run.experiment.train.eval_rows or _MOST_ROWS
+    before = {task.name: evaluate(run.logits, [task], rows)["average"] for task in scored}
     with TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
         write_onnx(run, tasks, whole := Path(scratch, "fp32.onnx"))
-        quantise(whole, path)
-    graph, rows = Graph(run, path), run.experiment.train.eval_rows or _MOST_ROWS
-    scores = {}
-    for task in scored:
-        before, after = (
-            evaluate(logits, [task], rows)["average"] for logits in (run.logits, partial(graph.logits, task))
-        )
-        scores[task.name] = {"fp32": before, "int8": after}
-        # An error in the labels' own unit has no points, so it may grow by so many percent.
-        if (
-            loss := (before - after) * (1 if task.is_scored_in_percent else 100 / (abs(before) or 1))
-        ) > max_loss:
+        for in_blocks in (False, True) if scored else (True,):
+            quantise(whole, path, in_blocks)
+            graph = Graph(run, path)
+            after = {
+                task.name: evaluate(partial(graph.logits, task), [task], rows)["average"] for task in scored
+            }
+            losses = {task.name: _loss(task, before[task.name], after[task.name]) for task in scored}
+            if in_blocks or max(losses.values()) <= min(max_loss, MOST_LOSS):
+                break
+            log.info(
+                "The fastest int8 loses up to %.1f points. Trying a more exact one.", max(losses.values())
+            )
+    for name, loss in losses.items():
+        if loss > max_loss:
             raise InputError(
-                f"In int8, task {task.name!r} scores {after:.4g} for {before:.4g}, and the limit on that "
-                f"loss is {max_loss:g}. Export it without --quantize, or accept it with --max-loss "
+                f"In int8, task {name!r} scores {after[name]:.4g} for {before[name]:.4g}, and the limit on "
+                f"that loss is {max_loss:g}. Export it without --quantize, or accept it with --max-loss "
                 f"{math.ceil(loss)}."
             )
-    return scores
+    return {name: {"fp32": before[name], "int8": after[name]} for name in before}
 
 
-def quantise(source: Path, target: Path) -> None:
-    """Weights get 7 bits, since ONNX Runtime's products overflow on CPUs without VNNI."""
-    from onnxruntime.quantization import QuantType, quantize_dynamic
+def _loss(task: Task, before: float, after: float) -> float:
+    """In points. An error in the labels' own unit has none, so its growth is counted in percent."""
+    return (before - after) * (1 if task.is_scored_in_percent else 100 / (abs(before) or 1))
 
-    root = logging.getLogger()  # it advises there on steps that the exporter has taken already
+
+def quantise(source: Path, target: Path, in_blocks: bool = False) -> None:
+    """Weights get 7 bits, since ONNX Runtime's products overflow on CPUs without VNNI.
+
+    Its fastest products have one scale for a whole input. That fails where the feed-forward block narrows
+    again, since a few channels there are huge. `in_blocks` gives those inputs a scale for each block.
+    """
+    import onnx
+
+    with _silenced():
+        from onnxruntime.quantization import QuantType, quantize_dynamic
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+        model = onnx.load(source)
+        if in_blocks:
+            shapes = {weight.name: weight.dims for weight in model.graph.initializer if len(weight.dims) == 2}
+            narrowing = {name for name, (inputs, outputs) in shapes.items() if inputs > outputs}
+            others = [node.name for node in model.graph.node if narrowing.isdisjoint(node.input)]
+            settings = {"bits": 8, "block_size": _BLOCK, "is_symmetric": True, "accuracy_level": _IN_INT8}
+            (quantiser := MatMulNBitsQuantizer(model, nodes_to_exclude=others, **settings)).process()
+            model = quantiser.model.model
+        settings = {"per_channel": True, "reduce_range": True, "weight_type": QuantType.QInt8}
+        quantize_dynamic(model, target, ["MatMul", "Gather"], **settings)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """ONNX Runtime's tools log every node, and would set up logging for the whole process."""
+    root, theirs = logging.getLogger(), logging.getLogger("onnxruntime")
     root.addFilter(quiet := lambda record: "onnxruntime" not in record.pathname)
-    root.addHandler(stand_in := logging.NullHandler())  # or logging would set itself up for the whole process
+    root.addHandler(stand_in := logging.NullHandler())
+    propagated, theirs.propagate = theirs.propagate, False
     try:
-        types = ["MatMul", "Gather"]
-        quantize_dynamic(
-            source, target, types, per_channel=True, reduce_range=True, weight_type=QuantType.QInt8
-        )
+        yield
     finally:
+        theirs.propagate = propagated
         root.removeFilter(quiet)
         root.removeHandler(stand_in)
 

@@ -32,10 +32,11 @@ def encoder(tmp_path_factory):
 
 
 def items_of(lengths, step):
-    """With a separator in the middle, for SAN heads."""
+    """With a separator in the middle and at the end, for SAN heads."""
     items = toy_models.random_items(lengths, head=step % 4, seed=step)
     for item in items:
-        item.examples.tokens[item.examples.offsets[item.number] + item.length // 2] = SEP
+        places = [(item.length - 1) // 2, item.length - 1]
+        item.examples.tokens[item.examples.offsets[item.number] + places] = SEP
     return items
 
 

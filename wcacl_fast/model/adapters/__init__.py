@@ -1,6 +1,7 @@
 """Weights inside the encoder that belong to one head, and so to its task. `Adapters` holds those of all."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -51,15 +52,16 @@ class Adapters(nn.Module):
         if not self.serves(head):
             return None
         number, slot = self._places[head]
-        stack = self.stacks[number]
-        assert isinstance(stack, AdapterType)
+        stack = cast(AdapterType, self.stacks[number])
         return AdapterWeights(stack.design, stack.weights_of(slot))
 
     def branches(self, batch: Batch, key: Tensor | None) -> list[list[Branch]]:
         """For each layer, what it adds in this pass. Empty without adapters."""
         heads = batch.heads[: batch.shape.sequences]
         by_design = [
-            stack(Routes(slots[heads], batch.offsets, batch.owners), batch, key)
+            cast(AdapterType, stack).branches(
+                stack(), Routes(slots[heads], batch.offsets, batch.owners), batch, key
+            )
             for stack, slots in zip(self.stacks, self.slots, strict=True)
         ]
         return [list(own) for own in zip(*by_design, strict=True)]

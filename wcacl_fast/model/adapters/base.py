@@ -43,6 +43,11 @@ class AdapterType(nn.Module, ABC):
         for part in members[0]:
             self.register_parameter(part, nn.Parameter(torch.cat([own[part] for own in members])))
 
+    def forward(self) -> Weights:
+        """Copies for one pass. ZeRO-3 has the weights whole only within this call, and in its backward
+        pass."""
+        return {part: x.clone() for part, x in self.named_parameters()}
+
     def weights_of(self, slot: int) -> Weights:
         return {
             part: x.detach().chunk(self.count)[slot].float().clone() for part, x in self.named_parameters()
@@ -58,8 +63,8 @@ class AdapterType(nn.Module, ABC):
         """One untrained adapter's."""
 
     @abstractmethod
-    def forward(self, routes: Routes, batch: Batch, key: Tensor | None) -> Sequence[Branch]:
-        """A branch for each layer. It holds copies, since ZeRO-3 takes the weights away on return."""
+    def branches(self, parts: Weights, routes: Routes, batch: Batch, key: Tensor | None) -> Sequence[Branch]:
+        """One for each layer, from the `parts` that `forward` returns."""
 
     @staticmethod
     @abstractmethod

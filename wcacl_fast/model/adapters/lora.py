@@ -36,16 +36,13 @@ class Lora(AdapterType):
             parts[f"{name}_up"] = torch.zeros(*leading, matrix.outputs - matrix.fixed_outputs)
         return parts
 
-    def forward(self, routes: Routes, batch: Batch, key: Tensor | None) -> list[Branch]:
+    def branches(self, parts: Weights, routes: Routes, batch: Batch, key: Tensor | None) -> list[Branch]:
         def by_layer(x: Tensor) -> tuple[Tensor, ...]:
             return x.unflatten(0, (self.count, self.depth)).unbind(1)
 
         layers: list[dict[str, tuple[Tensor, Tensor]]] = [{} for _ in range(self.depth)]
         for name, fixed in self._fixed.items():
-            down, up = (
-                getattr(self, f"{name}_down") * self.design.scale,
-                F.pad(getattr(self, f"{name}_up"), (fixed, 0)),
-            )
+            down, up = parts[f"{name}_down"] * self.design.scale, F.pad(parts[f"{name}_up"], (fixed, 0))
             for layer, *pair in zip(layers, by_layer(down), by_layer(up), strict=True):
                 layer[name] = pair[0], pair[1]
         firsts = routes.of_first_tokens()

@@ -54,15 +54,14 @@ class Pals(AdapterType):
         biases = {f"{name}_bias": torch.zeros(shape[0]) for name, shape in shapes.items()}
         return {f"{name}_weight": normal(*shape) for name, shape in shapes.items()} | biases
 
-    def forward(self, routes: Routes, batch: Batch, key: Tensor | None) -> list[Branch]:
-        def copied(name: str, *sizes: int) -> Map:
+    def branches(self, parts: Weights, routes: Routes, batch: Batch, key: Tensor | None) -> list[Branch]:
+        def by_task(name: str, *sizes: int) -> Map:
             weight, bias = (
-                getattr(self, f"{name}_{part}").clone().unflatten(0, (self.count, *sizes, -1))
-                for part in ("weight", "bias")
+                parts[f"{name}_{part}"].unflatten(0, (self.count, *sizes, -1)) for part in ("weight", "bias")
             )
             return weight, bias
 
-        encode, decode, (weights, biases) = copied("encode"), copied("decode"), copied("qkv", self.depth)
+        encode, decode, (weights, biases) = by_task("encode"), by_task("decode"), by_task("qkv", self.depth)
         dropouts = (dropout_at(_OWN_SITES + layer, self.design.dropout, key) for layer in range(self.depth))
         return [
             _Branch(encode, (weight, bias), decode, self.design.heads, dropout, routes, batch)

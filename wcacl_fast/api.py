@@ -83,6 +83,7 @@ class Run:
 
         `errors` names a file for the wrong rows. `metrics` is as for `train`.
         """
+        _require_names(task)
         Extensions(metrics=metrics or {}).require_fitting(list(self._model.configs))
         return evaluate(self._model, task, _kept(data), None if errors is None else Path(errors), metrics)
 
@@ -113,6 +114,7 @@ class Run:
         self, task: Names = None, data: Any = None, *, precision: float | None = None, undo: bool = False
     ) -> dict[str, Any]:
         """As `wcacl calibrate`: on the dev rows, or on labelled `data` that the run has not trained on."""
+        _require_names(task)
         if undo:
             return calibration.undo(self._model, task)
         return calibration.calibrate(self._model, task, precision, _kept(data))
@@ -178,6 +180,12 @@ def train(
         return Run(
             Path(out), training.train(experiment, Path(out), ranks, deepspeed, resume, data, extensions)
         )
+
+
+def _require_names(task: Any) -> None:
+    """`predict` takes the data first, so it is easily given first here too."""
+    if hasattr(task, "shape") or (isinstance(task, list) and not all(isinstance(name, str) for name in task)):
+        raise InputError("The first argument names the task. Give the rows as data=rows.")
 
 
 def _kept(rows: Any) -> Any:

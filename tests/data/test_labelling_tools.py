@@ -343,3 +343,89 @@ def test_init_knows_the_format_and_check_shows_a_row(tmp_path, capsys, name):
 def test_json_nested_a_thousand_deep_is_one_message(tmp_path, kind):
     with pytest.raises(InputError, match=r"train\.jsonl"):
         load(tmp_path, '{"text": ' + "[" * 5000 + "]" * 5000 + "}", suffix=".jsonl", kind=kind)
+
+
+def flat_export(folder, suffix, control, cells):
+    """Label Studio's JSON-MIN or CSV. The last row has no annotation, and the first has a second one."""
+    rows = [
+        {"id": n, "text": f"a b {n}", control: cell, "annotator": 1, "annotation_id": n + 10}
+        for n, cell in enumerate(cells)
+    ]
+    rows[1:1] = [rows[0] | {control: cells[1], "annotator": 2}]
+    rows.append({"id": 99, "text": "c d", "annotator": "", "annotation_id": None})
+    if suffix == "json":
+        return written(folder, "a.json", rows)
+    (writer := csv.DictWriter(table := io.StringIO(), rows[0])).writeheader()
+    writer.writerows(
+        {key: json.dumps(own) if isinstance(own, list | dict) else own for key, own in row.items()}
+        for row in rows
+    )
+    return written(folder, "a.csv", table.getvalue())
+
+
+@pytest.mark.parametrize("suffix", ["json", "csv"])
+@pytest.mark.parametrize(
+    ("kind", "cells", "expected"),
+    [
+        ("regression", [[{"rating": 4}], [{"number": 1.5}]], [4, 1.5]),
+        ("classification", [[{"taxonomy": [["A", "b"]]}], [{"taxonomy": [["C"]]}]], ["A / b", "C"]),
+        ("multilabel", [{"choices": ["x", "y"]}, "x", ""], [["x", "y"], ["x"], []]),
+        ("tagging", [[{"start": "2.0", "end": 3, "labels": ["X"]}], ""], [[{"label": "X", "text": "b"}], []]),
+    ],
+)
+def test_label_studios_flat_exports_give_each_annotated_text_once(tmp_path, suffix, kind, cells, expected):
+    found = truths(case(flat_export(tmp_path, suffix, "own", cells), kind=kind, label="own"))
+    if kind == "tagging":
+        found = [[{key: one[key] for key in ("label", "text")} for one in row] for row in found]
+    assert found == (pytest.approx(expected) if kind == "regression" else expected)
+
+
+def guessed(path):
+    out = path.with_suffix(".toml")
+    assert wcacl("init", path, "--out", out) == 0
+    return [(task.label, task.kind) for task in load_experiment(out).task]
+
+
+def test_an_optional_control_is_not_taken_for_the_only_one(tmp_path):
+    def row(n):
+        choices = {"mood": "ab"[n % 2]} | ({"topic": "xy"[n % 2]} if n % 3 == 1 else {})
+        result = [{"from_name": name, "value": {"choices": [own]}} for name, own in choices.items()]
+        return {"id": n, "data": {"text": f"this is text number {n}"}, "annotations": [{"result": result}]}
+
+    path = written(tmp_path, "a.json", list(map(row, range(30))))
+    assert guessed(path) == [("mood", "classification"), ("topic", "classification")]
+    with pytest.raises(InputError, match="no column 'label'"):
+        case(path)
+
+
+def test_prodigys_yes_and_no_and_doccanos_single_classes(tmp_path):
+    rows = [{"text": f"this is text number {n}"} for n in range(30)]
+    answers = [
+        own | {"_input_hash": n, "label": "RUDE", "answer": ("accept", "reject", "ignore")[n % 3]}
+        for n, own in enumerate(rows)
+    ]
+    path = written(tmp_path, "a.json", answers)
+    assert guessed(path) == [("answer", "classification")]
+    assert Counter(truths(case(path, label="answer"))) == {"accept": 10, "reject": 10}
+    classes = [own | {"label": (["good"], ["bad"], [])[n % 3]} for n, own in enumerate(rows)]
+    assert guessed(written(tmp_path, "b.json", classes)) == [("label", "classification")]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected", "warning"),
+    [
+        ("to\tO\nNew York\tB-LOC\n", [("LOC", "New York")], None),
+        ("to -X- _ O\nAl -X- _ B-First Name\n", [("First Name", "Al")], None),
+        ("to TO B-NP O\nAl NNP I-NP B-PER\n", [("PER", "Al")], None),
+        ("Al B-PER O\nCo I-PER B-ORG\n", [("ORG", "Co")], "column 2 has tags too"),
+    ],
+)
+def test_conll_with_spaces_in_a_field_or_more_tags(tmp_path, content, expected, warning):
+    task = case(written(tmp_path, "a.conll", content), kind="tagging")
+    assert entities(task) == expected
+    assert [warning in own for own in set(task.label_warnings())] == [True] * bool(warning)
+
+
+def test_a_span_that_cuts_a_word_is_named(tmp_path):
+    task = case(written(tmp_path, "a.json", [{"text": "to Oslo", "label": [[4, 7, "LOC"]]}]), kind="tagging")
+    assert entities(task) == [("LOC", "Oslo")] and "within a word" in task.label_warnings()[0]

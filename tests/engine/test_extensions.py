@@ -71,6 +71,7 @@ def test_the_usual_losses_given_as_ones_own_train_the_same_model(toy, tmp_path):
     [
         ({"losses": {"moods": F.cross_entropy}}, "one number for each row"),
         ({"metrics": {"mood": len}}, "Did you mean 'moods'"),
+        ({"metrics": {"moods": lambda *_: {}}}, "Return one number"),
         ({"metrics": len}, "give each function its task"),
         ({"strategy": lambda tasks: [1, 2]}, "a weight for each of"),
     ],

@@ -152,3 +152,55 @@ def test_what_cannot_work_is_refused_before_training(tmp_path, capsys, family, k
     toy = write_experiment(tmp_path, ("moods",), family)
     assert wcacl("train", toy, "--out", tmp_path / "run", *(f"--set={key}" for key in keys)) == 2
     assert reason in capsys.readouterr().err and not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+def test_a_new_qa_task_starts_from_the_trained_head(old, tmp_path):
+    keys = {"frozen": True, "adapter": "lora"}
+    train(toy := on_top(old, tmp_path, ("late",), keys), tmp_path / "run", "train.steps=0")
+    assert list(api.load_run(tmp_path / "run").predict([("?", "a 1 b"), ("?", "c c 3")], "late")) == nearly(
+        answers(old, "early")
+    )
+    assert wcacl("transfer", old, toy, "--set", "transfer.fractions=[0]", "--out", tmp_path / "moved") == 0
+
+
+def test_the_recipe_does_not_freeze_while_it_trains_a_shared_qa_head(old, tmp_path):
+    train(on_top(old, tmp_path, ("late",), recipe="auto", steps=1), tmp_path / "run", "task.late.head=qa")
+    assert not api.load_experiment(tmp_path / "run" / "experiment.toml").model.frozen
+
+
+def test_an_inherited_task_takes_overrides(old, tmp_path):
+    train(on_top(old, tmp_path, model={"frozen": True}, steps=1), tmp_path / "run")
+    run = api.load_run(tmp_path / "run", ["task.moods.text=body"])
+    assert list(run.predict([{"body": text} for text in TEXTS], "moods")) == nearly(answers(old, "moods"))
+
+
+@pytest.mark.parametrize("adapter", ["lora", "pals"])
+def test_adapters_answer_in_fewer_bits(old, tmp_path, adapter):
+    train(on_top(old, tmp_path, model={"adapter": adapter, "pal_heads": 2}, steps=8), tmp_path / "run")
+    exact, *others = (
+        [
+            row["probabilities"]["sad"]
+            for row in api.load_run(tmp_path / "run", [f"predict.precision={own}"]).predict(TEXTS)
+        ]
+        for own in ("fp32", "bf16", "int8")
+    )
+    assert all(own != exact and own == pytest.approx(exact, abs=0.03) for own in others)
+
+
+def test_experts_on_a_run_keep_its_head_and_hand_on_no_task(old, tmp_path, capsys):
+    toy = write_experiment(
+        tmp_path,
+        ("early", "late"),
+        model={"encoder": str(old), "frozen": True, "adapter": "lora"},
+        meta={"steps": 1},
+    )
+    toy.write_text(toy.read_text().replace('name = "early"', 'name = "again"'))
+    found = train(
+        toy, tmp_path / "experts", f"task.again.dev={old.with_name('early-dev.json')}", command="experts"
+    )
+    assert found["systems"]["base"]["tasks"]["again"]["score"] == results(old)["tasks"]["early"]["score"]
+    assert list(api.load_run(tmp_path / "experts").evaluate()["tasks"]) == ["again", "late"]
+    shutil.copytree(old / "model", tmp_path / "bare")
+    for source, words in [("experts", "their base alone"), ("bare", "will not answer their tasks")]:
+        train(on_top(tmp_path / source, tmp_path / f"on-{source}", steps=1), tmp_path / f"from-{source}")
+        assert words in capsys.readouterr().err

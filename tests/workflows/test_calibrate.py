@@ -139,3 +139,13 @@ def test_the_recipe_calibrates_as_the_command_does(noisy, tmp_path):
     assert (
         stored == api.load_run(tmp_path / "run").calibrate()["tasks"] and stored["moods"]["temperature"] > 1
     )
+
+
+def test_too_few_rows_keep_a_calibration_and_trained_rows_are_named(noisy, tmp_path, caplog):
+    train(noisy, tmp_path / "run", "train.calibrate=true")
+    run, file = api.load_run(tmp_path / "run"), tmp_path / "run" / "calibration.json"
+    before = file.read_text()
+    run.calibrate(data=[("j j j j j j j 1", "sad")])
+    assert file.read_text() == before and "has trained on" not in caplog.text
+    run.calibrate(data=tmp_path / "moods-train.csv")
+    assert "has trained on 27 of these rows" in caplog.text

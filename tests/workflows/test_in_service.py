@@ -329,3 +329,20 @@ def test_no_repeated_flag_is_dropped_in_silence(tmp_path, capsys):
         f"train.lr={a}:train.warmup={b}" for a in (0.1, 0.2) for b in (0, 1)
     ]
     assert "warning: --seeds is given more than once" in capsys.readouterr().err
+
+
+def test_a_task_that_names_positions_answers_rows_that_have_names(tmp_path):
+    (tmp_path / "rows.tsv").write_text("".join(f"{n:b} a\t{'xy'[n % 2]}\n" for n in range(40)))
+    run = api.load_run(quick_run(tmp_path, [{"name": "own", "train": "rows.tsv", "text": 1, "label": 2}]))
+    (tmp_path / "new.csv").write_text("id,text\n" + "".join(f"{n},{text}\n" for n, text in enumerate(TEXTS)))
+    (tmp_path / "import.json").write_text(json.dumps([{"data": {"text": text}} for text in TEXTS]))
+    frames = pd.read_csv(tmp_path / "new.csv"), pd.DataFrame([(text, "x") for text in TEXTS])
+    for rows in (tmp_path / "new.csv", tmp_path / "import.json", *frames):
+        assert list(run.predict(rows)) == nearly(list(run.predict(TEXTS)))
+    with pytest.raises(api.InputError, match="data=rows"):
+        run.evaluate(frames[0])
+
+
+def test_fasttexts_labels_can_be_copied(run, tmp_path):
+    (tmp_path / "a.txt").write_text("__label__x a b\n")
+    assert next(run.predict(tmp_path / "a.txt", "regression", copy="label"))["label"] == ["x"]

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from wcacl_fast.config.experiment import Experiment
 from wcacl_fast.config.section import Section
+from wcacl_fast.config.tasks import TaskConfig
 from wcacl_fast.errors import InputError, suggest
 
 DEMO = Path(__file__).parents[1] / "demo" / "experiment.toml"
@@ -32,6 +33,18 @@ def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
 def overridden(experiment: Experiment, overrides: Sequence[str] = ()) -> Experiment:
     """With its paths made absolute, too."""
     return validated(experiment.model_dump(exclude_unset=True), "the experiment", overrides)
+
+
+def task_of(override: str) -> str | None:
+    """The NAME in task.NAME.KEY=VALUE."""
+    table, *rest = override.partition("=")[0].strip().split(".")
+    return ".".join(rest[:-1]) if table == "task" else None
+
+
+def overridden_task(task: TaskConfig, overrides: Sequence[str]) -> TaskConfig:
+    """For one that is in no experiment. Overrides of anything else are passed over."""
+    own = [override for override in overrides if task_of(override) == task.name]
+    return overridden(Experiment(task=[task]), own).task[0] if own else task
 
 
 def validated(table: Table, path: str, overrides: Sequence[str] = ()) -> Experiment:

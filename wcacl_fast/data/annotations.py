@@ -3,12 +3,18 @@
 import ast
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from wcacl_fast.errors import InputError
 
+Placed = tuple[str, Any]  # a record, after its place in its source
+
+_OF_A_FLAT_EXPORT = {"id", "annotation_id", "annotator"}
+_NO_ANNOTATION = "no annotation in Label Studio"
+_WRAPPED = re.compile(r"""\[\{["'](rating|number|taxonomy)["']""")
 _PRODIGYS_KEYS = {"_input_hash", "_task_hash", "spans", "accept"}
 _SPAN_LISTS = ("entities", "spans")
 _NEARBY = 64  # characters by which a span that quotes its text may be off
@@ -20,44 +26,102 @@ class Span(NamedTuple):
     label: str
 
 
-def flattened(record: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A task of Label Studio's full export, as in its JSON-MIN. Any other record stays as it is.
+def with_verdicts(records: Iterable[Placed], columns: Sequence[str]) -> Iterator[tuple[str, Any, str | None]]:
+    """Each record flattened, and why its labeller would not have it trained on, if so.
 
-    Each control of the first annotation becomes a column. The only one is also called `label`.
+    In Label Studio's full export, a project's only control is also called `label`.
     """
-    if not _is_label_studios(record):
-        return record
-    columns: dict[str, Any] = {}
-    for result in next(iter(_annotations(record)), {}).get("result", ()):
-        name, value = result.get("from_name"), result.get("value") or {}
-        if "start" in value and "labels" in value:
-            columns.setdefault(name, []).append(value)
-        elif scalars := [value[key] for key in ("rating", "number") if key in value]:
-            columns[name] = scalars[0]
-        elif "choices" in value:
-            columns[name] = {"choices": value["choices"]}
-    only = {"label": next(iter(columns.values()))} if len(columns) == 1 else {}
-    return {"id": record.get("id")} | only | record["data"] | columns
+    rest = iter(records)
+    first, only = list(islice(rest, 1)), None
+    if first and _is_label_studios(first[0][1]):  # which is one document, and so in memory already
+        first += rest
+        controls = {name for _, own in first if _is_label_studios(own) for name in _controls(own)}
+        only = controls.pop() if len(controls) == 1 else None
+    previous = None
+    for place, record in chain(first, rest):
+        if not isinstance(record, dict):
+            yield place, record, None
+            continue
+        flat = flattened(record)
+        alias = {"label": flat[only]} if only in flat else {}
+        yield place, alias | flat if alias else flat, _why_left_out(record, previous, columns)
+        previous = record.get("id")
 
 
-def why_left_out(record: Mapping[str, Any], columns: Sequence[str]) -> str | None:
-    """Why the person who labelled it would not have it trained on."""
+def flattened(record: dict[str, Any]) -> dict[str, Any]:
+    """A row of any of Label Studio's exports, with a column for each control. Others stay as they are."""
     if _is_label_studios(record):
-        return None if _annotations(record) else "no annotation in Label Studio"
-    is_prodigys = _PRODIGYS_KEYS & record.keys() and "answer" not in columns
-    return (
-        "Prodigy's mark reject or ignore"
-        if is_prodigys and record.get("answer") in ("reject", "ignore")
-        else None
-    )
+        return {"id": record.get("id")} | record["data"] | _controls(record)
+    return {key: _unwrapped(value) for key, value in record.items()} if _is_flat_export(record) else record
 
 
-def _is_label_studios(record: Mapping[str, Any]) -> bool:
-    return isinstance(record.get("data"), dict) and isinstance(record.get("annotations"), list)
+def is_flat_header(line: str) -> bool:
+    """Whether it is the first of Label Studio's CSV or TSV."""
+    return set(re.findall(r"\w+", line)) >= _OF_A_FLAT_EXPORT
+
+
+def _is_flat_export(record: Mapping[str, Any]) -> bool:
+    """JSON-MIN, CSV or TSV. These have a row for each annotation, and one for a text that has none."""
+    return record.keys() >= _OF_A_FLAT_EXPORT
+
+
+def _is_label_studios(record: Any) -> bool:
+    """Its full export, or what it imports."""
+    if not (isinstance(record, dict) and isinstance(record.get("data"), dict)):
+        return False
+    return isinstance(record.get("annotations"), list) or record.keys() <= {
+        "id",
+        "data",
+        "meta",
+        "predictions",
+    }
 
 
 def _annotations(record: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [own for own in record["annotations"] if isinstance(own, dict) and not own.get("was_cancelled")]
+    return [
+        own for own in record.get("annotations", ()) if isinstance(own, dict) and not own.get("was_cancelled")
+    ]
+
+
+def _controls(record: Mapping[str, Any]) -> dict[str, Any]:
+    """What the first annotation says, by control."""
+    columns: dict[str, Any] = {}
+    for result in next(iter(_annotations(record)), {}).get("result", ()):
+        name, value = result.get("from_name") or "label", result.get("value") or {}
+        if "start" in value and "labels" in value:
+            columns.setdefault(name, []).append(value)
+        elif (own := _value_of(value)) is not None:
+            columns[name] = own
+    return columns
+
+
+def _value_of(control: Mapping[str, Any]) -> Any:
+    if isinstance(paths := control.get("taxonomy"), list):
+        return {"choices": [" / ".join(map(str, path)) for path in paths]}
+    if "choices" in control:
+        return {"choices": control["choices"]}
+    return control.get("rating", control.get("number"))
+
+
+def _unwrapped(cell: Any) -> Any:
+    """A rating, a number or a taxonomy stands in a list, which a CSV file holds as text."""
+    value = _parsed(cell) if isinstance(cell, str) and _WRAPPED.match(cell) else cell
+    is_one = (
+        isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict) and "start" not in value[0]
+    )
+    return own if is_one and (own := _value_of(value[0])) is not None else cell
+
+
+def _why_left_out(record: Mapping[str, Any], previous_id: Any, columns: Sequence[str]) -> str | None:
+    if _is_label_studios(record):
+        return None if _annotations(record) else _NO_ANNOTATION
+    if _is_flat_export(record):
+        if record["annotation_id"] in (None, ""):
+            return _NO_ANNOTATION
+        return "a second annotation in Label Studio" if record["id"] == previous_id else None
+    unwanted = ("ignore",) if "answer" in columns else ("reject", "ignore")
+    is_prodigys = _PRODIGYS_KEYS & record.keys()
+    return "Prodigy's mark reject or ignore" if is_prodigys and record.get("answer") in unwanted else None
 
 
 def choices_in(value: Any) -> list[str] | None:
@@ -99,7 +163,7 @@ def _fields(entry: Any) -> tuple[int, int, list[str], str | None] | None:
     with suppress(ValueError, TypeError, KeyError):
         if isinstance(entry, Mapping):
             start, end = (
-                int(entry[key] if key in entry else entry[f"{key}_offset"]) for key in ("start", "end")
+                _offset(entry[key] if key in entry else entry[f"{key}_offset"]) for key in ("start", "end")
             )
             label = entry["labels"] if "labels" in entry else entry["label"]
             return (
@@ -110,8 +174,13 @@ def _fields(entry: Any) -> tuple[int, int, list[str], str | None] | None:
             )
         if isinstance(entry, list | tuple):
             start, end, label = entry
-            return int(start), int(end), [str(label)], None
+            return _offset(start), _offset(end), [str(label)], None
     return None
+
+
+def _offset(number: Any) -> int:
+    """pandas may have written 4 as 4.0."""
+    return int(str(number).removesuffix(".0"))
 
 
 def _located(start: int, end: int, quoted: str | None, text: str, where: str) -> tuple[int, int]:

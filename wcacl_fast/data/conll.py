@@ -53,6 +53,9 @@ class Conll:
             islice(((n, line) for n, line in self._lines() if line.strip() and line[0] != "#"), _SAMPLE)
         )
         self._is_universal = bool(lines) and all(_is_universal(line) for _, line in lines)
+        widths = [{len(split(line)) for _, line in lines} for split in (_FIELD.findall, _between_tabs)]
+        has_spaces_in_words = len(widths[0]) > 1 and len(widths[1]) == 1 and widths[1] != {1}
+        self._is_tabbed = self._is_universal or has_spaces_in_words
         self._sample = [self._split(line) for _, line in lines]
         if self._is_universal:
             self._header = list(_UNIVERSAL)
@@ -89,6 +92,20 @@ class Conll:
             return {"text": 2, "label": next(iter(self._tag_columns), self._width - 1) + 1}
         return {}
 
+    def doubts(self) -> list[str]:
+        """CoNLL-2003's column of phrases, which has tags such as I-NP, is never the one that is meant."""
+        if self._header or self._source.layout.headerless or self._width < 3:
+            return []
+        tag = self._word_and_tag(labelled=True)[1]
+        others = [
+            n + 1 for n in self._tag_columns if n != tag and {"B-NP", "I-NP"}.isdisjoint(self._columns[n])
+        ]
+        return [
+            f"{self._source}: the tags are read from column {tag + 1}, but column {other} has tags too. To "
+            "choose, give the task's `text` and `label` as positions."
+            for other in others[:1]
+        ]
+
     def sentences(self, labelled: bool) -> Iterator[Words]:
         word, tag = self._word_and_tag(labelled)
         width = max(self._width, 1 + labelled)
@@ -117,7 +134,9 @@ class Conll:
         return (line for line in lines if not _COMMENT.match(line[1]))
 
     def _split(self, line: str) -> Fields:
-        return line.strip().split("\t") if self._is_universal else _FIELD.findall(line)
+        fields = _between_tabs(line) if self._is_tabbed else _FIELD.findall(line)
+        is_label_studios = fields[1:3] == ["-X-", "_"]  # whose labels may have spaces
+        return [*fields[:3], " ".join(fields[3:])] if is_label_studios else fields
 
     def _is_a_word(self, fields: Fields, tag: int, known: set[str]) -> bool:
         """`#` may begin a comment, or be a word."""
@@ -198,8 +217,12 @@ class Conll:
         )
 
 
+def _between_tabs(line: str) -> Fields:
+    return line.strip().split("\t")
+
+
 def _is_universal(line: str) -> bool:
-    fields = line.strip().split("\t")
+    fields = _between_tabs(line)
     return len(fields) == len(_UNIVERSAL) and (fields[0].isdecimal() or bool(_NO_WORD.fullmatch(fields[0])))
 
 

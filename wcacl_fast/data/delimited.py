@@ -96,7 +96,8 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
     columns = (
         by_position(columns, len(table.header), layout.keeps_empty_rows) if layout.headerless else columns
     )
-    indices = [find_column(column, table.header, f"{path}, line {table.header_line}") for column in columns]
+    where = f"{path}, line {table.header_line}" if table.header_line else str(path)
+    indices = [find_column(column, table.header, where) for column in columns]
     if table.separator == "\t":
         verbatim = layout.verbatim and not _is_saved_anew(table)
         table = replace(table, quoted=False, newline="\n") if verbatim else _settle_quoting(table)
@@ -114,9 +115,9 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
             yield Row(f"line {number}", ())
         else:
             raise InputError(
-                f"{path}, line {number}: expected {len(table.header)} fields, as in the header, but found "
-                f"{len(fields)}. Add what is missing, or put quotes around text that holds "
-                f"{table.separator!r} or a line break."
+                f"{path}, line {number}: expected {len(table.header)} fields, as in the "
+                f"{'header' if table.header_line else 'other rows'}, but found {len(fields)}. Add what is "
+                f"missing, or put quotes around text that holds {table.separator!r} or a line break."
             )
 
 

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from wcacl_fast.data.columns import Row
+from wcacl_fast.data.columns import Row, find_column
 from wcacl_fast.data.files import read_lines
-from wcacl_fast.errors import InputError
 
 HEADER = ("text", "label")
 
@@ -20,11 +19,9 @@ def is_fasttext(path: Path, encoding: str) -> bool:
 
 
 def read_fasttext(path: Path, columns: Sequence[str], encoding: str) -> Iterator[Row]:
-    """Whatever the columns are called, the first is the text, and the second the labels."""
-    if len(columns) > len(HEADER):
-        raise InputError(
-            f"{path}: a fastText file has one text and its labels, and no other columns. Give a table."
-        )
+    """Its columns are those of HEADER."""
+    indices = [find_column(column, HEADER, str(path)) for column in columns]
     for number, line in enumerate(read_lines(path, encoding), 1):
         if line.strip():
-            yield Row(f"line {number}", [_LABEL.sub("", line).strip(), _LABEL.findall(line)][: len(columns)])
+            cells = _LABEL.sub("", line).strip(), _LABEL.findall(line)
+            yield Row(f"line {number}", [cells[index] for index in indices])

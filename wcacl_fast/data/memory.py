@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from wcacl_fast.data.columns import Row
+from wcacl_fast.data.columns import Row, by_position
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.tables import BATCH_ROWS, record_rows
 from wcacl_fast.errors import InputError
@@ -51,6 +51,7 @@ class ItemSource(Source):
     n_texts: int
     has_words: bool = False  # whether a list of strings is one text
     first: int = 1  # the number of its first row, if it is a part of more
+    by_position: bool = False
 
     def __str__(self) -> str:
         return self.name
@@ -58,8 +59,22 @@ class ItemSource(Source):
     def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for number, item in enumerate(self.items, self.first):
             place = f"row {number}"
-            pairs = item.items() if isinstance(item, Mapping) else self._named(item, place)
+            pairs = self._keyed(item) if isinstance(item, Mapping) else self._named(item, place)
             yield place, {str(key): _plain(value) for key, value in pairs}
+
+    def _keyed(self, item: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+        """Where the task names its columns by position, a row's are `text` and `label`, or else in that
+        order."""
+        if not (self.by_position and item):
+            return item.items()
+        if "text" in item and self.n_texts == 1:
+            return {**item, self.fields[0]: item["text"], self.fields[-1]: item.get("label")}.items()
+        names = by_position(self.fields[: self.n_texts], len(item), texts_alone=True)
+        placed = {str(number): value for number, value in enumerate(item.values(), 1)}
+        return (
+            placed
+            | {field: placed[name] for field, name in zip(self.fields, names, strict=False) if name in placed}
+        ).items()
 
     def _named(self, item: Any, place: str) -> Iterable[tuple[str, Any]]:
         if hasattr(item, "_asdict") and self.fields[0] in item._fields:

@@ -39,6 +39,10 @@ def read_sentences(source: Source, labelled: bool) -> Iterator[Sentence]:
         yield sentence
 
 
+def doubts_about(source: Source) -> list[str]:
+    return Conll(source).doubts() if isinstance(source, FileSource) and not is_table(source) else []
+
+
 def is_table(source: Source) -> bool:
     """CoNLL files go by any name, .tsv too, so there only a header above whole sentences makes a table."""
     if not isinstance(source, FileSource) or table_format(source.path) != "tsv":
@@ -72,7 +76,8 @@ def _rows_with_spans(source: Source) -> Iterator[Sentence]:
 
 def _rows_with_tags(source: Source) -> Iterator[Sentence]:
     longest = 0
-    for place, cells in source.rows(labelled=True, lists=True):
+    for row in source.rows(labelled=True, lists=True):
+        place, cells = row
         words, tags = (cell_items(cell, separator=None) for cell in cells)
         if any(tags) and (len(words) != len(tags) or not all(tags)):
             raise InputError(
@@ -80,7 +85,8 @@ def _rows_with_tags(source: Source) -> Iterator[Sentence]:
                 "Give each word one tag."
             )
         longest = max(longest, len(words))
-        yield Sentence(place, " ".join(words), words, tags, left_out="" if any(tags) else "no tags")
+        left_out = row.reason if isinstance(row, LeftOut) else "" if any(tags) else "no tags"
+        yield Sentence(place, " ".join(words), words, tags, left_out=left_out)
     if longest == 1:
         raise InputError(
             f"{source}: every row holds one word, but a row of a table is a whole sentence. Save a word per "

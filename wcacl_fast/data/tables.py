@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from wcacl_fast.data import fasttext
-from wcacl_fast.data.annotations import choices_in, flattened, why_left_out
+from wcacl_fast.data.annotations import choices_in, flattened, is_flat_header, with_verdicts
 from wcacl_fast.data.columns import LeftOut, MissingColumn, Row, find_column, plain, spell
 from wcacl_fast.data.delimited import Layout, delimited_header, read_delimited
 from wcacl_fast.data.files import read_lines, reading
@@ -45,6 +45,11 @@ def read_table(path: Path, columns: Sequence[str], encoding: str, layout: Layout
             return read_workbook(path, columns, layout)
         case _ if fasttext.is_fasttext(path, encoding):
             return fasttext.read_fasttext(path, columns, encoding)
+        case _ if not layout.headerless and is_flat_header(next(read_lines(path, encoding), "")):
+            header = delimited_header(path, encoding, layout)
+            rows = read_delimited(path, header, encoding, layout)
+            records = ((place, dict(zip(header, cells, strict=True))) for place, cells in rows)
+            return record_rows(records, columns, str(path))
         case _:
             return read_delimited(path, columns, encoding, layout)
 
@@ -54,7 +59,7 @@ def read_header(path: Path, encoding: str, layout: Layout) -> list[str]:
     match table_format(path):
         case "json":
             records = [
-                dict(flattened(own))
+                flattened(own)
                 for _, own in islice(json_records(path, encoding), BATCH_ROWS)
                 if isinstance(own, dict)
             ]
@@ -159,11 +164,10 @@ def _read_parquet(path: Path, columns: Sequence[str], class_names: bool) -> Iter
 def record_rows(records: Iterable[tuple[str, Any]], columns: Sequence[str], source: str) -> Iterator[Row]:
     """An absent key is an empty cell, since writers often leave nulls out, unless no line has that key."""
     first, unseen = None, list(columns)
-    for place, record in records:
+    for place, record, reason in with_verdicts(records, columns):
         where = f"{source}, {place}"
         if not isinstance(record, dict):
             raise InputError(f"{where}: this is not an object. {_JSON_FORMS}")
-        reason, record = why_left_out(record, columns), flattened(record)
         first = first or (list(record), where)
         cells = []
         for column in columns:

@@ -25,11 +25,27 @@ def source_of(encoder: str) -> RunFolder:
 
 
 def tasks_of(encoder: str) -> list[TaskRecord]:
-    """None if the model is all that was kept of the run."""
+    """None if the model is all that was kept of the run, or is only the base of its experts."""
     source = source_of(encoder)
-    if not (source.finished and source.experiment_file.is_file()):
+    if not (source.finished and source.experiment_file.is_file()) or source.experiment().experts:
         return []
     return source.task_records()
+
+
+def warn_of_lost_tasks(encoder: str, heads: Sequence[str]) -> None:
+    """For a saved model whose tasks are not known. `heads` are those that the experiment does not name."""
+    if (source := source_of(encoder)).experiment_file.is_file() and source.experiment().experts:
+        log.warning(
+            "%s blends several models, and this run starts from their base alone. To start from an expert, "
+            "and keep its tasks, name its folder in experts/.",
+            source.path,
+        )
+    elif heads:
+        log.warning(
+            "%s has the heads %s, but lacks the files of its run, so this run will not answer their tasks. "
+            "To keep them, name the run's whole folder as the encoder.",
+            *(encoder, heads),
+        )
 
 
 def not_listed(earlier: Sequence[TaskRecord], experiment: Experiment) -> list[TaskRecord]:
@@ -40,7 +56,8 @@ def not_listed(earlier: Sequence[TaskRecord], experiment: Experiment) -> list[Ta
 class Forgetting:
     """Scores inherited tasks before and after training, as far as their dev rows can still be read."""
 
-    def __init__(self, tasks: Sequence[tuple[Trained, TaskRecord]], rows: int | None) -> None:
+    def __init__(self, tasks: Sequence[tuple[Trained, TaskRecord]], rows: int | None, frozen: bool) -> None:
+        self._remedy = "give the new task its own name as `head`" if frozen else "set model.frozen = true"
         self._rows, self._tasks = rows, list[Task]()
         self.exposed = {trained.name for trained, _ in tasks}
         for trained, record in tasks:
@@ -49,8 +66,8 @@ class Forgetting:
             except InputError as error:
                 log.warning(
                     "Training may harm the earlier task %r, and that cannot be measured: %s "
-                    "To keep it as it is, set model.frozen = true.",
-                    *(trained.name, error),
+                    "To keep it as it is, %s.",
+                    *(trained.name, error, self._remedy),
                 )
 
     def scores(self, before: Callable[[], Logits], after: Logits) -> dict[str, Any]:
@@ -61,7 +78,7 @@ class Forgetting:
         for name, own in scores.items():
             if own["after"] < own["before"] - _NOTABLE_LOSS:
                 log.warning(
-                    "The earlier task %r fell from %.1f to %.1f. List it again, or set model.frozen = true.",
-                    *(name, own["before"], own["after"]),
+                    "The earlier task %r fell from %.1f to %.1f. List it again, or %s.",
+                    *(name, own["before"], own["after"], self._remedy),
                 )
         return scores

@@ -17,7 +17,7 @@ from wcacl_fast.engine.recipe import Recipe
 from wcacl_fast.engine.run.folder import RECORD_FORMAT, RunFolder
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
-from wcacl_fast.tasks import InMemory, Task, resolved
+from wcacl_fast.tasks import InMemory, Task
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def prepare(
                 recipe.choose_targets()
                 recipe.choose_what_trains(start)
                 tasks = start.load_tasks(
-                    _with_own_heads(recipe.experiment, start), start.known_heads, in_memory
+                    start.with_own_qa_heads(recipe.experiment), start.known_heads, in_memory
                 )
     _require_same_data(tasks, ranks)
     recipe.choose_training(start, tasks, own_optimizer=bool(deepspeed and deepspeed.optimizer))
@@ -84,20 +84,6 @@ def _exact_enough(experiment: Experiment) -> Experiment:
             'meta.algorithm = "maml" measures. Set it to "fp32".'
         )
     return experiment.replace(train=train.replace(precision="fp32"))
-
-
-def _with_own_heads(experiment: Experiment, start: Start) -> Experiment:
-    """QA tasks share one head. A new one on a frozen run must not train that of an inherited one."""
-    if not (experiment.model.frozen and "qa" in start.heads_of(start.inherited(experiment))):
-        return experiment
-    is_new = {task.name for task in experiment.task} - {record.config.name for record in start.earlier}
-    tasks = [
-        task.replace(head=task.name)
-        if task.name in is_new and not task.head and resolved(task).kind == "qa"
-        else task
-        for task in experiment.task
-    ]
-    return experiment.replace(task=tasks)
 
 
 def _require_same_data(tasks: Sequence[Task], ranks: Ranks) -> None:

@@ -76,8 +76,11 @@ class Recipe:
         inherited = start.inherited(self.experiment) if self._decides else []
         heads = start.heads_of(inherited)
         # A task that borrows an earlier one's head, as some presets do, asks for that to be trained.
-        used = (task.head or head_name(task, start.known_heads) for task in self.experiment.tasks)
-        if inherited and not any(head in heads - {"qa"} for head in used):
+        frozen = start.with_own_qa_heads(
+            self.experiment.replace(model=self.experiment.model.replace(frozen=True))
+        )
+        used = (task.head or head_name(task, start.known_heads) for task in frozen.tasks)
+        if inherited and heads.isdisjoint(used):
             names = ", ".join(record.config.name for record in inherited)
             self._choose("model.frozen", True, f"so that the earlier tasks answer as before: {names}")
         if self._decides and self.experiment.model.frozen and start.packed:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from wcacl_fast.config import Experiment, ModelConfig, TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.tokeniser import keep_text_as_text
-from wcacl_fast.engine.earlier import Forgetting, not_listed, tasks_of
+from wcacl_fast.engine.earlier import Forgetting, not_listed, tasks_of, warn_of_lost_tasks
 from wcacl_fast.engine.run.folder import RECORD_FORMAT
 from wcacl_fast.engine.run.record import TaskRecord, as_read_in
 from wcacl_fast.errors import InputError
@@ -75,6 +75,9 @@ class Start:
                 "train.share_rows sends a row through the encoder once for several tasks, but with adapters "
                 "each task has an encoder of its own. Remove one of the two."
             )
+        if self._pretrained.is_a_run and not self.earlier:
+            listed = {task.head or task.name for task in experiment.tasks}
+            warn_of_lost_tasks(experiment.model.encoder, sorted(set(self.known_heads) - listed))
         require_layers(self._pretrained.encoder, train)
         if train.precision == "int8":
             require_int8(self._pretrained.encoder, "train.precision")
@@ -119,6 +122,21 @@ class Start:
     def heads_of(self, records: Sequence[TaskRecord]) -> set[str]:
         return {head_name(record.config, self.known_heads) for record in records}
 
+    def with_own_qa_heads(self, experiment: Experiment) -> Experiment:
+        """QA tasks share one head. A new one on a frozen run gets a copy, so that an inherited one keeps
+        it."""
+        hands_on = experiment.model.frozen and not (experiment.experts or experiment.transfer)
+        if not (hands_on and "qa" in self.heads_of(self.inherited(experiment))):
+            return experiment
+        known = {record.config.name for record in self.earlier}
+        tasks = [
+            task.replace(head=task.name)
+            if task.name not in known and not task.head and resolved(task).kind == "qa"
+            else task
+            for task in experiment.task
+        ]
+        return experiment.replace(task=tasks)
+
     def forgetting(self, experiment: Experiment, tasks: Sequence[Task]) -> Forgetting:
         """Of the inherited tasks whose answers training can change."""
         changing = {task.head.name for task in tasks}
@@ -127,7 +145,7 @@ class Start:
             for record in self.inherited(experiment)
             if not experiment.model.frozen or self.heads_of([record]) <= changing
         ]
-        return Forgetting(exposed, experiment.train.eval_rows)
+        return Forgetting(exposed, experiment.train.eval_rows, experiment.model.frozen)
 
     def network(self, experiment: Experiment, tasks: Sequence[Task]) -> Network:
         everywhere = experiment.model.dropout

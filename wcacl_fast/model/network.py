@@ -41,7 +41,8 @@ class Network(nn.Module):
         """What `batch.wanted` asks for, in fp32. `key`, an int64 scalar, turns dropout on and seeds it."""
         wanted = batch.wanted
         first_only = self.heads.read_first_tokens_only and not (wanted.per_token or wanted.means)
-        tokens = self.encoder(batch, key, first_only, self.adapters.branches(batch, key))
+        branches = () if wanted.means else self.adapters.branches(batch, key)  # means belong to no task
+        tokens = self.encoder(batch, key, first_only, branches)
         states = PackedStates(tokens, batch, first_only)
         if wanted.means:
             return [states.mean()]

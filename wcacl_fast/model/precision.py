@@ -39,7 +39,7 @@ def lowered(network: Network, precision: str, tokenizer: Any, device: torch.devi
     encoder = network.to(device).requires_grad_(False).encoder
     if precision == "bf16":
         tables = {id(table) for table in encoder.tables()}
-        for parameter in encoder.parameters():
+        for parameter in (*encoder.parameters(), *network.adapters.parameters()):
             if id(parameter) not in tables:
                 parameter.data = parameter.data.bfloat16()
     elif precision == "int8":

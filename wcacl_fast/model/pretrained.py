@@ -119,9 +119,7 @@ class Pretrained:
     def _first_adapter(
         self, head: Head, design: AdapterDesign | None, normal: Normal
     ) -> AdapterWeights | None:
-        trained = (
-            self._trained[self.known_heads[head.name]].adapter if head.name in self.known_heads else None
-        )
+        trained = self._trained[source].adapter if (source := self._source_of(head)) else None
         if trained or not design:
             return trained
         assert isinstance(self.encoder, PackedEncoder)
@@ -146,11 +144,10 @@ class Pretrained:
         return HeadWeights(head_type, parts)
 
     def _source_of(self, head: Head) -> Head | None:
-        """The trained head of its name, or else a hub model's classifier of its kind."""
-        classifier = self.known_heads.get(CLASSIFIER)
-        return self.known_heads.get(head.name) or (
-            classifier if classifier and classifier.kind == head.kind else None
-        )
+        """The trained head of its name, or else the shared QA head or a hub model's classifier, of its
+        kind."""
+        common = self.known_heads.get("qa" if head.kind == "qa" else CLASSIFIER)
+        return self.known_heads.get(head.name) or (common if common and common.kind == head.kind else None)
 
     def _trained_rows(self, head: Head) -> dict[int, tuple[Tensor, Tensor]]:
         """Of its last layer. Labels are matched by name: two models may order the same labels differently."""

@@ -38,6 +38,11 @@ def leaks_of_held_out(tasks: Sequence[Task]) -> Iterator[str]:
             )
 
 
+def rows_trained_on(task: Task, examples: Examples) -> int:
+    [(rows, _)] = _given_away([task], [(task, "dev", examples)], own=True)
+    return int(rows.sum())
+
+
 def _given_away(
     tasks: Sequence[Task], scored: Sequence[tuple[Task, str, Examples]], own: bool
 ) -> Iterator[tuple[np.ndarray, str]]:

@@ -10,6 +10,7 @@ import numpy as np
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.identity import Identities
+from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks.holdout import Division, divide, divide_alone
 from wcacl_fast.tasks.locations import file_source, sources_of
@@ -76,15 +77,23 @@ def load_for_evaluation(
 
     `held_out` are their keys. A run of format 1 has none, and its file is divided again.
     """
-    config, head = trained.config, trained.head
-    kind_of(config, head)
+    config = trained.config
+    kind_of(config, trained.head)
     sources = sources_of(config, in_memory) if path is None else {"dev": file_source(config, path)}
     if has_dev(sources):
         sources.pop("train", None)
-    splits = Splits(config, trained.tokenizer, trained.max_length, sources)
-    if "train" in sources:
+    return _as_trained(trained, sources, held_out)
+
+
+def load_with_training_rows(trained: Trained, held_out: np.ndarray | None) -> Task:
+    return _as_trained(trained, sources_of(trained.config, None), held_out)
+
+
+def _as_trained(trained: Trained, sources: dict[str, Source], held_out: np.ndarray | None) -> Task:
+    splits = Splits(trained.config, trained.tokenizer, trained.max_length, sources)
+    if not has_dev(sources):
         splits.divide(divide_alone(splits.pool) if held_out is None else _remembered(splits, held_out))
-    return replace(splits.task(head), calibration=trained.calibration)
+    return replace(splits.task(trained.head), calibration=trained.calibration)
 
 
 def _require_heads(configs: Sequence[TaskConfig], known_heads: Mapping[str, Head]) -> None:

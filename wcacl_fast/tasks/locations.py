@@ -35,7 +35,7 @@ def sources_of(config: TaskConfig, in_memory: Mapping[str, Any] | None) -> dict[
 def file_source(config: TaskConfig, path: str) -> Source:
     if preset := preset_of(config):
         return preset.file(Path(path), config.encoding)
-    headerless = any(isinstance(column, int) for column in (*config.text, *_labels(config)))
+    headerless = _is_by_position(config)
     layout = Layout(sheet=config.sheet, headerless=headerless, class_names=_wants_class_names(config))
     return FileSource(_columns(config), Path(path), config.encoding, layout)
 
@@ -61,7 +61,9 @@ def memory_source(config: TaskConfig, data: Any, split: str, first: int = 1) -> 
     texts, labels = (
         (("question", "context"), ("answers",)) if kind == "qa" else (columns.text, columns.labels)
     )
-    return ItemSource(columns, name, items, texts + labels, len(texts), kind == "tagging", first)
+    return ItemSource(
+        columns, name, items, texts + labels, len(texts), kind == "tagging", first, _is_by_position(config)
+    )
 
 
 def require_present(config: TaskConfig, source: Source) -> None:
@@ -76,6 +78,10 @@ def _columns(config: TaskConfig) -> Columns:
     if preset := preset_of(config):
         return preset.columns
     return Columns(tuple(map(str, config.text)), (*filter(None, [config.group]), *map(str, _labels(config))))
+
+
+def _is_by_position(config: TaskConfig) -> bool:
+    return any(isinstance(column, int) for column in (*config.text, *_labels(config)))
 
 
 def _labels(config: TaskConfig) -> list[str | int]:

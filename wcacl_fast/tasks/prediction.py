@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.config import TaskConfig
+from wcacl_fast.data.columns import n_named
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.memory import is_dataset, is_path, items_of
 from wcacl_fast.data.sources import FileSource, Source
+from wcacl_fast.data.tables import read_header
 from wcacl_fast.data.tokeniser import chunked
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import Kind
@@ -80,9 +82,14 @@ def unlabelled_source(config: TaskConfig, data: Any, first: int = 1) -> Source:
     if not is_path(data):
         return memory_source(config, data, "new", first)
     source = file_source(config, str(data))
-    if isinstance(source, FileSource):
-        return replace(source, layout=replace(source.layout, keeps_empty_rows=True))
-    return source
+    if not isinstance(source, FileSource):
+        return source
+    layout = replace(source.layout, keeps_empty_rows=True)
+    if layout.headerless and len(config.text) == 1:  # new rows may have a header all the same
+        headed = replace(layout, headerless=False)
+        if n_named(["text"], read_header(source.path, source.encoding, headed)):
+            return replace(source, columns=replace(source.columns, text=("text",)), layout=headed)
+    return replace(source, layout=layout)
 
 
 def require_no_text(data: Any) -> None:

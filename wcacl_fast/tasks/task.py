@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from wcacl_fast.config.tasks import ERRORS
 from wcacl_fast.data.columns import plain
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sources import Source
+from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import Kind
 from wcacl_fast.kinds.base import Loss, Tallies
 from wcacl_fast.kinds.calibration import Calibration
@@ -103,7 +104,12 @@ class Task:
             names.append(name_of(self.own_metric))
             for split, values in splits.items():
                 answers = kind.verdicts(logits[split], examples[split], self.head).answers
-                values[names[-1]] = float(self.own_metric(kind.truths(examples[split], self.head), answers))
+                value = self.own_metric(kind.truths(examples[split], self.head), answers)
+                if not isinstance(value, SupportsFloat):
+                    raise InputError(
+                        f"task {self.name!r}: its metric returned {value!r:.60}. Return one number."
+                    )
+                values[names[-1]] = float(value)
         metrics = {name: fmean(values[name] for values in splits.values()) for name in names}
         if len(splits) > 1:
             metrics |= {f"{name}_{split}": values[name] for split, values in splits.items() for name in names}

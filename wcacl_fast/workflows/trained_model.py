@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from wcacl_fast.config.file import overridden_task, task_of
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sources import FileSource, Source
 from wcacl_fast.engine import hardware
@@ -45,8 +46,13 @@ class TrainedModel:
         self.results = self.folder.results()
         if "tasks" not in self.results:
             raise InputError(f"{path} holds a comparison or a transfer, and no model. Name the run itself.")
-        self.experiment = self.folder.experiment(tuple(overrides))
+        inherited = {record.config.name: record for record in self.folder.inherited()}
+        self.experiment = self.folder.experiment(
+            tuple(own for own in overrides if task_of(own) not in inherited)
+        )
         self.records = {record.config.name: record for record in self.folder.task_records(self.experiment)}
+        for name, record in inherited.items():
+            self.records[name] = record._replace(config=overridden_task(record.config, overrides))
         self.configs = {name: record.config for name, record in self.records.items()}
         self.own_names = [task.name for task in self.experiment.tasks]
         # What a command takes when it is given no name. Only a frozen run vouches for the tasks it inherited.

@@ -8,7 +8,7 @@ import numpy as np
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.data.records import lookup
-from wcacl_fast.data.sentences import Sentence, is_table, read_sentences
+from wcacl_fast.data.sentences import Sentence, doubts_about, is_table, read_sentences
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Notes, tenth_sparing_labels
 from wcacl_fast.data.tokeniser import chunked
@@ -38,6 +38,12 @@ class TaggingReader(Reader):
                 f"{places[0]}: {len(places):,} span(s) share a word with an earlier or longer one, the first "
                 "here. A word has one tag, so they are left out. Give nested entities a task of their own."
             )
+        if places := collector.widened:
+            notes.doubts.append(
+                f"{places[0]}: {len(places):,} span(s) start or end within a word, the first here, and are "
+                "widened to whole words. If that surprises you, check how the file counts characters."
+            )
+        notes.doubts += doubts_about(source)
         return identities.attached_to(collector.examples()), notes
 
     def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:

@@ -37,6 +37,7 @@ class WordCollector:
         self._collector, self._records = Collector(), Records()
         self._sentences, self._words, self._targets = array("q"), array("i"), array("f")
         self.overlapped: list[str] = []  # the place of each span that was left out
+        self.widened: list[str] = []  # and of each that cuts a word
 
     def add(self, sentences: Sequence[Sentence], number: Callable[[str, str], int] | None = None) -> None:
         """`number` takes a tag and its place. Without it, the sentences need no labels."""
@@ -68,6 +69,8 @@ class WordCollector:
             if any(tags[word] != OUTSIDE for word in covered):
                 self.overlapped.append(sentence.place)
                 continue
+            if covered and (words[covered[0], 0] < start or words[covered[-1], 1] > end):
+                self.widened.append(sentence.place)
             for word in covered:
                 tags[word] = f"{'B' if word == covered[0] else 'I'}-{label}"
         return tags

@@ -16,6 +16,7 @@ from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.blending import BLENDINGS
+from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.tasks import HELD_OUT, Task
 from wcacl_fast.tasks.holdout import Pool, divide, divide_alone
 from wcacl_fast.workflows.experts.blending import gate_and_blend
@@ -64,6 +65,10 @@ def _require_alike(tasks: Sequence[Task]) -> None:
                 f"Experts need tasks of one kind with the same labels, but {tasks[0].name!r} has "
                 f"{list(tasks[0].head.labels)} and {task.name!r} has {list(task.head.labels)}. Give one a "
                 "`label_map`, or leave it out."
+            )
+        if (task.config.head_type or LINEAR) != (tasks[0].config.head_type or LINEAR):
+            raise InputError(
+                f"Tasks {tasks[0].name!r} and {task.name!r} differ in `head_type`. Give all tasks the same."
             )
         if (task.config.prefix or "") != (tasks[0].config.prefix or ""):
             raise InputError(

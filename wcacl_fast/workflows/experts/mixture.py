@@ -42,6 +42,8 @@ class Mixture(TrainedModel):
         super().__init__(path, overrides)
         self.blend, self.gate = blend, Gate.load(path / GATE_FILE)
         self.names = list(self.results["gate"]["accuracy"])
+        self.usual_names = self.own_names  # the gate knows no inherited task
+        self.configs = {name: self.configs[name] for name in self.own_names}
         self._expert = cache(self._load_expert)
 
     def logits(self, examples: Examples, head: Head) -> np.ndarray:

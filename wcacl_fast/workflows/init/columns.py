@@ -103,14 +103,9 @@ class Column:
             return {"kind": "tagging"}
         if self._is_list or self._has_choices:
             has_sets = any(len(cell_list(cell) or ()) > 1 for cell in self.cells)
-            is_one_each = not has_sets and all(
-                isinstance(cell, list) and cell for cell in self.cells if cell != ""
-            )
-            return {
-                "kind": "classification"
-                if is_one_each or (self._has_choices and not has_sets)
-                else "multilabel"
-            }
+            are_lists = all(isinstance(cell, list) for cell in self.cells if cell != "")
+            is_one_each = not has_sets and (self._has_choices or (are_lists and self.distinct > 1))
+            return {"kind": "classification" if is_one_each else "multilabel"}
         if separator := self._separator():
             return {"kind": "multilabel", "separator": separator}
         return (

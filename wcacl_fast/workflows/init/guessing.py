@@ -166,7 +166,10 @@ class Guesser:
 
     def _labels(self, path: Path, others: Sequence[Column]) -> list[Column]:
         usable = [column for column in others if not column.uselessness and column.as_label()]
-        usable = [column for column in usable if column.has_spans] or usable
+        verdicts = [one for one in _named(others, ["answer"]) if {"accept", "reject"} <= set(one.values)]
+        usable = (
+            [column for column in usable if column.has_spans] or usable or verdicts
+        )  # Prodigy's yes and no
         labels = (
             _named(others, self._hints.labels) or [one for one in usable if one.is_named_as_label] or usable
         )

@@ -46,6 +46,11 @@ def write_table(path: Path, rows: int, classes: int) -> Path:
     return path
 
 
+def write_encoder(folder: Path) -> None:
+    torch.manual_seed(0)
+    save_stock(BertModel(MODEL), TOKENIZER, folder / "encoder")
+
+
 def measure(*arguments: object) -> dict[str, float]:
     command = [sys.executable, "-c", LAUNCHER, sys.executable, "-m", "wcacl_fast", *map(str, arguments)]
     kibibytes, seconds = map(float, subprocess.check_output(command).split())
@@ -76,7 +81,7 @@ def answering(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[str
     measure("train", experiment, "--out", run, "--set=train.steps=2")
     for rows in (FEW_ROWS, arguments.rows):
         table = write_table(folder / "table.csv", rows, classes)
-        flags = [f"--set=task.task.dev={table}"] if arguments.command == "evaluate" else [table, "--out", out]
+        flags = ["--data", table] if arguments.command == "evaluate" else [table, "--out", out]
         flags += [f"--set={key}" for key in arguments.set]
         yield f"{arguments.command}, {rows:,} rows", measure(arguments.command, run, *flags)
 
@@ -92,8 +97,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["WCACL_CACHE"] = str(folder / "cache")
-        torch.manual_seed(0)
-        save_stock(BertModel(MODEL), TOKENIZER, folder / "encoder")
+        write_encoder(folder)
         results = dict((training if arguments.command == "train" else answering)(folder, arguments))
     print_table(["", "peak MiB", "CPU seconds"], ([case, *row.values()] for case, row in results.items()))
     print(write_report(f"memory-{arguments.command}-{arguments.classes}-classes", results))

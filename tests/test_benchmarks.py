@@ -2,14 +2,16 @@
 
 import json
 import sys
+from argparse import Namespace
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from toy_run import train, wcacl, write_experiment
 
-from bench import breakdown, cases, harness, peers, training, workload
+from bench import answers, breakdown, cases, harness, memory, peers, training, workload
 from wcacl_fast.engine import process
 
 FAMILIES = ["bert", "modernbert", "deberta", "mpnet"]
@@ -117,3 +119,28 @@ def test_each_case_has_a_report_with_the_command_and_no_path(benchmark, flags, t
         text = (tmp_path / f"{name}-{case}-tiny-synthetic.json").read_text()
         assert json.loads(text)["command"] == f"python -m bench.{name} --encoder=tiny {flags}"
         assert tmp_path.name not in text
+
+
+def test_the_memory_benchmark_scores_every_row(tmp_path, monkeypatch):
+    """A limit on the dev rows would hide any growth."""
+    scored = []
+    monkeypatch.setattr(memory, "measure", lambda *arguments: scored.append(wcacl(*arguments)) or {})
+    monkeypatch.setattr(memory, "FEW_ROWS", 20)
+    monkeypatch.setattr(
+        "wcacl_fast.cli.tables.scores", lambda found: scored.append(found["tasks"]["task"]["examples"])
+    )
+    memory.write_encoder(tmp_path)
+    list(memory.answering(tmp_path, Namespace(command="evaluate", rows=1200, classes=3, set=[])))
+    assert scored[-4:] == [20, 0, 1200, 0]
+
+
+def test_every_contender_gives_the_runs_answers(tmp_path, monkeypatch):
+    toy = write_experiment(tmp_path, ("moods",), train={"steps": 60, "optimizer": "adamw"})
+    train(toy, tmp_path / "run")
+    monkeypatch.setattr(harness, "RESULTS", tmp_path)
+    monkeypatch.setattr(
+        sys, "argv", ["answers", str(tmp_path / "run"), str(tmp_path / "moods-dev.csv"), "--repeats=1"]
+    )
+    answers.main()
+    contenders = json.loads((tmp_path / "answers.json").read_text())["results"]["contenders"]
+    assert len(contenders) >= 5 and {own["labels_equal_to_fp32"] for own in contenders.values()} == {1}

@@ -16,7 +16,7 @@ from toy_models import PACKED
 from toy_run import contents, train, wcacl, write_experiment
 
 from wcacl_fast import api
-from wcacl_fast.kinds.tagging import entities
+from wcacl_fast.data.schemes import Scheme
 
 TEXTS = ["a x", "b y z c d e f", "", "f e " * 20]  # the last is cut
 WORDS = [["a", "x"], ["b", "y", "z", "c", "d", "e", "f"], ["z"]]
@@ -61,7 +61,10 @@ def assert_same_answers(run, name, kind, labels, logits, encodings):
         elif kind == "tagging":
             best = row[[encoding.char_to_token(start) for start in range(0, len(text), 2)]].softmax(1).max(1)
             tags = [labels[tag] for tag in best.indices]
-            scores = [best.values[entity.start : entity.stop].mean().item() for entity in entities(tags)]
+            scores = [
+                best.values[entity.start : entity.stop].mean().item()
+                for entity in Scheme(tags).entities(tags)
+            ]
             assert [answer["tags"], [one["score"] for one in answer["prediction"]]] == nearly([tags, scores])
         elif kind == "qa":
             inside = [token for token, part in enumerate(encoding.sequence_ids) if part == 1]

@@ -45,7 +45,7 @@ def follow(page, *flags):
             Path(re.findall(r"Save this as `(.+?)`", prose)[-1]).write_text(code)
         elif language == "python":
             exec(code, {})
-        elif language:
+        elif language and "configs/" not in code:  # those repeat a measurement, on data that a reader fetches
             for program, *arguments in commands(code):
                 if program == "wcacl":
                     trains = arguments[0] in ("train", "transfer", "compare", "experts")

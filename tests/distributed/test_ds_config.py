@@ -9,7 +9,7 @@ from wcacl_fast.config import Experiment
 from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.engine.hardware import best_precision
 from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.run.folder import RunFolder
+from wcacl_fast.engine.run.folder import Memory, RunFolder
 from wcacl_fast.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -129,7 +129,7 @@ def test_the_saved_experiment_repeats_the_run(read, tmp_path):
     train, settings = read(config, 2)
     folder, experiment = RunFolder(tmp_path / "run"), Experiment.model_validate({"glue": {}})
     inputs = {"ds_config": settings.identity}
-    with folder.claimed(Ranks(CPU), False, experiment.replace(train=train), inputs, {}):
+    with folder.claimed(Ranks(CPU), False, experiment.replace(train=train), inputs, Memory({}, [])):
         again, repeated = read(config, 2, **tomllib.loads(folder.experiment_file.read_text())["train"])
     assert (again.model_dump(), repeated.identity) == (train.model_dump(), settings.identity)
     assert repeated.schedule(100)(3) == settings.schedule(100)(3)

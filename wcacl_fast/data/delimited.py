@@ -12,7 +12,7 @@ from typing import Any
 
 from wcacl_fast.data import limits
 from wcacl_fast.data.columns import HEADER_WITHIN, Row, by_position, find_column, n_named
-from wcacl_fast.data.files import read_lines
+from wcacl_fast.data.files import BYTE_ORDER_MARK, read_lines
 from wcacl_fast.errors import InputError
 
 SEPARATORS = "\t;,|"  # by priority: a comma may well be part of a column's name, a tab never is
@@ -61,7 +61,9 @@ class _Table:
                 yield number, fields
 
     def _split(self) -> Iterator[tuple[int, list[str] | None]]:
-        lines = islice(read_lines(self.path, self.encoding, self.newline), self.header_line, None)
+        # Below a header, a byte-order mark is a cell's text: another file would bring its header too.
+        whole = read_lines(self.path, self.encoding, self.newline, marks=self.header_line > 0)
+        lines = islice(whole, self.header_line, None)
         if not self.quoted:
             for number, line in enumerate(lines, self.header_line + 1):
                 content = line.rstrip("\r\n")
@@ -77,6 +79,11 @@ class _Table:
             if "field limit" in str(error):
                 raise limits.too_long(f"{self.path}, line {number}") from None
             yield number, None
+
+    def is_header(self, fields: list[str]) -> bool:
+        """After a byte-order mark, the first name keeps its quotes."""
+        has_rest = len(fields) > 1 and fields[1:] == self.header[1:]
+        return has_rest and fields[0].removeprefix(BYTE_ORDER_MARK).strip('"') == self.header[0]
 
     def soundness(self) -> tuple[bool, int]:
         """Whether every row fits the header, and how many do before the first that does not."""
@@ -107,7 +114,7 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
                 f"{path}, line {number}: a quote opens a field in this row and does not close at the field's "
                 'end. Close it, and write a quote inside a quoted field twice ("").'
             )
-        if fields == table.header and len(fields) > 1 and not (layout.headerless or layout.may_repeat_header):
+        if table.is_header(fields) and not (layout.headerless or layout.may_repeat_header):
             raise InputError(f"{path}, line {number}: the header is repeated here. Remove this line.")
         if len(fields) == len(table.header):
             yield Row(f"line {number}", [fields[index] for index in indices])

@@ -11,6 +11,8 @@ from typing import IO, Any
 
 from wcacl_fast.errors import InputError, suggest
 
+BYTE_ORDER_MARK = "\ufeff"
+
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
@@ -37,12 +39,15 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_lines(path: Path, encoding: str, newline: str | None = None) -> Iterator[str]:
-    """The lines of a text file, gzipped or not, without byte-order marks: joined files have several."""
+def read_lines(path: Path, encoding: str, newline: str | None = None, marks: bool = False) -> Iterator[str]:
+    """The lines of a text file, gzipped or not. Any may open with a byte-order mark, if files were joined.
+
+    It is dropped, unless `marks` are wanted.
+    """
     with reading(path):
         try:
             with _open_text(path, encoding, newline=newline) as file:
-                yield from (line.removeprefix("\ufeff") for line in file)
+                yield from file if marks else (line.removeprefix(BYTE_ORDER_MARK) for line in file)
         except LookupError:
             raise InputError(
                 f"{path}: there is no encoding {encoding!r}. Set `encoding` to one like 'utf-8' or 'cp1252'."

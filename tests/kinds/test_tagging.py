@@ -67,6 +67,12 @@ def test_all_formats_give_the_same_examples(tmp_path):
         assert tagging(tmp_path, content, suffix).fingerprint == task.fingerprint
 
 
+@pytest.mark.parametrize("suffix", [".tsv", ".txt", ".conll"])
+def test_whole_sentences_are_not_taken_for_words_that_hold_spaces(tmp_path, suffix):
+    with pytest.raises(InputError, match=r"whole sentences.*with a header"):
+        tagging(tmp_path, "Ann Lee is here\tB-PER I-PER O O\nBo left\tB-PER O\n", suffix)
+
+
 def test_a_data_sets_numbered_tags_take_its_names():
     datasets = pytest.importorskip("datasets")
     rows = datasets.Dataset.from_dict({"text": [["a", "b", "c"]], "label": [[1, 0, 0]]})

@@ -68,7 +68,8 @@ def write(path, records, **options):
 
 
 def test_the_demos_files_give_the_demos_tasks(tmp_path, init):
-    shutil.copytree(DEMO.parent, tmp_path / "data", ignore=shutil.ignore_patterns("*.md", "*.toml"))
+    others = shutil.ignore_patterns("*.md", "*.toml", "inbox.csv")  # the last is only the tutorial's
+    shutil.copytree(DEMO.parent, tmp_path / "data", ignore=others)
     guessed = init(*sorted((tmp_path / "data").iterdir()), out="data/guessed.toml")
     expected = [
         {"kind": "classification", "text": "text", "label": "label"} | task

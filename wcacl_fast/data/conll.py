@@ -75,6 +75,7 @@ class Conll:
         """Whether it is such a file at all, and not plain text or a table."""
         is_even = (
             self._fits_its_header
+            and not self._has_whole_sentences
             and self._width > 1
             and all(len(fields) == self._width for fields in self._sample[:20])
         )
@@ -107,6 +108,11 @@ class Conll:
         ]
 
     def sentences(self, labelled: bool) -> Iterator[Words]:
+        if self._has_whole_sentences:
+            raise InputError(
+                f"{self._source}: its lines hold whole sentences, and CoNLL format has a word on each. Save "
+                "it as a .tsv file, with a header that names the task's `text` and `label`."
+            )
         word, tag = self._word_and_tag(labelled)
         width = max(self._width, 1 + labelled)
         known = set(self._columns[tag] if self._columns else ())
@@ -147,6 +153,12 @@ class Conll:
         if len(fields) != self._width or self._is_universal or self._is_numbered:
             return False
         return fields[0] != "#" or fields[tag] in known or fields[tag] == "#" or is_tag(fields[tag])
+
+    @property
+    def _has_whole_sentences(self) -> bool:
+        """Between tabs, some words and tags may hold spaces. In a table of sentences, both mostly do."""
+        spaced = [sum(" " in field for field in fields) > 1 for fields in self._sample]
+        return not self._is_universal and sum(spaced) > len(spaced) / 2
 
     @property
     def _tag_columns(self) -> list[int]:

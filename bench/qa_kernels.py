@@ -58,6 +58,9 @@ def blend_cases() -> Iterator[Case]:
             traffic = logits.nbytes + logits[0].nbytes
             title = f"blend_logits, {size >> 20} MiB {name}"
             yield title, blend_logits, eager_blend, (gate, logits), traffic, 1
+            if size == max(LOGIT_BYTES):
+                reusing = partial(blend_logits, out=torch.zeros_like(logits[0]))
+                yield f"{title}, with out", reusing, eager_blend, (gate, logits), traffic, 1
 
 
 def reptile_cases() -> Iterator[Case]:

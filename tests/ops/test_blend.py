@@ -6,6 +6,7 @@ import torch
 from wcacl_fast.errors import InputError
 from wcacl_fast.ops import blend_logits
 from wcacl_fast.ops.blend import MODES, blend_logits_reference
+from wcacl_fast.ops.mode import using_kernels
 
 SHAPES = [(1, 1, 1), (2, 5, 3), (3, 4, 16), (3, 40, 385), (19, 2, 33)]  # experts, rows, length
 
@@ -25,6 +26,25 @@ def test_outputs_and_gradients(any_target, shape, mode):
     gate, logits = any_target.random(shape[1], shape[0]), any_target.random(*shape)
     any_target.assert_same(blend_logits, textbook, gate, logits, mode)
     any_target.assert_same(blend_logits_reference, textbook, gate, logits, mode)
+
+
+@pytest.mark.parametrize("kernels", ["native", "reference"])
+@pytest.mark.parametrize("mode", MODES)
+def test_it_fills_a_given_buffer_and_nothing_else(any_target, mode, kernels):
+    gate, logits = any_target.random(5, 3).detach(), any_target.random(3, 5, 37).detach()
+    whole = logits.new_full((7, 37), 99)
+    with using_kernels(kernels):
+        assert blend_logits(gate, logits, mode, out=(out := whole[1:-1])) is out
+        assert out.equal(blend_logits(gate, logits, mode)) and whole[[0, -1]].eq(99).all()
+
+
+def test_a_buffer_that_would_give_a_wrong_result_is_refused():
+    gate, logits = torch.randn(5, 3), torch.randn(3, 5, 7)
+    for out in torch.empty(5, 8), torch.empty(7, 5).T, torch.empty(5, 7).half(), logits[1], [0.0]:
+        with pytest.raises(InputError, match="out must"):
+            blend_logits(gate, logits, out=out)
+    with pytest.raises(InputError, match="gradients"):
+        blend_logits(gate.requires_grad_(), logits, out=torch.empty(5, 7))
 
 
 def test_strided_input_and_an_fp32_gate(any_target):

@@ -30,14 +30,35 @@ def blend_logits_reference(gate: Tensor, logits: Tensor, mode: str = "soft") -> 
     return (weights * values).sum(0).to(logits.dtype)
 
 
-def blend_logits(gate: Tensor, logits: Tensor, mode: str = "soft") -> Tensor:
+def blend_logits(gate: Tensor, logits: Tensor, mode: str = "soft", *, out: Tensor | None = None) -> Tensor:
     """gate [B, E] of raw scores, logits [E, B, L] -> [B, L], in the logits' dtype but summed in fp32.
 
     "soft" weighs the experts by softmax(gate); "hard" takes the first expert with the highest score. An
-    expert with no weight has no effect, whatever its logits. Both arguments get gradients.
+    expert with no weight has no effect, whatever its logits. Both arguments get gradients, unless the
+    result is written to `out`.
     """
     check_blend(gate, logits, "logits", mode)
-    return _FUSED.pick_native(logits)(gate, logits, mode)
+    blend = _FUSED.pick_native(logits)
+    if out is None:
+        return blend(gate, logits, mode)
+    _check_out(out, gate, logits)
+    if blend is blend_logits_reference or torch.compiler.is_compiling():
+        return out.copy_(blend(gate, logits, mode))
+    torch.autograd.graph.increment_version(out)
+    return _blend_into(out, gate.float().contiguous(), logits.contiguous(), mode == "hard")
+
+
+def _check_out(out: Tensor, gate: Tensor, logits: Tensor) -> None:
+    wanted = logits.shape[1:], logits.dtype, logits.device, True
+    if not isinstance(out, Tensor) or (out.shape, out.dtype, out.device, out.is_contiguous()) != wanted:
+        raise InputError(
+            f"out must be a contiguous {logits.dtype} tensor {list(logits.shape[1:])} on {logits.device}, "
+            f"not {native.describe(out)}"
+        )
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (out, gate, logits)):
+        raise InputError("out cannot carry gradients: leave it out, or call this under torch.no_grad()")
+    if any(out.untyped_storage() is x.untyped_storage() for x in (gate, logits)):
+        raise InputError("out must not share memory with gate or logits")
 
 
 def check_floats(x: Tensor, name: str, *axes: str) -> None:
@@ -73,7 +94,10 @@ def blend_argument(gate: Tensor | None, logits: Tensor, hard: bool) -> tuple:
 
 @native.register(fake=lambda gate, logits, hard: logits.new_empty(logits.shape[1:]), devices=("CPU", "CUDA"))
 def _blend_logits(gate: Tensor, logits: Tensor, hard: bool) -> Tensor:
-    out = logits.new_empty(logits.shape[1:])
+    return _blend_into(logits.new_empty(logits.shape[1:]), gate, logits, hard)
+
+
+def _blend_into(out: Tensor, gate: Tensor, logits: Tensor, hard: bool) -> Tensor:
     source = native.addresses(logits, logits.shape, logits=logits)
     native.run("blend_logits", logits, blend_argument(gate, logits, hard), *source, out.data_ptr())
     return out

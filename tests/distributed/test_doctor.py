@@ -13,9 +13,10 @@ import torch
 from tests.distributed.forked import Job, as_torchrun
 from tests.distributed.launched import PATIENCE, ROOT, environment, launcher, process_tree
 from wcacl_fast.engine.backends.deepspeed import order
+from wcacl_fast.engine.hardware import emulates
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.model.encoders import PACKED
-from wcacl_fast.ops import compiled, gelu, mode, reptile
+from wcacl_fast.ops import compiled, gelu, int8, mode, reptile
 from wcacl_fast.workflows.doctor import installation, kernels, specimens, speed, zero
 from wcacl_fast.workflows.doctor.check import Check, Finding, verdict_of_all
 from wcacl_fast.workflows.doctor.site import site_of
@@ -192,6 +193,15 @@ def test_a_wrong_kernel_outside_the_encoder(site, monkeypatch):
     with pytest.warns(RuntimeWarning):
         verdict = kernel_verdict(site)
     assert not verdict.ok and re.search("fast Reptile failed .*WCACL_KERNELS=reference", verdict.detail)
+
+
+def test_a_wrong_int8_product(site, monkeypatch):
+    if emulates("int8", site.ranks.device):
+        pytest.skip("this CPU has no use for int8")
+    multiply = int8.cpu.multiply
+    monkeypatch.setattr(int8.cpu, "multiply", lambda *factors: multiply(*factors).mul_(1.02))
+    verdict = kernel_verdict(site)
+    assert not verdict.ok and "int8 products are 2." in verdict.detail
 
 
 def test_every_compiled_op_is_reached_and_fails_if_it_falls_back(site, monkeypatch):

@@ -148,4 +148,5 @@ def test_too_few_rows_keep_a_calibration_and_trained_rows_are_named(noisy, tmp_p
     run.calibrate(data=[("j j j j j j j 1", "sad")])
     assert file.read_text() == before and "has trained on" not in caplog.text
     run.calibrate(data=tmp_path / "moods-train.csv")
-    assert "has trained on 27 of these rows" in caplog.text
+    run.evaluate("moods", data=tmp_path / "moods-train.csv")
+    assert caplog.text.count("has trained on 27 of these rows") == 2

@@ -346,3 +346,15 @@ def test_a_task_that_names_positions_answers_rows_that_have_names(tmp_path):
 def test_fasttexts_labels_can_be_copied(run, tmp_path):
     (tmp_path / "a.txt").write_text("__label__x a b\n")
     assert next(run.predict(tmp_path / "a.txt", "regression", copy="label"))["label"] == ["x"]
+
+
+@pytest.mark.parametrize("heading", ["", "text\r\n"])
+def test_a_txt_file_has_a_text_on_each_line(run, tmp_path, heading):
+    texts = ["a x, b; c" if not heading else "a x", "", "e f x z"]
+    (tmp_path / "new.txt").write_bytes(("\ufeff" + heading + "\r\n".join(texts) + "\r\n").encode())
+    assert list(run.predict(tmp_path / "new.txt", "classification")) == list(
+        run.predict(texts, "classification")
+    )
+    (tmp_path / "new.txt").write_text("id\tbody\n1\ta x\n")
+    with pytest.raises(api.InputError, match="no column 'text'"):
+        list(run.predict(tmp_path / "new.txt", "classification"))

@@ -123,6 +123,17 @@ class FileSource(Source):
 
 
 @dataclass(frozen=True)
+class LinesSource(FileSource):
+    """Texts to answer, one on each line."""
+
+    def _rows(self, names: Sequence[str]) -> Iterator[Row]:
+        for name in names:
+            find_column(name, self.columns.text, str(self))
+        for number, line in enumerate(read_lines(self.path, self.encoding), 1):
+            yield Row(f"line {number}", [line.rstrip("\n")] * len(names))
+
+
+@dataclass(frozen=True)
 class FolderSource(Source):
     """A folder per label, with a .txt file per row."""
 

@@ -12,8 +12,9 @@ import numpy as np
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.columns import n_named
 from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.files import read_lines
 from wcacl_fast.data.memory import is_dataset, is_path, items_of
-from wcacl_fast.data.sources import FileSource, Source
+from wcacl_fast.data.sources import FileSource, LinesSource, Source
 from wcacl_fast.data.tables import read_header
 from wcacl_fast.data.tokeniser import chunked
 from wcacl_fast.errors import InputError
@@ -89,7 +90,18 @@ def unlabelled_source(config: TaskConfig, data: Any, first: int = 1) -> Source:
         headed = replace(layout, headerless=False)
         if n_named(["text"], read_header(source.path, source.encoding, headed)):
             return replace(source, columns=replace(source.columns, text=("text",)), layout=headed)
+    if _holds_plain_lines(config, source):
+        return LinesSource(source.columns, source.path, source.encoding)
     return replace(source, layout=layout)
+
+
+def _holds_plain_lines(config: TaskConfig, source: FileSource) -> bool:
+    """As fastText takes them: in a .txt file that has no columns, and does not name the task's."""
+    if ".txt" not in source.path.name.lower() or len(source.columns.text) > 1 or kind_of(config).per_token:
+        return False
+    header = read_header(source.path, source.encoding, replace(source.layout, headerless=False))
+    has_tabs = "\t" in next(read_lines(source.path, source.encoding))
+    return not (has_tabs or source.layout.headerless or n_named(source.columns.text, header))
 
 
 def require_no_text(data: Any) -> None:

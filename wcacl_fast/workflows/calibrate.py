@@ -1,14 +1,10 @@
 """`wcacl calibrate`: temperatures and thresholds from the dev rows, stored beside the untouched weights."""
 
 import logging
-from contextlib import suppress
 from typing import Any
 
 from wcacl_fast.engine.calibrating import calibrations, has_probabilities
 from wcacl_fast.errors import InputError, TrainingError
-from wcacl_fast.tasks import Task
-from wcacl_fast.tasks.leaks import rows_trained_on
-from wcacl_fast.tasks.loading import load_with_training_rows
 from wcacl_fast.workflows.evaluate import with_data, with_dev_rows
 from wcacl_fast.workflows.experts.mixture import Mixture
 from wcacl_fast.workflows.report import write_report
@@ -31,8 +27,6 @@ def calibrate(
     tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data)
     if not any(map(has_probabilities, tasks)):
         raise InputError(f"task {tasks[0].name!r} predicts numbers, and has no probabilities to calibrate.")
-    for task in tasks if data is not None else ():
-        _warn_of_training_rows(run, task)
     fitted = calibrations(
         run.logits, tasks, run.experiment.train.eval_rows if data is None else None, precision
     )
@@ -43,17 +37,6 @@ def calibrate(
     unfitted = {name for name, own in fitted.items() if "calibration_error" not in own["figures"]}
     _store(run, stored | {name: own for name, own in fitted.items() if name not in unfitted & stored.keys()})
     return {"tasks": fitted}
-
-
-def _warn_of_training_rows(run: TrainedModel, task: Task) -> None:
-    with suppress(InputError):  # the training file may be gone
-        trained = load_with_training_rows(run.task(task.name), run.records[task.name].held_out)
-        if seen := rows_trained_on(trained, task.dev["dev"]):
-            log.warning(
-                "task %r: the run has trained on %s of these rows, so the calibration will be too confident. "
-                "Give rows that it has not seen.",
-                *(task.name, f"{seen:,}"),
-            )
 
 
 def undo(run: TrainedModel, names: Names = None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from wcacl_fast.data.memory import is_path
+from wcacl_fast.data.sources import HubSource
 from wcacl_fast.engine.evaluation import Outputs, outputs_of, summarise
 from wcacl_fast.engine.run.folder import Results
 from wcacl_fast.errors import InputError
@@ -16,6 +17,9 @@ from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.tasks import Task, leaks_of_held_out, load_for_evaluation, load_tasks
 from wcacl_fast.tasks.appraisal import APPRAISAL
 from wcacl_fast.tasks.diagnosis import Diagnosis
+from wcacl_fast.tasks.leaks import rows_trained_on
+from wcacl_fast.tasks.loading import load_with_training_rows
+from wcacl_fast.tasks.locations import sources_of
 from wcacl_fast.tasks.task import Metric
 from wcacl_fast.workflows.destinations import file_at
 from wcacl_fast.workflows.row_files import format_of, write_rows
@@ -78,9 +82,27 @@ def with_dev_rows(run: TrainedModel, names: Names) -> list[Task]:
 
 def with_data(run: TrainedModel, names: Names, data: Any) -> list[Task]:
     if is_path(data):
-        return [load_for_evaluation(own, path=str(data)) for own in run.tasks(names)]
-    untested = (replace(own, config=own.config.replace(test=None)) for own in run.tasks(names))
-    return [load_for_evaluation(own, in_memory={"dev": data}) for own in untested]
+        tasks = [load_for_evaluation(own, path=str(data)) for own in run.tasks(names)]
+    else:
+        untested = (replace(own, config=own.config.replace(test=None)) for own in run.tasks(names))
+        tasks = [load_for_evaluation(own, in_memory={"dev": data}) for own in untested]
+    for task in tasks:
+        _warn_of_training_rows(run, task)
+    return tasks
+
+
+def _warn_of_training_rows(run: TrainedModel, task: Task) -> None:
+    """It is not worth a download."""
+    with suppress(InputError):  # the training file may be gone
+        if isinstance(sources_of(task.config, None).get("train"), HubSource):
+            return
+        trained = load_with_training_rows(run.task(task.name), run.records[task.name].held_out)
+        if seen := rows_trained_on(trained, task.dev["dev"]):
+            log.warning(
+                "task %r: the run has trained on %s of these rows, so it looks better on them than it is. "
+                "Give rows that it has not seen.",
+                *(task.name, f"{seen:,}"),
+            )
 
 
 def _without_thresholds(task: Task) -> Task:

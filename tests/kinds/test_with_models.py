@@ -113,7 +113,7 @@ def test_one_run_learns_every_kind_and_a_later_one_adds_a_label(tmp_path):
     assert head.labels == ("false", "true", "a maybe")
     weights = earlier.network([head]).heads.split()[head].parts["weight"]
     torch.testing.assert_close(
-        weights[:2], earlier.heads[earlier.known_heads["classification"]].parts["weight"]
+        weights[:2], earlier.heads[earlier.known_heads["classification"]].head.parts["weight"]
     )
 
 

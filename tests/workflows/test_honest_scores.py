@@ -66,7 +66,7 @@ def as_release_1(monkeypatch):
 
     def begin():
         monkeypatch.setattr(run_folder.RunFolder, "format", 1)
-        monkeypatch.setattr(run_folder, "_RECORD_FORMAT", 1)
+        monkeypatch.setattr(run_folder, "RECORD_FORMAT", 1)
         return monkeypatch
 
     return begin

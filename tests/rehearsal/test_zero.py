@@ -32,7 +32,7 @@ def encoder(tmp_path_factory):
 
 
 def items_of(lengths, step):
-    """With a separator in the middle and at the end, for SAN heads."""
+    """With a separator in the middle and at the end, for the heads on pairs."""
     items = toy_models.random_items(lengths, head=step % 4, seed=step)
     for item in items:
         places = [(item.length - 1) // 2, item.length - 1]
@@ -125,14 +125,14 @@ def test_also_the_newer_families(launch, ds_config, tmp_path, family, stage, bro
     assert error_of(actual, encoder) < 1e-3
 
 
-def with_san_heads(adapter, encoder, dropout):
-    return toy_models.adapted(encoder, adapter, dropout=dropout, types=TYPES)
+def with_pair_heads(adapter, encoder, dropout):
+    return toy_models.adapted(encoder, adapter, dropout=dropout, types=TYPES | {"stars": "siamese"})
 
 
 @pytest.mark.parametrize(("stage", "broken_rank"), [(0, None), (1, 1), (2, None), (3, 1)])
 @pytest.mark.parametrize("adapter", ["lora", "pals"])
-def test_also_adapters_and_san_heads(launch, ds_config, encoder, adapter, stage, broken_rank):
-    build = partial(with_san_heads, adapter)
+def test_also_adapters_and_heads_on_pairs(launch, ds_config, encoder, adapter, stage, broken_rank):
+    build = partial(with_pair_heads, adapter)
     actual = launch(2)(rehearse, encoder, ds_config(stage), broken_rank, build=build)
     assert actual.compiled == [True, broken_rank is None]
     assert error_of(actual, encoder, build) < 1e-3

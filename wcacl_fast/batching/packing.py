@@ -1,13 +1,15 @@
 """Examples of any tasks, concatenated into one buffer with no padding between them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from wcacl_fast.batching.pairs import halves
 from wcacl_fast.data.examples import Examples
 
 
@@ -20,6 +22,11 @@ class Item(NamedTuple):
     head: int
     weight: float = 0.0  # its share of the step's loss
     others: tuple["Item", ...] = ()  # the same sequence in other tasks, which train on it too
+
+    def part_of(self, per_token: np.ndarray) -> np.ndarray:
+        """`per_token` has a row for each token of all its examples."""
+        first = int(self.examples.offsets[self.number])
+        return per_token[first : first + self.length]
 
 
 class Shape(NamedTuple):
@@ -65,7 +72,8 @@ def round_shape(exact: Shape, sizes_per_doubling: int = 16) -> Shape:
 class Batch:
     """Views of one int32 buffer, so that a batch reaches the GPU in a single copy.
 
-    Where the shape was rounded up, sequences of zero weight follow the items and fill it.
+    Sequences of zero weight follow the items: the second texts of pairs that are read apart, and then
+    fillers, where the shape was rounded up.
     """
 
     buffer: Tensor
@@ -76,6 +84,7 @@ class Batch:
     positions: Tensor  # [T], from 0 in each sequence
     owners: Tensor  # [T], the sequence of each token
     offsets: Tensor  # [S + 1]
+    partners: Tensor  # [S], the sequence that holds each one's second text: itself, unless read apart
     heads: Tensor  # [L × S]
     weights: Tensor  # [L × S] float32
     targets: Tensor  # [L × S, k] float32
@@ -84,7 +93,7 @@ class Batch:
     @classmethod
     def view(cls, buffer: Tensor, shape: Shape, wanted: Wanted) -> "Batch":
         *parts, token_targets = buffer.split(_sizes(shape, wanted))
-        tokens, segments, positions, owners, offsets, heads, weights, targets = parts
+        tokens, segments, positions, owners, offsets, partners, heads, weights, targets = parts
         targets = targets.view(torch.float32).view(-1, shape.targets)
         return cls(
             buffer,
@@ -95,6 +104,7 @@ class Batch:
             positions,
             owners,
             offsets,
+            partners,
             heads,
             weights.view(torch.float32),
             targets,
@@ -111,6 +121,7 @@ def _sizes(shape: Shape, wanted: Wanted) -> list[int]:
     labels = wanted.labels * shape.sequences
     return [shape.tokens] * 4 + [
         shape.sequences + 1,
+        shape.sequences,
         labels,
         labels,
         labels * shape.targets,
@@ -119,21 +130,33 @@ def _sizes(shape: Shape, wanted: Wanted) -> list[int]:
 
 
 def pack(
-    items: Sequence[Item], rounding: Rounding | None = None, pin: bool = False, wanted: Wanted = LOSSES
+    items: Sequence[Item],
+    rounding: Rounding | None = None,
+    pin: bool = False,
+    wanted: Wanted = LOSSES,
+    apart: Container[int] = (),
 ) -> Batch:
-    """With no items, the batch is one token of zero weight: a rank without examples still makes its pass."""
-    lengths = [item.length for item in items]
+    """With no items, the batch is one token of zero weight: a rank without examples still makes its pass.
+
+    `apart` are the heads that read each text of a pair as a sequence of its own.
+    """
+    texts = [item.part_of(item.examples.tokens) for item in items]
+    parted = [row for row, item in enumerate(items) if item.head in apart]
+    for row in parted:
+        texts[row], second = halves(texts[row])
+        texts.append(second)
+    lengths = list(map(len, texts))
     labels = [
         (layer, row, own) for row, item in enumerate(items) for layer, own in enumerate((item, *item.others))
     ]
     exact = Shape(
         tokens=max(sum(lengths), 1),
-        sequences=max(len(items), 1),
+        sequences=max(len(texts), 1),
         max_length=max(lengths, default=1),
         targets=max((own.examples.targets.shape[1] for _, _, own in labels), default=1),
     )
     shape = rounding(exact) if rounding else exact
-    spare, fillers = shape.tokens - sum(lengths), shape.sequences - len(items)
+    spare, fillers = shape.tokens - sum(lengths), shape.sequences - len(texts)
     lengths += [(spare + filler) // fillers for filler in range(fillers)]
 
     batch = Batch.view(
@@ -141,21 +164,26 @@ def pack(
     )
     tokens, segments, targets = batch.tokens.numpy(), batch.segments.numpy(), batch.targets.numpy()
     offsets = np.cumsum([0, *lengths])
-    for item, start in zip(items, offsets.tolist(), strict=False):
-        examples, first = item.examples, int(item.examples.offsets[item.number])
-        tokens[start : start + item.length] = examples.tokens[first : first + item.length]
-        segments[start : start + item.length] = examples.segments[first : first + item.length]
-        if (per_token := examples.token_extras.get("targets")) is not None:
-            batch.token_targets.numpy()[start : start + item.length] = per_token[first : first + item.length]
+    places = [slice(*ends) for ends in pairwise(offsets.tolist())]
+    for text, place in zip(texts, places, strict=False):
+        tokens[place] = text
+    for item, place in zip(items, places, strict=False):
+        if item.head not in apart:
+            segments[place] = item.part_of(item.examples.segments)
+        if (per_token := item.examples.token_extras.get("targets")) is not None:
+            batch.token_targets.numpy()[place] = item.part_of(per_token)
     owners = np.repeat(np.arange(shape.sequences), lengths)
     batch.owners.numpy()[:] = owners
     batch.positions.numpy()[:] = np.arange(shape.tokens) - offsets[owners]
     batch.offsets.numpy()[:] = offsets
-    heads, weights = batch.heads.numpy(), batch.weights.numpy()
+    heads, weights, partners = batch.heads.numpy(), batch.weights.numpy(), batch.partners.numpy()
     for layer, row, own in labels:
-        place = layer * shape.sequences + row
-        heads[place], weights[place] = own.head, own.weight
-        targets[place, : own.examples.targets.shape[1]] = own.examples.targets[own.number]
+        label = layer * shape.sequences + row
+        heads[label], weights[label] = own.head, own.weight
+        targets[label, : own.examples.targets.shape[1]] = own.examples.targets[own.number]
+    partners[:] = np.arange(shape.sequences)
+    for partner, row in enumerate(parted, len(items)):
+        partners[row], heads[partner] = partner, heads[row]  # so that both texts take the same adapter
     return batch
 
 

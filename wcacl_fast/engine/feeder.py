@@ -40,10 +40,13 @@ class Feeder:
         self, items: Sequence[Item], wanted: Wanted, rounding: Rounding | None = None
     ) -> Iterator[tuple[Pass, Batch]]:
         """This rank's. Packing and the pinned copy overlap with earlier passes, still queued on a GPU."""
-        plans = plan_passes([item.length for item in items], self.ranks.size, self.max_tokens, self._pads)
+        apart = () if wanted.means else self.backend.network.heads.apart
+        # A pair that is read apart gains a token. Padded, each of its texts may be as long as the longest.
+        costs = [item.length + (item.head in apart) * (item.length if self._pads else 1) for item in items]
+        plans = plan_passes(costs, self.ranks.size, self.max_tokens, self._pads)
         pin = self.backend.device.type == "cuda"
         for indices in plans[self.ranks.rank]:
-            yield indices, pack([items[index] for index in indices], rounding, pin, wanted)
+            yield indices, pack([items[index] for index in indices], rounding, pin, wanted, apart)
 
     def score(self, batches: Sequence[Sequence[Item]]) -> Losses:
         return self._losses(batches, lambda batch, _: self.backend.score(batch))

@@ -47,13 +47,10 @@ class Predictor:
         return self._logits(items, examples.lengths, [head])[head]
 
     def shared_logits(self, chunks: Sequence[Examples], heads: Sequence[Head]) -> list[np.ndarray]:
-        """`logits` of each chunk under its head. Heads without an adapter share a sequence's pass."""
-        groups: dict[Head | None, list[int]] = {}
-        for place, head in enumerate(heads):
-            is_adapted = self.network.adapters.serves(self.network.heads.index(head.name))
-            groups.setdefault(head if is_adapted else None, []).append(place)
+        """`logits` of each chunk under its head. Heads share a sequence's pass where they can."""
+        numbers = [self.network.heads.index(head.name) for head in heads]
         results: dict[int, np.ndarray] = {}
-        for places in groups.values():
+        for places in self.network.sharing_passes(numbers):
             shared = self._in_one_pass(
                 [chunks[place] for place in places], [heads[place] for place in places]
             )

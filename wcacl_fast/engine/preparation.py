@@ -57,6 +57,7 @@ def prepare(
                     start.with_own_qa_heads(recipe.experiment), start.known_heads, in_memory
                 )
     _require_same_data(tasks, ranks)
+    tasks = recipe.with_head_types(start, tasks)
     recipe.choose_training(start, tasks, own_optimizer=bool(deepspeed and deepspeed.optimizer))
     experiment = _filled_in(recipe.experiment, start, tasks, ranks)
     if begun_as and experiment.train.minutes and experiment.train.steps is None:

@@ -2,18 +2,21 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from wcacl_fast.config import Experiment, TaskConfig
+from wcacl_fast.config.tasks import SIAMESE
 from wcacl_fast.engine import hardware
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import InMemory, Task, head_name, resolved
 from wcacl_fast.tasks.language import is_english
-from wcacl_fast.tasks.settings import preset_of
+from wcacl_fast.tasks.settings import labels_pairs, preset_of
 from wcacl_fast.tasks.sharing import distinct_shares, shared_rows
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,7 @@ _LENGTH_ON_A_CPU = 256
 _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
 _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
 _LEAST_STEPS = 60
+_ROWS_TO_READ_PAIRS_JOINTLY = 2500
 _MOST_FLOPS = {False: 3e14, True: 3e17}  # by whether there is a GPU: roughly an hour's work
 
 
@@ -85,6 +89,30 @@ class Recipe:
             self._choose("model.frozen", True, f"so that the earlier tasks answer as before: {names}")
         if self._decides and self.experiment.model.frozen and start.packed:
             self._choose("model.adapter", "lora", "on a frozen encoder, a head alone learns less")
+
+    def with_head_types(self, start: Start, tasks: Sequence[Task]) -> list[Task]:
+        """A siamese head takes a linear one's examples, so it can be chosen once they are counted."""
+        if not self._decides:
+            return list(tasks)
+        heads = Counter(task.head.name for task in tasks)
+        own = {task.name for task in self.experiment.task}  # [glue] has no key for a single task's head
+        few = {
+            task.name
+            for task in tasks
+            if task.name in own
+            and labels_pairs(task.config)
+            and task.train.n_rows < _ROWS_TO_READ_PAIRS_JOINTLY
+            and heads[task.head.name] == 1
+            and not start.has_trained([task])
+        }
+        suited = few if few and start.embeds_sentences else set()
+        reason = "the encoder was trained to compare texts, and there are few rows to teach it more"
+        self._choose_for_tasks("head_type", SIAMESE, reason, lambda config: config.name in suited)
+        chosen = {config.name for config in self.experiment.task if config.head_type == SIAMESE}
+        return [
+            replace(task, config=task.config.replace(head_type=SIAMESE)) if task.name in chosen else task
+            for task in tasks
+        ]
 
     def choose_training(self, start: Start, tasks: Sequence[Task], own_optimizer: bool) -> None:
         """`own_optimizer` says that ds.json names one."""

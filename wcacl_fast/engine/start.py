@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from wcacl_fast.config import Experiment, ModelConfig, TaskConfig
 from wcacl_fast.data.examples import Head
-from wcacl_fast.data.tokeniser import keep_text_as_text
+from wcacl_fast.data.tokeniser import Tokeniser, keep_text_as_text
 from wcacl_fast.engine.earlier import Forgetting, not_listed, tasks_of, warn_of_lost_tasks
 from wcacl_fast.engine.run.folder import RECORD_FORMAT
 from wcacl_fast.engine.run.record import TaskRecord, as_read_in
@@ -53,6 +53,12 @@ class Start:
         encoder = pretrained.encoder
         self.has_layers = encoder.layer_list() is not None
         self.packed, self.config, self.positions = encoder.packed, encoder.config, encoder.max_length
+
+    @property
+    def embeds_sentences(self) -> bool:
+        """Whether it is known to be trained so that the means of two texts' states compare them."""
+        is_ready = self._model.pretrained and Tokeniser.of(self.tokenizer).ends_both_texts_alike
+        return is_ready and self._pretrained.embeds_sentences
 
     def again(self) -> "Start":
         """With weights of its own, since a network trains those of its start."""

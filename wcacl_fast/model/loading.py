@@ -81,8 +81,9 @@ def _from_stock(
     heads = {_QA_HEAD: OwnWeights(span)} if span else {}
     classifier = _classifier(stock, encoder, pools=bool(pooler_name))
     trained_with = layout.pooler.pooling if classifier and stock.purpose == SEQUENCES else None
+    as_sentences = sentence_pooling(name) if pooling == "auto" and not trained_with else None
     if pooling == "auto":
-        pooling = trained_with or sentence_pooling(name) or layout.pooler.pooling
+        pooling = trained_with or as_sentences or layout.pooler.pooling
         log.info("model.pooling: %s calls for %r.", name, pooling)
     design = replace(layout.pooler, pooling=pooling or trained_with or "first")
     if trained_with not in (None, design.pooling):
@@ -92,7 +93,9 @@ def _from_stock(
         classifier = None
     if design.pooling == "mean" and not (layout.can_average and pooler):  # no new layer comes between
         design, pooler = replace(design, on_sentences=False), None
-    return Pretrained(stock.tokenizer, encoder, design, pooler, heads, classifier)
+    return Pretrained(
+        stock.tokenizer, encoder, design, pooler, heads, classifier, embeds_sentences=as_sentences == "mean"
+    )
 
 
 def _encoder(name: str, stock: StockModel, packed: Mapping[str, type[PackedEncoder]]) -> Encoder:

@@ -1,6 +1,6 @@
 """One encoder under all heads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -49,6 +49,14 @@ class Network(nn.Module):
         if wanted.logits:
             return self.heads.logits(states, wanted.logits)
         return [self.heads.losses(states, training=key is not None)]
+
+    def sharing_passes(self, heads: Sequence[int]) -> list[list[int]]:
+        """Places in `heads`, grouped by those that get the same states from the encoder."""
+        groups: dict[tuple[int | None, bool], list[int]] = {}
+        for place, head in enumerate(heads):
+            adapted = head if self.adapters.serves(head) else None
+            groups.setdefault((adapted, head in self.heads.apart), []).append(place)
+        return list(groups.values())
 
     def split(self) -> dict[Head, OwnWeights]:
         """A copy of each head's weights."""

@@ -34,6 +34,7 @@ class Pretrained:
     heads: dict[Head, OwnWeights] = field(default_factory=dict)
     classifier: tuple[Head, OwnWeights] | None = None  # a hub model's, which has no task's name
     is_a_run: bool = False
+    embeds_sentences: bool = False  # by the mean. Only `pooling = "auto"` finds that out
 
     @property
     def known_heads(self) -> dict[str, Head]:

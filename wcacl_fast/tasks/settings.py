@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import partial
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.config.tasks import ERRORS, SAN
+from wcacl_fast.config.tasks import ERRORS, SAN, SIAMESE
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.presets import Preset, find_preset
 from wcacl_fast.errors import InputError, suggest
@@ -28,6 +28,12 @@ def resolved(config: TaskConfig) -> TaskConfig:
     return config
 
 
+def labels_pairs(config: TaskConfig) -> bool:
+    """Whether each label is of two texts as a whole. `config` is `resolved`."""
+    preset = preset_of(config)
+    return len(preset.columns.text if preset else config.text) == 2 and not KINDS[config.kind].per_token
+
+
 def _mistake(config: TaskConfig, preset: Preset | None) -> str | None:
     kind = KINDS[config.kind]
     for key, value in config:
@@ -39,8 +45,11 @@ def _mistake(config: TaskConfig, preset: Preset | None) -> str | None:
             return f"the kind {kind.name!r} has no metric {metric!r}. {suggest(metric, kind.known_metrics)}"
     if len({metric in ERRORS for metric in config.metric or ()}) > 1:
         return "`metric` mixes an error, where lower is better, with a score. Choose one of the two."
-    texts = preset.columns.text if preset else config.text
-    if config.head_type == SAN and (kind.head_kind != "classification" or len(texts) != 2):
+    if config.head_type == SIAMESE and not labels_pairs(config):
+        return (
+            f"the head_type {SIAMESE!r} compares two texts. Remove it, or give the task two `text` columns."
+        )
+    if config.head_type == SAN and (kind.head_kind != "classification" or not labels_pairs(config)):
         return (
             f"the head_type {SAN!r} classifies pairs of texts. Remove it, or give the task two `text` "
             "columns."

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wcacl_fast.batching.packing import Batch
-from wcacl_fast.config.tasks import SAN
+from wcacl_fast.config.tasks import SAN, SIAMESE
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, Kind
@@ -17,12 +17,14 @@ from wcacl_fast.model.heads.base import HeadType, HeadWeights
 from wcacl_fast.model.heads.linear import LinearHeads
 from wcacl_fast.model.heads.pooling import Features, PackedStates, Pooler, States
 from wcacl_fast.model.heads.san import SanHeads
+from wcacl_fast.model.heads.siamese import SiameseHeads
 
 LINEAR = "linear"
 # By a task's `head_type`.
 HEAD_TYPES: dict[str, type[HeadType]] = {
     LINEAR: LinearHeads,
     SAN: SanHeads,
+    SIAMESE: SiameseHeads,
 }
 
 
@@ -44,6 +46,8 @@ class Heads(nn.Module):
             for name in self._type_of.values()
         }
         self.types = nn.ModuleDict({name: HEAD_TYPES[name](own) for name, own in members.items()})
+        types = enumerate(HEAD_TYPES[name] for name in self._type_of.values())
+        self.apart = frozenset(number for number, own in types if own.reads_texts_apart)
         pairs = [(self._type_of[head], head.kind) for head in heads]
         self._objectives = list(dict.fromkeys(pairs))
         self._own_losses: dict[int, Loss] = {}  # by the head's number

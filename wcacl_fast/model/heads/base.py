@@ -33,6 +33,7 @@ class HeadType(nn.Module, ABC):
 
     serves_tokens: ClassVar[bool] = False  # whether it has heads for the kinds that label every token
     reads_all_states: ClassVar[bool] = False  # whether it needs more of `Features.states` than first tokens
+    reads_texts_apart: ClassVar[bool] = False  # whether each text of a pair is a sequence of its own
 
     columns: Tensor  # [heads, W]: each head's rows of the last layer, then -1
 
@@ -72,6 +73,11 @@ class HeadType(nn.Module, ABC):
             part: getattr(self, part)[rows[head].start : rows[head].stop].float()
             for part, rows in self._rows.items()
         }
+
+
+def own_columns(logits: Tensor, columns: Tensor) -> Tensor:
+    """Each row's `columns` of all heads' logits."""
+    return logits.gather(1, columns.clamp(min=0)).masked_fill(columns < 0, -torch.inf)
 
 
 def ranges(sizes: Iterable[int]) -> list[range]:

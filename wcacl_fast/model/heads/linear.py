@@ -8,7 +8,7 @@ from torch import Tensor
 
 from wcacl_fast.data.examples import Head
 from wcacl_fast.kinds import KINDS
-from wcacl_fast.model.heads.base import HeadType, MixedLogits, ranges, table_of
+from wcacl_fast.model.heads.base import HeadType, MixedLogits, own_columns, ranges, table_of
 from wcacl_fast.model.heads.pooling import Features, Normal, PackedStates, Weights
 
 
@@ -42,15 +42,11 @@ class LinearHeads(HeadType):
 
     def mixed_logits(self, features: Features, places: Tensor) -> MixedLogits:
         weight, bias = self.weight.float(), self.bias.float()
-        sentences = _slice(F.linear(features.sentences, weight, bias), self.columns[places])
+        sentences = own_columns(F.linear(features.sentences, weight, bias), self.columns[places])
         if features.tokens is None:
             return MixedLogits(sentences)
         assert isinstance(features.states, PackedStates)
         tokens = F.linear(features.tokens, weight[self.token_rows], bias[self.token_rows])
         return MixedLogits(
-            sentences, _slice(tokens, self.token_columns[places[features.states.batch.owners]])
+            sentences, own_columns(tokens, self.token_columns[places[features.states.batch.owners]])
         )
-
-
-def _slice(logits: Tensor, columns: Tensor) -> Tensor:
-    return logits.gather(1, columns.clamp(min=0)).masked_fill(columns < 0, -torch.inf)

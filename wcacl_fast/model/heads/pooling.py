@@ -31,6 +31,10 @@ class PackedStates(NamedTuple):
         sums = tokens.new_zeros(batch.shape.sequences, tokens.shape[1]).index_add(0, batch.owners, tokens)
         return sums / batch.offsets.diff()[:, None]
 
+    def of_partners(self, x: Tensor) -> Tensor:
+        """x has a row for each sequence. Each gets that of its pair's second text, or else its own."""
+        return x.index_select(0, self.batch.partners)
+
     def padded(self) -> "PaddedStates":
         batch = self.batch
         places = batch.owners.long(), batch.positions.long()
@@ -52,6 +56,11 @@ class PaddedStates(NamedTuple):
 
     def padded(self) -> "PaddedStates":
         return self
+
+    def of_partners(self, x: Tensor) -> Tensor:
+        """The rows are those of `padded_halves`."""
+        seconds = x[x.shape[0] // 2 :]
+        return torch.cat([seconds, seconds])
 
     def first(self) -> Tensor:
         return self.tokens[:, 0]

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import AutoModel
 
+from wcacl_fast.batching.pairs import padded_halves
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.adapters.base import AdapterWeights
@@ -46,25 +47,26 @@ class _Exported(nn.Module):
             number: run.pretrained.heads[task.head].adapter
             for number, task in zip(self.numbers, tasks, strict=True)
         }
+        distinct = list(self.adapters)
+        places = run.predictor.network.sharing_passes(distinct)
+        self.groups = [[distinct[place] for place in own] for own in places]
         self._ours = [run.pretrained.encoder]  # in a list, so that its weights are not taken for the graph's
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> list[Tensor]:
-        """The encoder runs once for the heads that have no adapter, and once for each that has."""
-        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        plain = [number for number, adapter in self.adapters.items() if not adapter]
+        """The encoder runs once for each group of heads that can share its states."""
         logits: dict[int, Tensor] = {}
-        for numbers in filter(None, [plain, *([number] for number in self.adapters if number not in plain)]):
-            with self._adapted(self.adapters[numbers[0]], attention_mask):
-                hidden = self.encoder(
-                    input_ids=input_ids, attention_mask=attention_mask, **types
-                ).last_hidden_state
-            logits |= zip(
-                numbers,
-                self.heads.logits(PaddedStates(hidden, attention_mask, input_ids), numbers),
-                strict=True,
-            )
+        for numbers in self.groups:
+            ids, mask, types = input_ids, attention_mask, token_type_ids
+            if numbers[0] in self.heads.apart:
+                ids, mask = padded_halves(ids, mask)
+                types = None if types is None else torch.zeros_like(ids)
+            typed = {} if types is None else {"token_type_ids": types}
+            with self._adapted(self.adapters[numbers[0]], mask):
+                hidden = self.encoder(input_ids=ids, attention_mask=mask, **typed).last_hidden_state
+            each = self.heads.logits(PaddedStates(hidden, mask, ids), numbers)
+            logits |= zip(numbers, (own[: input_ids.shape[0]] for own in each), strict=True)
         return [
             logits[number][..., list(readout.names)] * readout.scale + readout.shift
             for number, readout in zip(self.numbers, self.readouts, strict=True)

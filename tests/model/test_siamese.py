@@ -1,0 +1,75 @@
+"""Siamese heads: each text of a pair must come out as if it had been given alone."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from toy_models import HEADS, adapted, assert_same, random_items, random_model, save
+from transformers import AutoTokenizer
+
+from wcacl_fast.batching.packing import Item, pack, round_shape
+from wcacl_fast.batching.pairs import halves, padded_halves
+from wcacl_fast.data.examples import Examples
+from wcacl_fast.model.heads import siamese
+
+CLS, SEP = 2, 3
+TEXT = st.lists(st.integers(4, 9), max_size=5)
+
+
+@given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=4), st.sampled_from([1, 2]))
+def test_both_ways_of_parting_a_pair_give_its_texts(pairs, separators):
+    joined = [[CLS, *first, *[SEP] * separators, *second, SEP] for first, second in pairs]
+    expected = [[[CLS, *text, SEP] for text in pair] for pair in pairs]
+    assert [[half.tolist() for half in halves(np.array(row))] for row in joined] == expected
+
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, joined)), batch_first=True)
+    rows = [row[real > 0].tolist() for row, real in zip(*padded_halves(ids, (ids > 0).long()), strict=True)]
+    assert [[rows[n], rows[n + len(pairs)]] for n in range(len(pairs))] == expected
+
+
+@pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "all-mpnet-base-v2"])
+def test_the_halves_are_what_a_real_tokeniser_gives_for_each_text(name):
+    tokenizer, texts = AutoTokenizer.from_pretrained(f"sentence-transformers/{name}"), ["Is it far?", "No."]
+    parted = halves(np.array(tokenizer(*texts).input_ids))
+    assert [half.tolist() for half in parted] == tokenizer(texts).input_ids
+
+
+def item_of(tokens, head, segments=0):
+    tokens = np.array(tokens, np.int32)
+    segments, ends = np.full(len(tokens), segments, np.uint8), np.array([0, len(tokens)])
+    return Item(
+        Examples(tokens, segments, ends, np.ones((1, 1), np.float32), np.zeros(1)), 0, len(tokens), head
+    )
+
+
+def plain_loss(network, head, first, second):
+    batches = [pack([item_of([CLS, *text, SEP], head)]) for text in (first, second)]
+    states = [network.encoder(own, None, False, network.adapters.branches(own, None)) for own in batches]
+    u, v = (F.normalize(own.mean(0), dim=0) for own in states)
+    wide = torch.cat([u, v, (u - v).abs(), u * v * len(u) ** 0.5])
+    cosine = (u @ v - siamese._MIDDLING_COSINE) * siamese._COSINE_SCALE
+    weights = network.heads.types["siamese"].weights_of(HEADS[head])
+    return -F.linear(torch.cat([wide, cosine[None]]), **weights).log_softmax(0)[1]
+
+
+@pytest.mark.parametrize("rounding", [None, round_shape])
+@pytest.mark.parametrize(("family", "adapter"), [("bert", None), ("mpnet", "lora"), ("modernbert", "pals")])
+def test_losses_and_gradients_equal_those_of_texts_encoded_alone(tmp_path, family, adapter, rounding):
+    network = adapted(
+        save(random_model(family), tmp_path), adapter, types={"topic": "siamese", "spam": "siamese"}
+    )
+    pairs = [(2, [5, 6, 7], [8]), (0, [9], [5, 5, 6, 9, 7]), (2, [], [6, 4])]
+    items = [item_of([CLS, *first, SEP, *second, SEP], head, segments=1) for head, first, second in pairs]
+    [joint] = random_items([6], head=1)
+    mixed = network(pack([items[0], joint, *items[1:]], rounding, apart=network.heads.apart))[0][:4]
+    alone = [plain_loss(network, *pair) for pair in pairs]
+    alone.insert(1, network(pack([joint]))[0][0])
+
+    def with_gradients(losses):
+        parameters = dict(network.named_parameters())
+        gradients = torch.autograd.grad(losses.sum(), list(parameters.values()), materialize_grads=True)
+        return {"losses": losses.detach()} | dict(zip(parameters, gradients, strict=True))
+
+    assert_same(with_gradients(mixed), with_gradients(torch.stack(alone)))

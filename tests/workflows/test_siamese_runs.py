@@ -1,0 +1,90 @@
+"""Runs whose heads read the texts of a pair apart, and when the recipe chooses them."""
+
+import random
+
+import onnxruntime
+import pytest
+import tomli_w
+from toy_run import assert_same_run, signal_after, train, wcacl, write_encoder
+
+from wcacl_fast import api
+from wcacl_fast.config.file import overridden
+from wcacl_fast.engine import recipe
+from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.engine.ranks import single
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+PAIR = {"train": "pairs.csv", "text": ["one", "two"]}
+ROWS = [("a b c", "c a b"), ("a b c", "x y z y"), ("x z", "b a a"), ("y", "")]
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """`alike`: whether both texts use one alphabet. `late`: whether the second uses the later one."""
+    rng, rows = random.Random(0), ["one,two,alike,late\n"]
+    for _ in range(300):
+        alphabets = rng.choices(["abc", "xyz"], k=2)
+        texts = [" ".join(rng.choices(letters, k=rng.randint(2, 6))) for letters in alphabets]
+        rows.append(f"{texts[0]},{texts[1]},{len(set(alphabets)) == 1},{alphabets[1] == 'xyz'}\n")
+    (tmp_path / "pairs.csv").write_text("".join(rows))
+    experiment = {
+        "model": {"encoder": str(write_encoder(tmp_path / "encoder")), "pooling": "mean"},
+        "train": {"steps": 60, "optimizer": "adamw", "lr": 3e-3, "precision": "fp32"},
+        "sampler": {"strategy": "uniform"},
+        "task": [
+            PAIR | {"name": "alike", "label": "alike", "head_type": "siamese"},
+            PAIR | {"name": "late", "label": "late", "head_type": "siamese"},
+            PAIR | {"name": "joint", "label": "late"},
+        ],
+    }
+    (tmp_path / "toy.toml").write_text(tomli_w.dumps(experiment))
+    return tmp_path / "toy.toml"
+
+
+@pytest.mark.parametrize("key", ["train.share_rows=true", "model.adapter=lora"])
+def test_it_learns_resumes_answers_and_exports(toy, tmp_path, key):
+    assert train(toy, tmp_path / "whole", key)["worst"] > 90
+    with signal_after(7):
+        assert wcacl("train", toy, "--out", tmp_path / "stopped", "--set", key)
+    train(toy, tmp_path / "stopped", key, resume=True)
+    assert_same_run(tmp_path / "whole", tmp_path / "stopped")
+
+    run, names = api.load_run(tmp_path / "whole"), ["joint", "alike", "late"]
+    together = list(run.predict(ROWS, names))
+    assert [row["alike"]["prediction"] for row in together[:3]] == ["True", "False", "False"]
+    assert [row["late"]["prediction"] for row in together[:3]] == ["False", "True", "False"]
+    for name in names:
+        alone = [next(iter(run.predict([row], name)))["probabilities"] for row in ROWS]
+        assert [pytest.approx(row[name]["probabilities"], abs=1e-5) for row in together] == alone
+
+    run.export(tmp_path / "all.onnx", format="onnx")  # which compares its logits with the run's
+    outputs = onnxruntime.InferenceSession(tmp_path / "all.onnx").get_outputs()
+    assert [output.shape for output in outputs] == [["batch", 2]] * 3
+
+
+def test_what_cannot_work_is_refused(toy, tmp_path, capsys):
+    assert wcacl("check", toy, "--set", "task.alike.text=one") == 2
+    assert "compares two texts" in capsys.readouterr().err
+    train(toy, tmp_path / "run", "train.steps=1", "model.pooling=first")
+    with pytest.raises(api.InputError, match="--format onnx"):
+        api.load_run(tmp_path / "run").export(tmp_path / "stock", "alike")
+
+
+def test_the_recipe_takes_it_for_few_pairs_on_a_sentence_encoder(toy, monkeypatch):
+    tasks = [
+        PAIR | {"name": "few", "label": "alike"},
+        PAIR | {"name": "told", "label": "alike", "head_type": "linear"},
+        PAIR | {"name": "single", "label": "late", "text": "two"},
+    ]
+    toy.write_text(tomli_w.dumps({"model": {"encoder": MINILM}, "train": {"recipe": "auto"}, "task": tasks}))
+
+    def chosen(*keys):
+        prepared = prepare(overridden(api.load_experiment(toy), keys), single())
+        assert [task.config for task in prepared.tasks] == prepared.experiment.task
+        return [task.head_type for task in prepared.experiment.task]
+
+    assert chosen() == ["siamese", "linear", None]
+    assert chosen(f"model.encoder={toy.parent / 'encoder'}")[0] is None
+    assert chosen("model.pretrained=false")[0] is None
+    monkeypatch.setattr(recipe, "_ROWS_TO_READ_PAIRS_JOINTLY", 200)
+    assert chosen()[0] is None

@@ -1,0 +1,44 @@
+"""A head that compares two texts which were encoded apart, as Sentence-BERT does (Reimers et al. 2019)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wcacl_fast.data.examples import Head
+from wcacl_fast.model.heads.base import HeadType, MixedLogits, own_columns
+from wcacl_fast.model.heads.pooling import Features, Normal, Weights
+
+# Adam moves every weight equally fast, so a feature's size decides how soon it counts. The one cosine has
+# to keep up with thousands of other features, which would soon fit a few rows by heart.
+_COSINE_SCALE = 100.0
+_MIDDLING_COSINE = 0.5
+
+
+class SiameseHeads(HeadType):
+    """One matrix on the texts' mean states, their difference, product and cosine. The pooler is unused."""
+
+    reads_all_states = reads_texts_apart = True
+    weight: Tensor
+    bias: Tensor
+
+    @staticmethod
+    def fresh(head: Head, width: int, normal: Normal) -> Weights:
+        return {"weight": torch.zeros(len(head.labels), 4 * width + 1), "bias": torch.zeros(len(head.labels))}
+
+    def logits(self, head: Head, weights: Weights, features: Features) -> Tensor:
+        return F.linear(_compared(features), weights["weight"], weights["bias"])
+
+    def mixed_logits(self, features: Features, places: Tensor) -> MixedLogits:
+        everyones = F.linear(_compared(features), self.weight.float(), self.bias.float())
+        return MixedLogits(own_columns(everyones, self.columns[places]))
+
+
+def _compared(features: Features) -> Tensor:
+    """[S, 4H + 1]."""
+    first = F.normalize(features.states.mean().float(), dim=1)
+    second = features.states.of_partners(first)
+    product = first * second
+    wide = torch.cat([first, second, (first - second).abs(), product * first.shape[1] ** 0.5], 1)
+    if features.dropout is not None:
+        wide = wide * ((torch.rand_like(wide) >= features.dropout) / (1 - features.dropout))
+    return torch.cat([wide, _COSINE_SCALE * (product.sum(1, keepdim=True) - _MIDDLING_COSINE)], 1)

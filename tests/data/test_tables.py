@@ -47,6 +47,15 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, name, content)
     assert read(tmp_path / name, content) == CLEAN
 
 
+@pytest.mark.parametrize(
+    "content", ['label,text\nx,a\n\ufeffy,"b, c"\n', 'text,label\na,x\n\ufeff"b, c",y\n']
+)
+def test_rows_that_were_appended_from_another_file(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    rows = FileSource(Columns(("text",), ("label",)), tmp_path / "a.csv").rows(labelled=True)
+    assert [list(row.cells) for row in rows] == [["a", "x"], ["b, c", "y"]]
+
+
 @pytest.mark.parametrize("texts", [['"open', "b", "c"], ['"open', "b", 'close"'], ['"a" and "b"', "c\x85d"]])
 def test_quotes_in_a_tsv_swallow_no_rows(tmp_path, texts):
     content = "text\tlabel\n" + "".join(f"{text}\tx\n" for text in texts)

@@ -14,6 +14,7 @@ from wcacl_fast.engine import budget, recipe
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
+from wcacl_fast.engine.run import folder
 
 OPEN = dict.fromkeys(("steps", "epochs", "optimizer", "lr"))
 
@@ -195,3 +196,20 @@ def test_a_run_on_glue_resumes_with_its_targets_and_finds_its_files_elsewhere(re
     (tmp_path / "moved").symlink_to(real_data / "glue")
     moved = api.load_run(tmp_path / "run", [f"glue.path={tmp_path / 'moved'}"])
     assert moved.evaluate()["average"] == pytest.approx(average)
+
+
+def test_a_comparison_of_format_2_gains_seeds_without_the_newer_choices(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe.hardware, "gains_from_int8", lambda _: True)
+    (open_precision := toy.with_name("open.toml")).write_text(
+        toy.read_text().replace('precision = "fp32"', "")
+    )
+    command = "compare", open_precision, "--strategies", "uniform", "--set", "train.steps=1", "--out"
+    with mock.patch.object(folder, "RECORD_FORMAT", 2), mock.patch.object(folder.RunFolder, "format", 2):
+        assert wcacl(*command, tmp_path / "old", "--seeds", 1) == 0
+    assert wcacl(*command, tmp_path / "old", "--seeds", 2, "--resume") == 0
+    assert wcacl(*command, tmp_path / "new", "--seeds", 1) == 0
+    old, new = (
+        load_experiment(tmp_path / name / "experiment.toml").train
+        for name in ("old/uniform/seed-1", "new/uniform/seed-0")
+    )
+    assert (new.precision, new.calibrate) == ("int8", True) and old.precision != "int8" and not old.calibrate

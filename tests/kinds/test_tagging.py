@@ -60,6 +60,7 @@ def test_all_formats_give_the_same_examples(tmp_path):
             "\ufeff-DOCSTART- -X- O\n\n# sent_id = 1\n" + conll(SENTENCES, " NN ").replace("\n", "\r\n"),
         ),
         (".tsv", conll(SENTENCES, "\t") + "\n\n"),
+        (".conll", conll(SENTENCES, "\tNoun Prop\tNom Sg\t")),
         (".tsv", "text\tlabel\n" + rows),
         (".csv", "text,label\n" + "".join(f'"{words}","{tags}"\n' for words, tags in SENTENCES)),
         (".jsonl", "\n".join(json.dumps({"text": words, "label": tags}) for words, tags in SENTENCES)),

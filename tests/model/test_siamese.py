@@ -6,12 +6,16 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
+from toy_data import LETTERS
 from toy_models import HEADS, adapted, assert_same, random_items, random_model, save
 from transformers import AutoTokenizer
 
 from wcacl_fast.batching.packing import Item, pack, round_shape
 from wcacl_fast.batching.pairs import halves, padded_halves
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.tokeniser import Tokeniser
 from wcacl_fast.model.heads import siamese
 
 CLS, SEP = 2, 3
@@ -34,6 +38,21 @@ def test_the_halves_are_what_a_real_tokeniser_gives_for_each_text(name):
     tokenizer, texts = AutoTokenizer.from_pretrained(f"sentence-transformers/{name}"), ["Is it far?", "No."]
     parted = halves(np.array(tokenizer(*texts).input_ids))
     assert [half.tolist() for half in parted] == tokenizer(texts).input_ids
+
+
+@pytest.mark.parametrize(
+    ("single", "pair", "fits"),
+    [
+        ("[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]", True),
+        ("[CLS] $A [SEP]", "[CLS] $A [SEP] [SEP] $B [SEP]", True),
+        ("[CLS] $A [SEP]", "[CLS] $A [SEP] [CLS] $B [SEP]", False),
+        ("$A [SEP]", "$A [SEP] $B [SEP]", False),
+    ],
+)
+def test_other_forms_of_pairs_are_known_not_to_fit(single, pair, fits):
+    tokenizer = Tokenizer.from_str(LETTERS.backend_tokenizer.to_str())
+    tokenizer.post_processor = TemplateProcessing(single, pair, [("[CLS]", CLS), ("[SEP]", SEP)])
+    assert Tokeniser(tokenizer.to_str(), False, False, False).can_part_pairs == fits
 
 
 def item_of(tokens, head, segments=0):

@@ -350,11 +350,18 @@ def test_fasttexts_labels_can_be_copied(run, tmp_path):
 
 @pytest.mark.parametrize("heading", ["", "text\r\n"])
 def test_a_txt_file_has_a_text_on_each_line(run, tmp_path, heading):
-    texts = ["a x, b; c" if not heading else "a x", "", "e f x z"]
+    texts = ["a x, b; c" if not heading else "a x", "", "e f x z" if heading else "call, text"]
     (tmp_path / "new.txt").write_bytes(("\ufeff" + heading + "\r\n".join(texts) + "\r\n").encode())
     assert list(run.predict(tmp_path / "new.txt", "classification")) == list(
         run.predict(texts, "classification")
     )
-    (tmp_path / "new.txt").write_text("id\tbody\n1\ta x\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.txt", "id\tbody\n1\ta\n"), ("a.txt", "id,body\n1,a\n"), ("a.txt.csv", "body\na\n")],
+)
+def test_a_table_without_the_column_is_not_answered_line_by_line(run, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
     with pytest.raises(api.InputError, match="no column 'text'"):
-        list(run.predict(tmp_path / "new.txt", "classification"))
+        list(run.predict(tmp_path / name, "classification"))

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import onnxruntime
 import pytest
 import tomli_w
@@ -12,6 +13,9 @@ from wcacl_fast.config.file import overridden
 from wcacl_fast.engine import recipe
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
+from wcacl_fast.workflows.export.probe import Probe
+from wcacl_fast.workflows.export.quantised import quantise
+from wcacl_fast.workflows.trained_model import TrainedModel
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PAIR = {"train": "pairs.csv", "text": ["one", "two"]}
@@ -57,9 +61,15 @@ def test_it_learns_resumes_answers_and_exports(toy, tmp_path, key):
         alone = [next(iter(run.predict([row], name)))["probabilities"] for row in ROWS]
         assert [pytest.approx(row[name]["probabilities"], abs=1e-5) for row in together] == alone
 
-    run.export(tmp_path / "all.onnx", format="onnx")  # which compares its logits with the run's
-    outputs = onnxruntime.InferenceSession(tmp_path / "all.onnx").get_outputs()
-    assert [output.shape for output in outputs] == [["batch", 2]] * 3
+    exported = names if "share_rows" in key else ["alike"]  # each adapter would be traced by itself
+    run.export(tmp_path / "all.onnx", exported, format="onnx")  # which compares its logits with the run's
+    quantise(tmp_path / "all.onnx", tmp_path / "int8.onnx")
+    inputs = {name: rows.numpy() for name, rows in Probe(TrainedModel(tmp_path / "whole")).inputs.items()}
+    whole, small = (
+        np.array(onnxruntime.InferenceSession(tmp_path / name).run(None, inputs))
+        for name in ("all.onnx", "int8.onnx")
+    )
+    assert whole.shape == (len(exported), 3, 2) and abs(small - whole).mean() < 0.05 * abs(whole).mean()
 
 
 def test_what_cannot_work_is_refused(toy, tmp_path, capsys):

@@ -157,7 +157,12 @@ class Conll:
     @property
     def _has_whole_sentences(self) -> bool:
         """Between tabs, some words and tags may hold spaces. In a table of sentences, both mostly do."""
-        spaced = [sum(" " in field for field in fields) > 1 for fields in self._sample]
+        named = [n for n, name in enumerate(self._header) if name in _WORD_NAMES | _TAG_NAMES]
+        rows = (
+            [own for n, own in enumerate(fields) if (n in named if named else not own.isdecimal())]
+            for fields in self._sample
+        )
+        spaced = [len(fields) > 1 and all(" " in own for own in fields) for fields in rows]
         return not self._is_universal and sum(spaced) > len(spaced) / 2
 
     @property

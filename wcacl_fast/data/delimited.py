@@ -61,7 +61,7 @@ class _Table:
                 yield number, fields
 
     def _split(self) -> Iterator[tuple[int, list[str] | None]]:
-        # Below a header, a byte-order mark is a cell's text: another file would bring its header too.
+        # Below a header, a byte-order mark may be part of a cell's text.
         whole = read_lines(self.path, self.encoding, self.newline, marks=self.header_line > 0)
         lines = islice(whole, self.header_line, None)
         if not self.quoted:
@@ -69,8 +69,12 @@ class _Table:
                 content = line.rstrip("\r\n")
                 yield number, content.split(self.separator) if content else []
             return
-        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=self.spaced, strict=True)
-        number = self.header_line + 1
+        number = self.header_line + 1  # of the line on which the next row begins
+        opened = (
+            line[1:] if own == number and line.startswith(f'{BYTE_ORDER_MARK}"') else line
+            for own, line in enumerate(lines, number)
+        )
+        reader = csv.reader(opened, delimiter=self.separator, skipinitialspace=self.spaced, strict=True)
         try:
             for fields in reader:
                 yield number, fields
@@ -81,9 +85,7 @@ class _Table:
             yield number, None
 
     def is_header(self, fields: list[str]) -> bool:
-        """After a byte-order mark, the first name keeps its quotes."""
-        has_rest = len(fields) > 1 and fields[1:] == self.header[1:]
-        return has_rest and fields[0].removeprefix(BYTE_ORDER_MARK).strip('"') == self.header[0]
+        return len(fields) > 1 and [fields[0].removeprefix(BYTE_ORDER_MARK), *fields[1:]] == self.header
 
     def soundness(self) -> tuple[bool, int]:
         """Whether every row fits the header, and how many do before the first that does not."""

@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from wcacl_fast.data import limits
 from wcacl_fast.data.annotations import flattened
-from wcacl_fast.data.columns import MissingColumn, Row, find_column, wrong_type
+from wcacl_fast.data.columns import LeftOut, MissingColumn, Row, find_column, wrong_type
 from wcacl_fast.data.delimited import Layout
-from wcacl_fast.data.files import file_digest, read_lines
+from wcacl_fast.data.files import BYTE_ORDER_MARK, file_digest, read_lines
 from wcacl_fast.data.tables import (
     BATCH_ROWS,
     arrow_records,
@@ -57,6 +57,10 @@ class Source(ABC):
             for escape, meaning in escapes:
                 texts = [text.replace(escape, meaning) for text in row.cells[:n_texts]]
                 row = Row(row.place, [*texts, *row.cells[n_texts:]])
+            is_marked = any(cell[:1] == BYTE_ORDER_MARK for cell in row.cells[n_texts:])  # files were joined
+            if is_marked and not isinstance(row, LeftOut):
+                labels = [own[1:] if own[:1] == BYTE_ORDER_MARK else own for own in row.cells[n_texts:]]
+                row = Row(row.place, [*row.cells[:n_texts], *labels])
             yield row
 
     def with_texts(self, *choices: tuple[str, ...]) -> Self:

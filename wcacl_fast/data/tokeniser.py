@@ -77,6 +77,13 @@ class Tokeniser:
         tokens = [piece.token for piece in self._templates[2]]
         return tokens.index(tokens[-1]) == tokens.index(-1) + 1
 
+    @property
+    def can_part_pairs(self) -> bool:
+        """Whether its pairs have the form that `batching.pairs` takes apart."""
+        alone, pair = ([piece.token for piece in self._templates[n]] for n in (1, 2))
+        is_enclosed = len(alone) == 3 and alone[1] == -1 and alone[0] != alone[2]
+        return is_enclosed and pair in ([*alone, *alone[1:]], [*alone, alone[2], *alone[1:]])
+
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         return [text.ids for text in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 

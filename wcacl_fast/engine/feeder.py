@@ -41,9 +41,10 @@ class Feeder:
     ) -> Iterator[tuple[Pass, Batch]]:
         """This rank's. Packing and the pinned copy overlap with earlier passes, still queued on a GPU."""
         apart = () if wanted.means else self.backend.network.heads.apart
-        # A pair that is read apart gains a token. Padded, each of its texts may be as long as the longest.
-        costs = [item.length + (item.head in apart) * (item.length if self._pads else 1) for item in items]
-        plans = plan_passes(costs, self.ranks.size, self.max_tokens, self._pads)
+        # A pair that is read apart gains a token. Padded, it takes the room of two sequences.
+        lengths = [item.length + (item.head in apart) for item in items]
+        is_doubled = self._pads and any(item.head in apart for item in items)
+        plans = plan_passes(lengths, self.ranks.size, self.max_tokens // (1 + is_doubled), self._pads)
         pin = self.backend.device.type == "cuda"
         for indices in plans[self.ranks.rank]:
             yield indices, pack([items[index] for index in indices], rounding, pin, wanted, apart)

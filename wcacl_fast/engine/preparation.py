@@ -44,7 +44,7 @@ def prepare(
         experiment = _exact_enough(experiment)
         if ds_config:
             experiment, deepspeed = read_ds_config(ds_config, experiment, ranks)
-        recipe = Recipe(experiment, ranks.device, begun_as)
+        recipe = Recipe(experiment, ranks.device, begun_as, run_format)
     for turn in (ranks.leads, not ranks.leads):  # one rank downloads and fills the cache for all
         with ranks.together(), naming_lost_variables():
             if turn:

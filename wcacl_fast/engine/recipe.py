@@ -12,6 +12,7 @@ import torch
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import SIAMESE
 from wcacl_fast.engine import hardware
+from wcacl_fast.engine.run.folder import RECORD_FORMAT
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import InMemory, Task, head_name, resolved
@@ -32,6 +33,7 @@ _E5 = re.compile(r"intfloat/(multilingual-)?e5-(small|base|large)(-v2)?")
 _LENGTH_ON_A_CPU = 256
 _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
 _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
+_SINCE_FORMAT_3 = ("model.frozen", "model.adapter", "train.precision", "train.calibrate", "task.head_type")
 _LEAST_STEPS = 60
 _ROWS_TO_READ_PAIRS_JOINTLY = 2500
 _MOST_FLOPS = {False: 3e14, True: 3e17}  # by whether there is a GPU: roughly an hour's work
@@ -43,8 +45,18 @@ class Recipe:
     Under the paper's recipe it sets none.
     """
 
-    def __init__(self, experiment: Experiment, device: torch.device, begun_as: Experiment | None) -> None:
-        """A run that is resumed keeps the choices that it was `begun_as`, on any hardware."""
+    def __init__(
+        self,
+        experiment: Experiment,
+        device: torch.device,
+        begun_as: Experiment | None,
+        run_format: int = RECORD_FORMAT,
+    ) -> None:
+        """A run that is resumed keeps the choices that it was `begun_as`, on any hardware.
+
+        The parts of a comparison choose for themselves, but only keys that the recipe had in `run_format`.
+        """
+        self._unknown = _SINCE_FORMAT_3 if run_format < 3 else ()
         self._decides = experiment.train.recipe == "auto"
         if self._decides and experiment.meta:
             raise InputError('train.recipe = "auto" has no settings for [meta] or experts. Remove the key.')
@@ -92,7 +104,7 @@ class Recipe:
 
     def with_head_types(self, start: Start, tasks: Sequence[Task]) -> list[Task]:
         """A siamese head takes a linear one's examples, so it can be chosen once they are counted."""
-        if not self._decides:
+        if not self._decides or "task.head_type" in self._unknown:
             return list(tasks)
         heads = Counter(task.head.name for task in tasks)
         own = {task.name for task in self.experiment.task}  # [glue] has no key for a single task's head
@@ -105,10 +117,12 @@ class Recipe:
             and heads[task.head.name] == 1
             and not start.has_trained([task])
         }
+        glue = self.experiment.glue
         suited = few if few and start.embeds_sentences else set()
         reason = "the encoder was trained to compare texts, and there are few rows to teach it more"
         self._choose_for_tasks("head_type", SIAMESE, reason, lambda config: config.name in suited)
         chosen = {config.name for config in self.experiment.task if config.head_type == SIAMESE}
+        self.experiment = self.experiment.replace(glue=glue)  # as its tasks were read
         return [
             replace(task, config=task.config.replace(head_type=SIAMESE)) if task.name in chosen else task
             for task in tasks
@@ -184,7 +198,8 @@ class Recipe:
     def _is_open(self, name: str) -> bool:
         table, key = name.split(".")
         section = getattr(self.experiment, table)
-        return self._decides and (key not in section.model_fields_set or getattr(section, key) is None)
+        is_unset = key not in section.model_fields_set or getattr(section, key) is None
+        return self._decides and is_unset and name not in self._unknown
 
     def _choose(self, name: str, value: Any, reason: str) -> None:
         if not self._is_open(name):

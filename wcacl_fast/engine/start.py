@@ -57,7 +57,7 @@ class Start:
     @property
     def embeds_sentences(self) -> bool:
         """Whether it is known to be trained so that the means of two texts' states compare them."""
-        is_ready = self._model.pretrained and Tokeniser.of(self.tokenizer).ends_both_texts_alike
+        is_ready = self._model.pretrained and Tokeniser.of(self.tokenizer).can_part_pairs
         return is_ready and self._pretrained.embeds_sentences
 
     def again(self) -> "Start":

@@ -57,7 +57,9 @@ def _check_out(out: Tensor, gate: Tensor, logits: Tensor) -> None:
         )
     if torch.is_grad_enabled() and any(x.requires_grad for x in (out, gate, logits)):
         raise InputError("out cannot carry gradients: leave it out, or call this under torch.no_grad()")
-    if any(out.untyped_storage() is x.untyped_storage() for x in (gate, logits)):
+    if not torch.compiler.is_compiling() and any(
+        out.untyped_storage() is x.untyped_storage() for x in (gate, logits)
+    ):
         raise InputError("out must not share memory with gate or logits")
 
 

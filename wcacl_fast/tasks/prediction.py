@@ -1,6 +1,7 @@
 """Reading rows that have no labels, for one task or for several in step."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ import numpy as np
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.columns import n_named
 from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.fasttext import is_fasttext
 from wcacl_fast.data.files import read_lines
 from wcacl_fast.data.memory import is_dataset, is_path, items_of
 from wcacl_fast.data.sources import FileSource, LinesSource, Source
@@ -24,6 +26,8 @@ from wcacl_fast.tasks.locations import file_source, memory_source
 from wcacl_fast.tasks.readers import Reader, Reading, reader_of
 from wcacl_fast.tasks.readers.base import CHUNK_ROWS
 from wcacl_fast.tasks.settings import kind_of
+
+_HEADER = re.compile(r'"?\w+"?([,;|]"?\w+"?)+')  # names of columns: prose has a space after a comma
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,12 +100,14 @@ def unlabelled_source(config: TaskConfig, data: Any, first: int = 1) -> Source:
 
 
 def _holds_plain_lines(config: TaskConfig, source: FileSource) -> bool:
-    """As fastText takes them: in a .txt file that has no columns, and does not name the task's."""
-    if ".txt" not in source.path.name.lower() or len(source.columns.text) > 1 or kind_of(config).per_token:
+    """As fastText takes them: a .txt file whose first line is neither a header nor a row of a table."""
+    texts, is_txt = source.columns.text, source.path.name.lower().removesuffix(".gz").endswith(".txt")
+    if not is_txt or len(texts) > 1 or source.layout.headerless or kind_of(config).per_token:
         return False
-    header = read_header(source.path, source.encoding, replace(source.layout, headerless=False))
-    has_tabs = "\t" in next(read_lines(source.path, source.encoding))
-    return not (has_tabs or source.layout.headerless or n_named(source.columns.text, header))
+    first = next(filter(str.strip, read_lines(source.path, source.encoding)), "").strip()
+    names = [name.strip('" ') for name in re.split("[,;|]", first)]
+    is_a_table = "\t" in first or n_named(texts, names) or _HEADER.fullmatch(first)
+    return bool(first) and not (is_a_table or is_fasttext(source.path, source.encoding))
 
 
 def require_no_text(data: Any) -> None:

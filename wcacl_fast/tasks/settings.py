@@ -46,9 +46,7 @@ def _mistake(config: TaskConfig, preset: Preset | None) -> str | None:
     if len({metric in ERRORS for metric in config.metric or ()}) > 1:
         return "`metric` mixes an error, where lower is better, with a score. Choose one of the two."
     if config.head_type == SIAMESE and not labels_pairs(config):
-        return (
-            f"the head_type {SIAMESE!r} compares two texts. Remove it, or give the task two `text` columns."
-        )
+        return f"a {SIAMESE} head compares two texts. Give the task two `text` columns, or another head."
     if config.head_type == SAN and (kind.head_kind != "classification" or not labels_pairs(config)):
         return (
             f"the head_type {SAN!r} classifies pairs of texts. Remove it, or give the task two `text` "

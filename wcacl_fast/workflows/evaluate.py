@@ -99,7 +99,7 @@ def _warn_of_training_rows(run: TrainedModel, task: Task) -> None:
         trained = load_with_training_rows(run.task(task.name), run.records[task.name].held_out)
         if seen := rows_trained_on(trained, task.dev["dev"]):
             log.warning(
-                "task %r: the run has trained on %s of these rows, so it looks better on them than it is. "
+                "task %r: %s of these rows are in its training file, so the run may look better than it is. "
                 "Give rows that it has not seen.",
                 *(task.name, f"{seen:,}"),
             )

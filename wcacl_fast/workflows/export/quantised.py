@@ -94,7 +94,9 @@ def quantise(source: Path, target: Path, in_blocks: bool = False) -> None:
             (quantiser := MatMulNBitsQuantizer(model, nodes_to_exclude=others, **settings)).process()
             model = quantiser.model.model
         settings = {"per_channel": True, "reduce_range": True, "weight_type": QuantType.QInt8}
-        quantize_dynamic(model, target, ["MatMul", "Gather"], **settings)
+        # The heads are small, and their features differ too much in size. Each becomes a MatMul of this name.
+        heads = [f"{node.name}_MatMul" for node in model.graph.node if node.op_type == "Gemm"]
+        quantize_dynamic(model, target, ["MatMul", "Gather"], nodes_to_exclude=heads, **settings)
 
 
 @contextmanager

@@ -91,9 +91,11 @@ def test_the_recipe_takes_it_for_few_pairs_on_a_sentence_encoder(toy, monkeypatc
     def chosen(*keys):
         prepared = prepare(overridden(api.load_experiment(toy), keys), single())
         assert [task.config for task in prepared.tasks] == prepared.experiment.task
-        return [task.head_type for task in prepared.experiment.task]
+        rates = prepared.experiment.train.lr, prepared.experiment.train.head_lr_factor
+        return [*(task.head_type for task in prepared.experiment.task), *rates]
 
-    assert chosen() == ["siamese", "linear", None]
+    assert chosen() == ["siamese", "linear", None, 2e-4, 10]
+    assert chosen("task.told.head_type=siamese") == ["siamese", "siamese", None, 5e-5, 40]
     assert chosen(f"model.encoder={toy.parent / 'encoder'}")[0] is None
     assert chosen("model.pretrained=false")[0] is None
     monkeypatch.setattr(recipe, "_ROWS_TO_READ_PAIRS_JOINTLY", 200)

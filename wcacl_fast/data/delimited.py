@@ -116,8 +116,10 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
                 f"{path}, line {number}: a quote opens a field in this row and does not close at the field's "
                 'end. Close it, and write a quote inside a quoted field twice ("").'
             )
-        if table.is_header(fields) and not (layout.headerless or layout.may_repeat_header):
-            raise InputError(f"{path}, line {number}: the header is repeated here. Remove this line.")
+        if table.is_header(fields) and not layout.headerless:
+            if not layout.may_repeat_header:
+                raise InputError(f"{path}, line {number}: the header is repeated here. Remove this line.")
+            fields = list(table.header)
         if len(fields) == len(table.header):
             yield Row(f"line {number}", [fields[index] for index in indices])
         elif layout.has_broken_rows:

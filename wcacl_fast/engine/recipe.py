@@ -32,6 +32,7 @@ _ENCODERS = {
 _E5 = re.compile(r"intfloat/(multilingual-)?e5-(small|base|large)(-v2)?")
 _LENGTH_ON_A_CPU = 256
 _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
+_HEAD_FACTOR, _GENTLER = 10.0, 4
 _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
 _SINCE_FORMAT_3 = ("model.frozen", "model.adapter", "train.precision", "train.calibrate", "task.head_type")
 _LEAST_STEPS = 60
@@ -134,13 +135,18 @@ class Recipe:
             return
         width, depth = start.config.hidden_size, start.config.num_hidden_layers
         rate = min(_RATE * (_RATE_AT_WIDTH / width) ** 1.5, _HIGHEST_RATE)
+        reason, head_factor = f"for AdamW and a width of {width}", _HEAD_FACTOR
+        compared = sum(len(task.train) for task in tasks if task.config.head_type == SIAMESE)
+        if 2 * compared >= sum(len(task.train) for task in tasks) and self._is_open("train.lr"):
+            rate, head_factor = rate / _GENTLER, head_factor * _GENTLER
+            reason += ", and low enough to keep what the encoder knows of comparing texts"
         if not own_optimizer:
             self._choose("train.optimizer", "adamw", "it learns faster than Adamax in a short run")
-        self._choose("train.lr", float(f"{rate:.1g}"), f"for AdamW and a width of {width}")
+        self._choose("train.lr", float(f"{rate:.1g}"), reason)
         if start.has_layers:
             decay = round(_EMBEDDINGS_RATE ** (1 / depth), 2)
             self._choose("train.layer_decay", decay, f"the lowest of {depth} layers need to change least")
-        self._choose("train.head_lr_factor", 10.0, "new heads have most to learn")
+        self._choose("train.head_lr_factor", head_factor, "new heads have most to learn")
         self._choose("sampler.strategy", "robust", "it needs no scoring pass, and starves no task")
         is_known_in_int8 = start.packed and start.config.model_type == "bert"  # ModernBERT lost points in it
         if self._begun_as or (is_known_in_int8 and hardware.gains_from_int8(self._device)):

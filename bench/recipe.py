@@ -13,6 +13,8 @@ from bench.suites import Suite
 from wcacl_fast import api
 from wcacl_fast.config.file import overridden
 
+_OF_TASKS = {"class_weights", "head_type", "standardise", "weight"}
+
 
 def trial(tasks: list[api.TaskConfig], overrides: list[str], out: Path) -> dict[str, object]:
     """With every setting that was given or decided, since the recipe itself changes over a search."""
@@ -23,7 +25,7 @@ def trial(tasks: list[api.TaskConfig], overrides: list[str], out: Path) -> dict[
     decided["task"] = {
         task["name"]: own
         for task in decided["task"]
-        if (own := {key: task[key] for key in task.keys() & {"class_weights", "standardise", "weight"}})
+        if (own := {key: task[key] for key in sorted(task.keys() & _OF_TASKS)})
     }
     return {
         "settings": decided,

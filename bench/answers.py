@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
+from scipy.special import logit
 from tokenizers import Tokenizer
 
 from bench.harness import interleave, print_table, spread, use_our_malloc_settings, write_report
@@ -44,6 +45,8 @@ def onnx_runtime(path: Path, task: str) -> Answerer:
     tokenizer.no_padding()
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     names = [each.name for each in session.get_inputs()]
+    # A calibrated task of two classes has a threshold for one, which its logit has to clear.
+    bars = logit([described.get("thresholds", {}).get(label, 0.5) for label in described["labels"]])
 
     def answer(texts: Texts) -> list[str]:
         encoded, labels = tokenizer.encode_batch_fast(texts), [""] * len(texts)
@@ -52,7 +55,9 @@ def onnx_runtime(path: Path, task: str) -> Answerer:
             for row in rows:
                 encoded[row].pad(len(encoded[rows[-1]]), pad_id=padding["pad_id"])
             inputs = {name: np.array([getattr(encoded[row], fields[name]) for row in rows]) for name in names}
-            for row, best in zip(rows, session.run([described["output"]], inputs)[0].argmax(1), strict=True):
+            for row, best in zip(
+                rows, (session.run([described["output"]], inputs)[0] - bars).argmax(1), strict=True
+            ):
                 labels[row] = described["labels"][best]
         return labels
 

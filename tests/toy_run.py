@@ -130,6 +130,31 @@ def write_columns(folder, duplicates=True, **train):
     return path
 
 
+PAIR = {"train": "pairs.csv", "text": ["one", "two"]}
+
+
+def write_pairs(folder):
+    """`alike`: whether both texts use one alphabet. `late`: whether the second uses the later one."""
+    rng, rows = random.Random(0), ["one,two,alike,late\n"]
+    for _ in range(300):
+        alphabets = rng.choices(["abc", "xyz"], k=2)
+        texts = [" ".join(rng.choices(letters, k=rng.randint(2, 6))) for letters in alphabets]
+        rows.append(f"{texts[0]},{texts[1]},{len(set(alphabets)) == 1},{alphabets[1] == 'xyz'}\n")
+    (folder / "pairs.csv").write_text("".join(rows))
+    experiment = {
+        "model": {"encoder": str(write_encoder(folder / "encoder")), "pooling": "mean"},
+        "train": {"steps": 60, "optimizer": "adamw", "lr": 3e-3, "precision": "fp32"},
+        "sampler": {"strategy": "uniform"},
+        "task": [
+            PAIR | {"name": "alike", "label": "alike", "head_type": "siamese"},
+            PAIR | {"name": "late", "label": "late", "head_type": "siamese"},
+            PAIR | {"name": "joint", "label": "late"},
+        ],
+    }
+    (folder / "toy.toml").write_text(tomli_w.dumps(experiment))
+    return folder / "toy.toml"
+
+
 def wcacl(*arguments):
     """The command line, in this process. Returns its exit status."""
     return main([str(argument) for argument in arguments])

@@ -1,12 +1,10 @@
 """Runs whose heads read the texts of a pair apart, and when the recipe chooses them."""
 
-import random
-
 import numpy as np
 import onnxruntime
 import pytest
 import tomli_w
-from toy_run import assert_same_run, signal_after, train, wcacl, write_encoder
+from toy_run import PAIR, assert_same_run, signal_after, train, wcacl, write_pairs
 
 from wcacl_fast import api
 from wcacl_fast.config.file import overridden
@@ -18,34 +16,15 @@ from wcacl_fast.workflows.export.quantised import quantise
 from wcacl_fast.workflows.trained_model import TrainedModel
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-PAIR = {"train": "pairs.csv", "text": ["one", "two"]}
 ROWS = [("a b c", "c a b"), ("a b c", "x y z y"), ("x z", "b a a"), ("y", "")]
 
 
 @pytest.fixture
 def toy(tmp_path):
-    """`alike`: whether both texts use one alphabet. `late`: whether the second uses the later one."""
-    rng, rows = random.Random(0), ["one,two,alike,late\n"]
-    for _ in range(300):
-        alphabets = rng.choices(["abc", "xyz"], k=2)
-        texts = [" ".join(rng.choices(letters, k=rng.randint(2, 6))) for letters in alphabets]
-        rows.append(f"{texts[0]},{texts[1]},{len(set(alphabets)) == 1},{alphabets[1] == 'xyz'}\n")
-    (tmp_path / "pairs.csv").write_text("".join(rows))
-    experiment = {
-        "model": {"encoder": str(write_encoder(tmp_path / "encoder")), "pooling": "mean"},
-        "train": {"steps": 60, "optimizer": "adamw", "lr": 3e-3, "precision": "fp32"},
-        "sampler": {"strategy": "uniform"},
-        "task": [
-            PAIR | {"name": "alike", "label": "alike", "head_type": "siamese"},
-            PAIR | {"name": "late", "label": "late", "head_type": "siamese"},
-            PAIR | {"name": "joint", "label": "late"},
-        ],
-    }
-    (tmp_path / "toy.toml").write_text(tomli_w.dumps(experiment))
-    return tmp_path / "toy.toml"
+    return write_pairs(tmp_path)
 
 
-@pytest.mark.parametrize("key", ["train.share_rows=true", "model.adapter=lora"])
+@pytest.mark.parametrize("key", ["train.share_rows=true", "model.adapter=lora", "train.fit_heads=true"])
 def test_it_learns_resumes_answers_and_exports(toy, tmp_path, key):
     assert train(toy, tmp_path / "whole", key)["worst"] > 90
     with signal_after(7):
@@ -91,8 +70,9 @@ def test_the_recipe_takes_it_for_few_pairs_on_a_sentence_encoder(toy, monkeypatc
     def chosen(*keys):
         prepared = prepare(overridden(api.load_experiment(toy), keys), single())
         assert [task.config for task in prepared.tasks] == prepared.experiment.task
-        rates = prepared.experiment.train.lr, prepared.experiment.train.head_lr_factor
-        return [*(task.head_type for task in prepared.experiment.task), *rates]
+        own, types = prepared.experiment.train, [task.head_type for task in prepared.experiment.task]
+        assert own.fit_heads == ("siamese" in types)
+        return [*types, own.lr, own.head_lr_factor]
 
     assert chosen() == ["siamese", "linear", None, 2e-4, 10]
     assert chosen("task.told.head_type=siamese") == ["siamese", "siamese", None, 5e-5, 40]

@@ -9,6 +9,7 @@ from typing import Any
 from wcacl_fast.config import Experiment
 from wcacl_fast.data.examples import Head
 from wcacl_fast.engine.budget import TRIAL_STEPS, seconds_per_step
+from wcacl_fast.engine.head_fitting import FittedHeads, fitted_heads
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.predictor import Predictor
@@ -28,11 +29,16 @@ class Prepared:
     """Get one from `prepare`. Every rank makes the same calls. Training uses it up; `variant` gives more."""
 
     def __init__(
-        self, experiment: Experiment, tasks: Sequence[Task], start: Start, placement: Placement
+        self,
+        experiment: Experiment,
+        tasks: Sequence[Task],
+        start: Start,
+        placement: Placement,
+        fitted: FittedHeads | None = None,
     ) -> None:
         self.experiment = experiment  # with every default filled in
         self.tasks, self.ranks = tasks, placement.ranks
-        self._start, self._placement = start, placement
+        self._start, self._placement, self._fitted = start, placement, fitted
 
     @property
     def known_heads(self) -> dict[str, Head]:
@@ -63,21 +69,32 @@ class Prepared:
         return self._start.network(self.experiment, self.tasks)
 
     def loop(self) -> Loop:
-        return self._placement.loop(self.experiment, self.tasks, self.network())
+        return self._placement.loop(self.experiment, self.tasks, self._network_to_train())
+
+    def _network_to_train(self) -> Network:
+        network = self.network()
+        for head, weights in self._fitted_heads().weights.items():
+            network.heads.assign(head, weights)
+        return network
+
+    def _fitted_heads(self) -> FittedHeads:
+        if self._fitted is None:
+            self._fitted = fitted_heads(self.experiment, self.tasks, self._start, self.ranks)
+        return self._fitted
 
     def steps_in(self, seconds: float, trial_seconds: float) -> int:
-        """How many steps would take `seconds`, going by a trial on a copy."""
+        """How many steps would take `seconds` with the fitting of heads, going by a trial on a copy."""
         key = "meta" if self.experiment.meta else "train"
         trial = self.experiment.replace(**{key: getattr(self.experiment, key).replace(steps=TRIAL_STEPS)})
         self._placement.require_resources(trial.train, self._start.packed)
         with self._placement.naming_the_limit_on_memory(trial.train):
-            return max(
-                round(seconds / seconds_per_step(self.variant(trial, self.tasks).loop(), trial_seconds)), 1
-            )
+            copy = self.variant(trial, self.tasks)
+            copy._fitted = fitted = self._fitted_heads()
+            return max(round((seconds - fitted.seconds) / seconds_per_step(copy.loop(), trial_seconds)), 1)
 
     def with_steps(self, steps: int) -> "Prepared":
         experiment = self.experiment.replace(train=self.experiment.train.replace(steps=steps))
-        return Prepared(experiment, self.tasks, self._start, self._placement)
+        return Prepared(experiment, self.tasks, self._start, self._placement, self._fitted)
 
     def untrained(self, keep_in: RunFolder | None = None) -> Predictor:
         """The starting point under this experiment's heads. It can be kept as a folder's model."""
@@ -100,14 +117,16 @@ class Prepared:
                     if appraise and ranks.leads
                     else None
                 )
+            network = self._network_to_train()
             with deferred_signals(ranks) as poll:
                 training = Training(
-                    self.network(),
+                    network,
                     lambda network: self._placement.loop(self.experiment, self.tasks, network),
                     folder,
                     poll,
                     starts_trained=self._start.has_trained(self.tasks),
                     review=review,
+                    seconds_so_far=self._fitted_heads().seconds,
                 )
                 log.info(
                     "Training %s on %d task(s) for %d steps (%s, %s) into %s",

@@ -12,6 +12,7 @@ import torch
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import SIAMESE
 from wcacl_fast.engine import hardware
+from wcacl_fast.engine.head_fitting import suited_tasks
 from wcacl_fast.engine.run.folder import RECORD_FORMAT
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
@@ -147,6 +148,8 @@ class Recipe:
             decay = round(_EMBEDDINGS_RATE ** (1 / depth), 2)
             self._choose("train.layer_decay", decay, f"the lowest of {depth} layers need to change least")
         self._choose("train.head_lr_factor", head_factor, "new heads have most to learn")
+        if self._begun_as or suited_tasks(tasks, start):
+            self._choose("train.fit_heads", True, "siamese heads learn more from that than from a few steps")
         self._choose("sampler.strategy", "robust", "it needs no scoring pass, and starves no task")
         is_known_in_int8 = start.packed and start.config.model_type == "bert"  # ModernBERT lost points in it
         if self._begun_as or (is_known_in_int8 and hardware.gains_from_int8(self._device)):

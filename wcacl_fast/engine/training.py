@@ -38,6 +38,7 @@ class Training:
         poll: Callable[[], None],
         starts_trained: bool,
         review: Review | None,
+        seconds_so_far: float = 0.0,
     ) -> None:
         """`starts_trained` says that the network already does every task, and so competes for the best."""
         self.skeleton = _without_trained_weights(network)
@@ -48,6 +49,8 @@ class Training:
         self.standing, self.best = restore_state(folder, self.loop)
         self.last_outputs: list[Outputs] = []  # of the last step's weights, in fp32
         self.standing.seconds += self.backend.startup_seconds
+        if self.standing.reviewed < 0:  # a checkpoint has counted them
+            self.standing.seconds += seconds_so_far
 
     def complete(self, tokenizer: PreTrainedTokenizerBase) -> Results:
         loop, every = self.loop, self.train.checkpoint_every

@@ -15,7 +15,7 @@ from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.kinds.base import Loss
 from wcacl_fast.model.heads.base import HeadType, HeadWeights
 from wcacl_fast.model.heads.linear import LinearHeads
-from wcacl_fast.model.heads.pooling import Features, PackedStates, Pooler, States
+from wcacl_fast.model.heads.pooling import Features, PackedStates, Pooler, States, Weights
 from wcacl_fast.model.heads.san import SanHeads
 from wcacl_fast.model.heads.siamese import SiameseHeads
 
@@ -71,6 +71,14 @@ class Heads(nn.Module):
 
     def index(self, name: str) -> int:
         return [head.name for head in self.heads].index(name)
+
+    @torch.no_grad()
+    def assign(self, head: Head, weights: Weights) -> None:
+        """Before a back end has cast or sharded them."""
+        of_type = self.types[self._type_of[head]]
+        assert isinstance(of_type, HeadType)
+        for part, own in of_type.weights_of(head).items():
+            own.copy_(weights[part])
 
     def split(self) -> dict[Head, HeadWeights]:
         """A copy of each head's weights."""

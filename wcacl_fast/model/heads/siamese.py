@@ -25,6 +25,12 @@ class SiameseHeads(HeadType):
     def fresh(head: Head, width: int, normal: Normal) -> Weights:
         return {"weight": torch.zeros(len(head.labels), 4 * width + 1), "bias": torch.zeros(len(head.labels))}
 
+    @staticmethod
+    def scales_for_a_penalty(width: int) -> Tensor:
+        """[4H + 1]: the features' sizes are chosen for Adam. These make them suit one penalty on all."""
+        parts = torch.tensor([1, 1, 1, width**-0.5]).repeat_interleave(width)
+        return torch.cat([parts, torch.tensor([10 / _COSINE_SCALE])])
+
     def logits(self, head: Head, weights: Weights, features: Features) -> Tensor:
         return F.linear(_compared(features), weights["weight"], weights["bias"])
 

@@ -1,0 +1,108 @@
+"""Siamese heads that are fitted to the encoder before the first step."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression, Ridge
+from toy_run import results, train, weights, write_pairs
+
+from wcacl_fast import api
+from wcacl_fast.config.file import overridden
+from wcacl_fast.engine import head_fitting, prepared
+from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.engine.ranks import single
+
+ONLY_FITTED = ("train.fit_heads=true", "train.steps=0")
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return write_pairs(tmp_path)
+
+
+def relabel(toy, label_of):
+    """Replaces the column `alike`. `label_of` gets its value. Every six rows become a `query`."""
+    table = toy.parent / "pairs.csv"
+    header, *rows = (line.split(",") for line in table.read_text().splitlines())
+    rows = [[*row[:2], label_of(row[2] == "True"), row[3], str(n // 6)] for n, row in enumerate(rows)]
+    table.write_text("".join(",".join(row) + "\n" for row in [[*header, "query"], *rows]))
+
+
+def loaded(toy, *keys):
+    return prepare(overridden(api.load_experiment(toy), keys), single())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+def test_the_fit_alone_learns_and_changes_nothing_else(toy, tmp_path, precision):
+    unfitted = train(toy, tmp_path / "unfitted", "train.steps=0")["tasks"]
+    fitted = train(toy, tmp_path / "fitted", *ONLY_FITTED, f"train.precision={precision}")["tasks"]
+    for name in ("alike", "late"):
+        assert unfitted[name]["score"] < 75 and fitted[name]["score"] > 90
+    before, after = weights(tmp_path / "unfitted"), weights(tmp_path / "fitted")
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert len(changed) == 4 and all("alike" in name or "late" in name for name in changed)
+
+
+@pytest.mark.parametrize(
+    ("labels", "keys"),
+    [
+        (("1000", "5000.5"), ["kind=regression", "metric=pearson"]),
+        (("a;b", "b;c"), ["kind=multilabel", "separator=;"]),
+        (("0", "1"), ["kind=ranking", "group=query"]),
+    ],
+)
+def test_every_kind_of_pair_is_fitted(toy, tmp_path, labels, keys):
+    relabel(toy, labels.__getitem__)
+    scores = train(toy, tmp_path / "run", *ONLY_FITTED, *(f"task.alike.{key}" for key in keys))
+    assert scores["tasks"]["alike"]["score"] > 90
+
+
+@pytest.mark.parametrize("kind", ["classification", "regression"])
+def test_it_equals_scikit_learn(toy, monkeypatch, kind):
+    relabel(toy, lambda alike: str(int(alike)))
+    task, penalty = loaded(toy, f"task.alike.kind={kind}").tasks[0], 0.3
+    monkeypatch.setattr(head_fitting, "_PENALTIES", (penalty,))
+    targets, scales = task.train.targets[:, 0], np.linspace(0.5, 2, 20)
+    features = np.random.default_rng(0).normal(3, 1, (len(targets), 20)) + 0.3 * targets[:, None]
+    layer = head_fitting.best_layer(torch.tensor(features), torch.tensor(scales), task.train, task.head)
+    ours = features @ layer[:, :-1].numpy().T + layer[:, -1].numpy()
+    if kind == "regression":
+        expected = Ridge(penalty).fit(features * scales, targets).predict(features * scales)
+    else:  # two rows of weights, each half of scikit-learn's one
+        model = LogisticRegression(C=1 / penalty, tol=1e-8, max_iter=10_000).fit(features * scales, targets)
+        ours, expected = np.diff(ours), model.decision_function(features * scales)
+    np.testing.assert_allclose(ours[:, 0], expected, atol=0.01)
+
+
+def test_random_labels_are_not_learnt_by_heart_even_if_rows_repeat(toy):
+    rng, table = random.Random(0), toy.parent / "pairs.csv"
+    relabel(toy, lambda _: rng.choice("ab"))
+    header, *rows = table.read_text().splitlines(keepends=True)
+    table.write_text(header + "".join(rows * 3))
+    task = loaded(toy).tasks[0]
+    seeds = head_fitting.units_of(task.train)
+    features = 0.01 * torch.randn(seeds.max() + 1, 500, generator=torch.Generator().manual_seed(0))[seeds]
+    layer = head_fitting.best_layer(features, torch.ones(500), task.train, task.head)
+    assert (features @ layer[:, :-1].T + layer[:, -1]).softmax(1).max() < 0.6
+
+
+def test_a_trained_head_is_kept(toy, tmp_path):
+    train(toy, tmp_path / "first", "train.steps=3")
+    train(toy, tmp_path / "second", *ONLY_FITTED, f"model.encoder={tmp_path / 'first'}")
+    torch.testing.assert_close(weights(tmp_path / "second"), weights(tmp_path / "first"), rtol=0, atol=0)
+
+
+def test_one_row_is_enough(toy, tmp_path):
+    train(toy, tmp_path / "run", *ONLY_FITTED, "task.alike.max_rows=1")
+    assert all(value.isfinite().all() for value in weights(tmp_path / "run").values())
+
+
+def test_it_is_done_once_and_counts_towards_the_minutes(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(head_fitting, "perf_counter", iter([0, 54]).__next__)
+    monkeypatch.setattr(prepared, "seconds_per_step", lambda *_: 2.0)
+    toy.write_text(toy.read_text().replace("steps = 60", "minutes = 1"))
+    train(toy, tmp_path / "run", "train.fit_heads=true")
+    spent = results(tmp_path / "run")["train"]
+    assert spent["steps"] == 3 and spent["seconds"] > 54

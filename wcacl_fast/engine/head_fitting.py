@@ -1,0 +1,137 @@
+"""`train.fit_heads`: new siamese heads start as the best linear model on the encoder as it is.
+
+Such a head is a small convex problem, which needs one forward pass over the rows. A short run's steps leave
+it far from solved. Fitting a head before fine-tuning follows Kumar et al. (2022).
+"""
+
+import logging
+from collections.abc import Sequence
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wcacl_fast.batching.packing import pack_all
+from wcacl_fast.config import Experiment
+from wcacl_fast.config.tasks import SIAMESE
+from wcacl_fast.data.examples import Examples, Head, fixed_order
+from wcacl_fast.engine.predictor import Predictor
+from wcacl_fast.engine.ranks import Ranks
+from wcacl_fast.engine.start import Start
+from wcacl_fast.kinds import KINDS, Kind
+from wcacl_fast.model.heads.base import HeadWeights
+from wcacl_fast.model.heads.pooling import Weights
+from wcacl_fast.model.heads.siamese import SiameseHeads
+from wcacl_fast.model.network import Network, OwnWeights
+from wcacl_fast.model.precision import lowered
+from wcacl_fast.tasks import Task
+from wcacl_fast.tasks.holdout import units_of
+
+log = logging.getLogger(__name__)
+
+_MOST_ROWS, _MOST_LABELS = 2500, 100
+_FOLDS, _ITERATIONS = 3, 40
+_PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)  # on the squared weights, beside the sum of the losses
+_BIAS_SCALE = 3.0  # the bias is penalised less, and yet stays finite for a class that has no rows
+
+
+class FittedHeads(NamedTuple):
+    weights: dict[Head, Weights]
+    seconds: float
+
+
+def fitted_heads(experiment: Experiment, tasks: Sequence[Task], start: Start, ranks: Ranks) -> FittedHeads:
+    """Every rank makes this call, and gets the same result."""
+    suited = suited_tasks(tasks, start) if experiment.train.fit_heads else []
+    if not suited:
+        return FittedHeads({}, 0.0)
+    with ranks.together():
+        network = _answering_with_features(start.again().network(experiment, suited))
+    network = lowered(network, experiment.train.precision, start.tokenizer, ranks.device)
+    predictor, weights = Predictor.of(network, experiment.train, ranks), {}
+    started = perf_counter()
+    scales = SiameseHeads.scales_for_a_penalty(start.config.hidden_size)
+    for task in suited:
+        examples = task.train.sample_rows(_MOST_ROWS, experiment.seed)
+        log.info("Fitting the head of %r on %s rows", task.name, f"{examples.n_rows:,}")
+        features = torch.from_numpy(predictor.logits(examples, network.heads.heads[0]))
+        layer = torch.zeros(len(task.head.labels), len(scales) + 1)
+        if ranks.leads:  # other CPUs might round differently
+            layer[:] = best_layer(features, scales, examples, task.head)
+        ranks.total(layer.numpy())
+        weights[task.head] = {"weight": layer[:, :-1], "bias": layer[:, -1]}
+    return FittedHeads(weights, ranks.everyones(perf_counter() - started)[0])
+
+
+def suited_tasks(tasks: Sequence[Task], start: Start) -> list[Task]:
+    """A head is fitted to the first task that has it. Under a user's loss, outputs may mean anything."""
+    firsts = {task.head: task for task in reversed(tasks)}
+    return [
+        task
+        for task in tasks
+        if task.config.head_type == SIAMESE
+        and firsts[task.head] is task
+        and len(task.head.labels) <= _MOST_LABELS
+        and not (task.own_loss or start.has_trained([task]))
+    ]
+
+
+def best_layer(features: Tensor, scales: Tensor, examples: Examples, head: Head) -> Tensor:
+    """[labels, features + 1], with the bias last. The penalty is cross-validated on these rows."""
+    kind, centre = KINDS[head.kind], features.double().mean(0)
+    inputs = torch.cat([(features - centre) * scales, centre.new_full((len(features), 1), _BIAS_SCALE)], 1)
+    units = units_of(examples)
+    units = fixed_order(units.max() + 1)[units]
+
+    def problem(chosen: np.ndarray) -> _Problem:
+        return _Problem(inputs[chosen], examples.take_rows(np.flatnonzero(chosen)), kind, len(head.labels))
+
+    folds = [units % _FOLDS == fold for fold in range(_FOLDS) if units.max() >= _FOLDS - 1]
+    pairs = [(problem(~held_out), problem(held_out)) for held_out in folds]
+    best, least = _PENALTIES[0], torch.inf
+    for penalty in _PENALTIES:  # each starts from the answer to the one before
+        loss = sum(held_out.loss(trained.solve(penalty)).item() for trained, held_out in pairs)
+        if loss >= least:
+            break
+        best, least = penalty, loss
+    whole = problem(units >= 0)
+    for penalty in _PENALTIES[: _PENALTIES.index(best) + 1]:
+        layer = whole.solve(penalty)
+    weight = layer[:, :-1] * scales
+    return torch.column_stack([weight, _BIAS_SCALE * layer[:, -1] - weight @ centre]).float()
+
+
+class _Problem:
+    """A matrix on fixed inputs, under the loss that training has."""
+
+    def __init__(self, inputs: Tensor, examples: Examples, kind: Kind, width: int) -> None:
+        self._inputs, self._batch, self._kind = inputs, pack_all(examples), kind
+        self._layer = inputs.new_zeros(width, inputs.shape[1], requires_grad=True)
+
+    def loss(self, layer: Tensor) -> Tensor:
+        """Summed over the rows."""
+        return self._kind.mean_loss(self._inputs @ layer.T, self._batch) * len(self._inputs)
+
+    @torch.enable_grad()
+    def solve(self, penalty: float) -> Tensor:
+        layer = self._layer
+        optimizer = torch.optim.LBFGS([layer], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
+
+        def objective() -> Tensor:
+            optimizer.zero_grad()
+            value = self.loss(layer) + penalty * layer.square().sum()
+            value.backward()
+            return value.detach()
+
+        optimizer.step(objective)
+        return layer.detach()
+
+
+def _answering_with_features(network: Network) -> Network:
+    """Its encoder under one siamese head whose matrix is the identity. New adapters would change little."""
+    width = len(SiameseHeads.scales_for_a_penalty(network.encoder.config.hidden_size))
+    head = Head("features", "classification", tuple(map(str, range(width))))
+    identity = HeadWeights(SIAMESE, {"weight": torch.eye(width), "bias": torch.zeros(width)})
+    return Network(network.encoder, network.heads.pooler, {head: OwnWeights(identity)}, {})

@@ -114,9 +114,9 @@ def test_ranks_that_share_rows_equal_one_plain_process(on_ranks, ds_config, tmp_
 
 @pytest.mark.parametrize("stage", [1, 3])
 def test_ranks_that_fit_heads_equal_one_plain_process(on_ranks, ds_config, tmp_path, stage):
-    file, unfitted = toy_run.write_pairs(tmp_path), ["model.dropout=0.0", "train.optimizer=sgd"]
-    settings = [*unfitted, "train.fit_heads=true", "train.steps=5"]
-    start = run(ALONE, file, tmp_path / "start", overrides=[*unfitted, "train.steps=0"])
+    file, keys = toy_run.write_pairs(tmp_path), ["fit_heads=true", "optimizer=sgd", "lr=0.1", "steps=5"]
+    settings = ["model.dropout=0.0", *(f"train.{key}" for key in keys)]
+    start = run(ALONE, file, tmp_path / "start", overrides=[*settings, "train.steps=0"])
     end = run(ALONE, file, tmp_path / "end", overrides=settings)
     assert_same_run(on_ranks(run, file, tmp_path / "run", ds_config(stage), overrides=settings), end, start)
 

@@ -1,12 +1,13 @@
 """Siamese heads that are fitted to the encoder before the first step."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
-from toy_run import results, train, weights, write_pairs
+from toy_run import results, signal_after, train, wcacl, weights, write_pairs
 
 from wcacl_fast import api
 from wcacl_fast.config.file import overridden
@@ -99,10 +100,45 @@ def test_one_row_is_enough(toy, tmp_path):
     assert all(value.isfinite().all() for value in weights(tmp_path / "run").values())
 
 
-def test_it_is_done_once_and_counts_towards_the_minutes(toy, tmp_path, monkeypatch):
+def test_with_an_adapter_on_a_frozen_encoder(toy, tmp_path):
+    scores = train(toy, tmp_path / "run", *ONLY_FITTED, "model.frozen=true", "model.adapter=lora")["tasks"]
+    assert scores["alike"]["score"] > 90
+
+
+def test_a_shared_head_is_fitted_to_its_largest_task_unless_one_has_its_own_loss(toy):
+    own = loaded(toy, "task.alike.max_rows=20", "task.late.head=alike")
+    assert [task.name for task in head_fitting.suited_tasks(own.tasks, own._start)] == ["late"]
+    tasks = [replace(own.tasks[0], own_loss=torch.sub), *own.tasks[1:]]
+    assert not head_fitting.suited_tasks(tasks, own._start)
+
+
+def test_the_fitted_start_competes_for_the_best(toy, tmp_path):
+    keys = "train.fit_heads=true", "train.steps=2", "train.lr=10", "train.keep_best=average"
+    scores = train(toy, tmp_path / "run", *keys, "task.joint.head_type=siamese")
+    assert scores["train"]["best_step"] == 0 and scores["worst"] > 90
+
+
+def test_a_resumed_run_does_not_fit_again(toy, tmp_path, capsys):
+    with signal_after(3):
+        assert wcacl("train", toy, "--out", tmp_path / "run", "--set", "train.fit_heads=true") == 143
+    assert "Fitting" in capsys.readouterr().err
+    train(toy, tmp_path / "run", "train.fit_heads=true", resume=True)
+    assert "Fitting" not in capsys.readouterr().err
+
+
+def test_few_minutes_afford_fewer_rows(toy, tmp_path, monkeypatch, capsys):
+    own = loaded(toy)
+    flops = own._start.flops_per_token * sum(len(task.train.tokens) for task in own.tasks[:2])
+    monkeypatch.setattr(head_fitting.hardware, "flops_in_an_hour", lambda _: 60 * flops)
+    train(toy, tmp_path / "run", *ONLY_FITTED, "train.minutes=1")
+    assert f"'alike' on {-(-own.tasks[0].train.n_rows // 2)} rows" in capsys.readouterr().err
+
+
+def test_it_is_done_once_and_counts_towards_the_minutes(toy, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(head_fitting, "perf_counter", iter([0, 54]).__next__)
     monkeypatch.setattr(prepared, "seconds_per_step", lambda *_: 2.0)
     toy.write_text(toy.read_text().replace("steps = 60", "minutes = 1"))
     train(toy, tmp_path / "run", "train.fit_heads=true")
     spent = results(tmp_path / "run")["train"]
     assert spent["steps"] == 3 and spent["seconds"] > 54
+    assert "took 54 of the 60 seconds" in capsys.readouterr().err

@@ -74,3 +74,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def flops_in_an_hour(device: torch.device) -> float:
+    """A low guess, for choices that must not depend on a clock."""
+    return 3e17 if device.type == "cuda" else 3e14

@@ -5,6 +5,7 @@ it far from solved. Fitting a head before fine-tuning follows Kumar et al. (2022
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from wcacl_fast.batching.packing import pack_all
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.tasks import SIAMESE
 from wcacl_fast.data.examples import Examples, Head, fixed_order
+from wcacl_fast.engine import hardware
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.start import Start
@@ -25,13 +27,14 @@ from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Weights
 from wcacl_fast.model.heads.siamese import SiameseHeads
 from wcacl_fast.model.network import Network, OwnWeights
-from wcacl_fast.model.precision import lowered
+from wcacl_fast.model.precision import lowered, require_int8
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.holdout import units_of
 
 log = logging.getLogger(__name__)
 
 _MOST_ROWS, _MOST_LABELS = 2500, 100
+_OF_THE_MINUTES = 0.5  # at most, on a slow machine
 _FOLDS, _ITERATIONS = 3, 40
 _PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)  # on the squared weights, beside the sum of the losses
 _BIAS_SCALE = 3.0  # the bias is penalised less, and yet stays finite for a class that has no rows
@@ -49,12 +52,13 @@ def fitted_heads(experiment: Experiment, tasks: Sequence[Task], start: Start, ra
         return FittedHeads({}, 0.0)
     with ranks.together():
         network = _answering_with_features(start.again().network(experiment, suited))
+        if experiment.train.precision == "int8":
+            require_int8(network.encoder, "train.precision")
     network = lowered(network, experiment.train.precision, start.tokenizer, ranks.device)
     predictor, weights = Predictor.of(network, experiment.train, ranks), {}
     started = perf_counter()
     scales = SiameseHeads.scales_for_a_penalty(start.config.hidden_size)
-    for task in suited:
-        examples = task.train.sample_rows(_MOST_ROWS, experiment.seed)
+    for task, examples in zip(suited, _affordable_rows(suited, experiment, start, ranks), strict=True):
         log.info("Fitting the head of %r on %s rows", task.name, f"{examples.n_rows:,}")
         features = torch.from_numpy(predictor.logits(examples, network.heads.heads[0]))
         layer = torch.zeros(len(task.head.labels), len(scales) + 1)
@@ -66,16 +70,29 @@ def fitted_heads(experiment: Experiment, tasks: Sequence[Task], start: Start, ra
 
 
 def suited_tasks(tasks: Sequence[Task], start: Start) -> list[Task]:
-    """A head is fitted to the first task that has it. Under a user's loss, outputs may mean anything."""
-    firsts = {task.head: task for task in reversed(tasks)}
+    """A head is fitted to the largest task that has it. Under a user's loss, outputs may mean anything."""
+    largest = {task.head: task for task in sorted(tasks, key=lambda task: len(task.train))}
+    with_own_loss = {task.head for task in tasks if task.own_loss}
     return [
         task
         for task in tasks
         if task.config.head_type == SIAMESE
-        and firsts[task.head] is task
+        and largest[task.head] is task
         and len(task.head.labels) <= _MOST_LABELS
-        and not (task.own_loss or start.has_trained([task]))
+        and not (task.head in with_own_loss or start.has_trained([task]))
     ]
+
+
+def _affordable_rows(
+    tasks: Sequence[Task], experiment: Experiment, start: Start, ranks: Ranks
+) -> list[Examples]:
+    """By an estimate and not by the clock, so that an experiment always gives the same heads."""
+    samples = [task.train.sample_rows(_MOST_ROWS, experiment.seed) for task in tasks]
+    if not (minutes := experiment.train.minutes):
+        return samples
+    needed = start.flops_per_token * sum(len(examples.tokens) for examples in samples)
+    part = _OF_THE_MINUTES * minutes / 60 * hardware.flops_in_an_hour(ranks.device) / needed
+    return [each.sample_rows(math.ceil(part * each.n_rows), experiment.seed) for each in samples]
 
 
 def best_layer(features: Tensor, scales: Tensor, examples: Examples, head: Head) -> Tensor:
@@ -111,8 +128,9 @@ class _Problem:
         self._layer = inputs.new_zeros(width, inputs.shape[1], requires_grad=True)
 
     def loss(self, layer: Tensor) -> Tensor:
-        """Summed over the rows."""
-        return self._kind.mean_loss(self._inputs @ layer.T, self._batch) * len(self._inputs)
+        """Summed over the rows, and over labels that are answered each by itself."""
+        answers = len(self._inputs) * (len(layer) if self._kind.name == "multilabel" else 1)
+        return self._kind.mean_loss(self._inputs @ layer.T, self._batch) * answers
 
     @torch.enable_grad()
     def solve(self, penalty: float) -> Tensor:

@@ -9,11 +9,12 @@ from typing import Any
 from wcacl_fast.config import Experiment
 from wcacl_fast.data.examples import Head
 from wcacl_fast.engine.budget import TRIAL_STEPS, seconds_per_step
-from wcacl_fast.engine.head_fitting import FittedHeads, fitted_heads
+from wcacl_fast.engine.head_fitting import FittedHeads, fitted_heads, suited_tasks
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.review import Review
+from wcacl_fast.engine.run.checkpoints import newest_sound_checkpoint
 from wcacl_fast.engine.run.folder import GIVEN, Memory, Results, RunFolder
 from wcacl_fast.engine.run.signals import deferred_signals
 from wcacl_fast.engine.start import Start
@@ -23,6 +24,8 @@ from wcacl_fast.model.network import Network
 from wcacl_fast.tasks import Task
 
 log = logging.getLogger(__name__)
+
+_MOST_FOR_FITTING = 0.75  # of a budget, without a warning
 
 
 class Prepared:
@@ -90,6 +93,12 @@ class Prepared:
         with self._placement.naming_the_limit_on_memory(trial.train):
             copy = self.variant(trial, self.tasks)
             copy._fitted = fitted = self._fitted_heads()
+            if fitted.seconds > _MOST_FOR_FITTING * seconds:
+                log.warning(
+                    "Fitting the heads took %.0f of the %.0f seconds, which leaves few steps. "
+                    "Allow more time, or set train.fit_heads = false.",
+                    *(fitted.seconds, seconds),
+                )
             return max(round((seconds - fitted.seconds) / seconds_per_step(copy.loop(), trial_seconds)), 1)
 
     def with_steps(self, steps: int) -> "Prepared":
@@ -117,6 +126,8 @@ class Prepared:
                     if appraise and ranks.leads
                     else None
                 )
+            if train.fit_heads and self._has_checkpoint(folder):  # which has the heads already
+                self._fitted = FittedHeads({}, 0.0)
             network = self._network_to_train()
             with deferred_signals(ranks) as poll:
                 training = Training(
@@ -124,7 +135,7 @@ class Prepared:
                     lambda network: self._placement.loop(self.experiment, self.tasks, network),
                     folder,
                     poll,
-                    starts_trained=self._start.has_trained(self.tasks),
+                    starts_trained=self._starts_trained(),
                     review=review,
                     seconds_so_far=self._fitted_heads().seconds,
                 )
@@ -134,6 +145,16 @@ class Prepared:
                     *(self._placement, train.precision, out),
                 )
                 return training.complete(self._start.tokenizer)
+
+    def _has_checkpoint(self, folder: RunFolder) -> bool:
+        with self.ranks.together():
+            found = self.ranks.leads and bool(newest_sound_checkpoint(folder.checkpoints))
+        return self.ranks.everyones(found)[0]
+
+    def _starts_trained(self) -> bool:
+        fitted = suited_tasks(self.tasks, self._start) if self.experiment.train.fit_heads else []
+        heads = {task.head for task in fitted}
+        return self._start.has_trained([task for task in self.tasks if task.head not in heads])
 
     @contextmanager
     def claimed(self, folder: RunFolder, resume: bool, command: str, **more: Any) -> Iterator[bool]:

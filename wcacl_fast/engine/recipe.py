@@ -38,7 +38,6 @@ _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
 _SINCE_FORMAT_3 = ("model.frozen", "model.adapter", "train.precision", "train.calibrate", "task.head_type")
 _LEAST_STEPS = 60
 _ROWS_TO_READ_PAIRS_JOINTLY = 2500
-_MOST_FLOPS = {False: 3e14, True: 3e17}  # by whether there is a GPU: roughly an hour's work
 
 
 class Recipe:
@@ -158,7 +157,7 @@ class Recipe:
         if can_share and (self._begun_as or shared_rows(tasks)):
             self._choose("train.share_rows", True, "several tasks label the same rows")
         if all(map(self._is_open, ("train.epochs", "train.minutes"))):
-            self._choose("train.steps", *self._steps(tasks, flops_per_token=72 * depth * width**2))
+            self._choose("train.steps", *self._steps(tasks, flops_per_token=3 * start.flops_per_token))
         self._choose("train.calibrate", True, "so that probabilities can be trusted")
         if self._is_open("train.keep_best"):
             self._choose("train.eval_every", 0, "the last step is kept, so the dev rows choose nothing")
@@ -175,7 +174,8 @@ class Recipe:
         wanted = max(round(passes * rows / per_step), _LEAST_STEPS)
         length = sum(len(task.train.tokens) * share for task, share in parts) / rows
         affordable = max(
-            round(_MOST_FLOPS[self._on_gpu] / (flops_per_token * length * per_step)), _LEAST_STEPS
+            round(hardware.flops_in_an_hour(self._device) / (flops_per_token * length * per_step)),
+            _LEAST_STEPS,
         )
         steps = min(wanted, affordable)
         reason = f"{steps * per_step / rows:.2g} passes over {rows:,.0f} examples"

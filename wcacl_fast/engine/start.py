@@ -60,6 +60,11 @@ class Start:
         is_ready = self._model.pretrained and Tokeniser.of(self.tokenizer).can_part_pairs
         return is_ready and self._pretrained.embeds_sentences
 
+    @property
+    def flops_per_token(self) -> int:
+        """Of a forward pass's products, roughly. Training takes three times as many."""
+        return 24 * self.config.num_hidden_layers * self.config.hidden_size**2
+
     def again(self) -> "Start":
         """With weights of its own, since a network trains those of its start."""
         return Start(self._model, self._seed, self._run_format)

@@ -48,9 +48,7 @@ class Training:
         self.backend, self.review = self.loop.backend, review
         self.standing, self.best = restore_state(folder, self.loop)
         self.last_outputs: list[Outputs] = []  # of the last step's weights, in fp32
-        self.standing.seconds += self.backend.startup_seconds
-        if self.standing.reviewed < 0:  # a checkpoint has counted them
-            self.standing.seconds += seconds_so_far
+        self.standing.seconds += seconds_so_far + self.backend.startup_seconds
 
     def complete(self, tokenizer: PreTrainedTokenizerBase) -> Results:
         loop, every = self.loop, self.train.checkpoint_every

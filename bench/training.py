@@ -8,6 +8,7 @@ since together they might not fit in memory.
 import argparse
 import multiprocessing
 import os
+import re
 import resource
 import sys
 import time
@@ -30,7 +31,7 @@ from wcacl_fast.ops.product import product, weight_gradient
 Contender = Callable[[Workload, int, StepDone], None]
 PAPER, TRAINER, PRODUCTS = "paper's recipe", "tuned Trainer", "matrix products"
 CONTENDERS = ["fresh", "products", "reuse", "trainer", "paper"]
-IN_INT8 = ["fresh-int8", "reuse-int8"]
+IN_INTEGERS = ["fresh-int8", "reuse-int8", "fresh-int16", "reuse-int16"]
 
 
 class Plan(NamedTuple):
@@ -145,7 +146,7 @@ def summarise(records: dict[str, np.ndarray], workload: Workload, plan: Plan) ->
     matrix_rate, results = rates.pop(PRODUCTS, None), {}
     for name, rate in rates.items():
         figures = {"tokens_per_second": rate}
-        in_floats = name.replace("-int8", "") if "-int8" in name else None
+        in_floats = re.sub(r"-int\d+", "", name) if "-int" in name else None
         for key, peer in (
             ("against_paper", PAPER),
             ("against_trainer", TRAINER),
@@ -196,7 +197,7 @@ def _plan(workload: Workload, arguments: argparse.Namespace) -> Plan:
     if workload.script == DOCUMENTS:
         return Plan(1, 1, round_, arguments.repeats or 1)
     steps = arguments.steps or round_
-    if steps % round_ and {"fresh", "fresh-int8", "paper"} & set(arguments.contenders):
+    if steps % round_ and any(each.startswith(("fresh", "paper")) for each in arguments.contenders):
         sys.exit(f"`fresh` and `paper` score once in {round_} steps, so --steps must be a multiple of that.")
     return Plan(1, 1, steps, arguments.repeats or 3)
 
@@ -240,9 +241,9 @@ def main() -> None:
     parser.add_argument(
         "--contenders",
         nargs="+",
-        choices=CONTENDERS + IN_INT8,
+        choices=CONTENDERS + IN_INTEGERS,
         default=CONTENDERS,
-        help="default: all but int8",
+        help="default: all but those in integers",
     )
     parser.add_argument("--repeats", type=int, help="default: 3, but 1 for documents on a CPU")
     parser.add_argument(

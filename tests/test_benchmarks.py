@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from toy_run import train, wcacl, write_experiment
 
-from bench import answers, breakdown, cases, harness, memory, peers, training, workload
+from bench import answers, breakdown, cases, gradients, harness, memory, peers, training, workload
 from wcacl_fast.engine import process
 
 FAMILIES = ["bert", "modernbert", "deberta", "mpnet"]
@@ -119,6 +119,12 @@ def test_each_case_has_a_report_with_the_command_and_no_path(benchmark, flags, t
         text = (tmp_path / f"{name}-{case}-tiny-synthetic.json").read_text()
         assert json.loads(text)["command"] == f"python -m bench.{name} --encoder=tiny {flags}"
         assert tmp_path.name not in text
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_a_gradient_in_int16_is_nearer_fp32s_than_one_in_bf16_or_int8(case):
+    errors = gradients.errors(mix(case), rows=1)
+    assert 0 < 5 * errors["int16"] < min(errors["bf16"], errors["int8"]) < 0.05
 
 
 def test_the_memory_benchmark_scores_every_row(tmp_path, monkeypatch):

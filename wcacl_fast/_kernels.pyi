@@ -36,6 +36,7 @@ optimizer_step: CpuKernel
 squared_norm: CpuKernel
 reptile: CpuKernel
 product: CpuKernel
+int16_product: CpuKernel
 blend_logits: CpuKernel
 blend_spans: CpuKernel
 

@@ -16,7 +16,7 @@ from wcacl_fast.engine.backends.deepspeed import order
 from wcacl_fast.engine.hardware import emulates
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.model.encoders import PACKED
-from wcacl_fast.ops import compiled, gelu, int8, mode, reptile
+from wcacl_fast.ops import compiled, gelu, int8, int16, mode, reptile
 from wcacl_fast.workflows.doctor import installation, kernels, specimens, speed, zero
 from wcacl_fast.workflows.doctor.check import Check, Finding, verdict_of_all
 from wcacl_fast.workflows.doctor.site import site_of
@@ -202,6 +202,15 @@ def test_a_wrong_int8_product(site, monkeypatch):
     monkeypatch.setattr(int8.cpu, "multiply", lambda *factors: multiply(*factors).mul_(1.02))
     verdict = kernel_verdict(site)
     assert not verdict.ok and "int8 products are 2." in verdict.detail
+
+
+def test_a_wrong_int16_product(site, monkeypatch):
+    if emulates("int16", site.ranks.device):
+        pytest.skip("this CPU has no use for int16")
+    multiply = int16.run_product
+    monkeypatch.setattr(int16, "run_product", lambda kernel, a, *rest: multiply(kernel, 1.03 * a, *rest))
+    verdict = kernel_verdict(site)
+    assert not verdict.ok and "int16 products are 3.0%" in verdict.detail
 
 
 def test_every_compiled_op_is_reached_and_fails_if_it_falls_back(site, monkeypatch):

@@ -35,7 +35,7 @@ def loaded(toy, *keys):
     return prepare(overridden(api.load_experiment(toy), keys), single())
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int16", "int8"])
 def test_the_fit_alone_learns_and_changes_nothing_else(toy, tmp_path, precision):
     unfitted = train(toy, tmp_path / "unfitted", "train.steps=0")["tasks"]
     fitted = train(toy, tmp_path / "fitted", *ONLY_FITTED, f"train.precision={precision}")["tasks"]

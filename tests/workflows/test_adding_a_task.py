@@ -116,7 +116,7 @@ def with_pairs(folder, **tables):
 
 @pytest.mark.parametrize(
     "keys",
-    [["model.adapter=pals", "model.pal_heads=2"], ["model.adapter=lora", "train.precision=int8"]],
+    [["model.adapter=pals", "model.pal_heads=2"], ["model.adapter=lora", "train.precision=int8"], ["train.precision=int16", "train.activation_checkpointing=true"]],
     ids=str,
 )
 def test_a_run_with_san_heads_learns_resumes_and_exports(tmp_path, keys):
@@ -146,6 +146,7 @@ def test_a_run_with_san_heads_learns_resumes_and_exports(tmp_path, keys):
         ("bert", ["model.adapter=pals", "model.pal_width=13"], "multiple of model.pal_heads"),
         ("albert", ["model.adapter=lora"], "without padding"),
         ("albert", ["train.precision=int8"], "without padding"),
+        ("albert", ["train.precision=int16"], '"int16", which needs an encoder that runs without padding'),
     ],
 )
 def test_what_cannot_work_is_refused_before_training(tmp_path, capsys, family, keys, reason):

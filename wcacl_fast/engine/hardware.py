@@ -7,7 +7,9 @@ import torch
 from wcacl_fast.batching.packing import Rounding, round_shape
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.model.network import Network
+from wcacl_fast.model.precision import INTEGER_PRODUCTS
 from wcacl_fast.ops import mode, native
+from wcacl_fast.ops.product import MOST_THREADS
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -40,12 +42,14 @@ def best_precision(device: torch.device) -> str:
 
 
 def floats_of(precision: str, device: torch.device) -> str:
-    """What weights and activations are kept in. int8 is only for the products between them."""
-    return best_precision(device) if precision == "int8" else precision
+    """What weights and activations are kept in. Integers are only for the products between them."""
+    return best_precision(device) if precision in INTEGER_PRODUCTS else precision
 
 
 def emulates(precision: str, device: torch.device) -> bool:
     """Whether it would be slower there than `best_precision`, for want of instructions."""
+    if precision == "int16":
+        return native.instruction_set() == "portable" or has_bf16(device)
     if precision != "int8":
         return precision == "bf16" and not has_bf16(device)
     if device.type == "cuda":
@@ -56,6 +60,16 @@ def emulates(precision: str, device: torch.device) -> bool:
 def gains_from_int8(device: torch.device) -> bool:
     """Where that is measured: on a CPU that would otherwise compute in fp32."""
     return device.type == "cpu" and not has_bf16(device) and not emulates("int8", device)
+
+
+def gains_from_int16(device: torch.device) -> bool:
+    """Intel's AVX-512 multiplies these integers no faster than floats, and AMD's comes with bf16."""
+    return (
+        device.type == "cpu"
+        and native.instruction_set() == "avx2"
+        and not has_bf16(device)
+        and torch.get_num_threads() <= MOST_THREADS
+    )
 
 
 def max_tokens(train: TrainConfig, device: torch.device) -> int:

@@ -27,7 +27,7 @@ from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Weights
 from wcacl_fast.model.heads.siamese import SiameseHeads
 from wcacl_fast.model.network import Network, OwnWeights
-from wcacl_fast.model.precision import lowered, require_int8
+from wcacl_fast.model.precision import lowered, train_in
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.holdout import units_of
 
@@ -52,8 +52,7 @@ def fitted_heads(experiment: Experiment, tasks: Sequence[Task], start: Start, ra
         return FittedHeads({}, 0.0)
     with ranks.together():
         network = _answering_with_features(start.again().network(experiment, suited))
-        if experiment.train.precision == "int8":
-            require_int8(network.encoder, "train.precision")
+        train_in(experiment.train.precision, network.encoder)
     network = lowered(network, experiment.train.precision, start.tokenizer, ranks.device)
     predictor, weights = Predictor.of(network, experiment.train, ranks), {}
     started = perf_counter()

@@ -17,7 +17,7 @@ from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import freeze, require_layers
-from wcacl_fast.model.precision import require_int8
+from wcacl_fast.model.precision import INTEGER_PRODUCTS, require_integers
 from wcacl_fast.model.pretrained import Pretrained
 from wcacl_fast.tasks import (
     InMemory,
@@ -90,8 +90,8 @@ class Start:
             listed = {task.head or task.name for task in experiment.tasks}
             warn_of_lost_tasks(experiment.model.encoder, sorted(set(self.known_heads) - listed))
         require_layers(self._pretrained.encoder, train)
-        if train.precision == "int8":
-            require_int8(self._pretrained.encoder, "train.precision")
+        if train.precision in INTEGER_PRODUCTS:
+            require_integers(self._pretrained.encoder, "train.precision", train.precision)
 
     def has_trained(self, tasks: Sequence[Task]) -> bool:
         return all(self._pretrained.has_trained(task.head) for task in tasks)

@@ -1,4 +1,4 @@
-"""Makes a network that is no longer trained answer in fewer bits."""
+"""Makes a network train, or answer, in fewer bits."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ from wcacl_fast.data.tokeniser import Tokeniser
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.encoders import Encoder, PackedEncoder
 from wcacl_fast.model.network import Network
-from wcacl_fast.ops.int8 import FixedInt8
+from wcacl_fast.ops.int8 import FixedInt8, int8_linear
+from wcacl_fast.ops.int16 import int16_linear
+
+INTEGER_PRODUCTS = {"int8": int8_linear, "int16": int16_linear}
 
 # Which channels are large is a trait of the encoder, and shows on any text. A fixed one keeps the answers
 # independent of what else is asked.
@@ -25,17 +28,23 @@ _PROBE = [
 _PROBE_LENGTH = 48
 
 
-def require_int8(encoder: Encoder, key: str) -> PackedEncoder:
+def require_integers(encoder: Encoder, key: str, precision: str) -> PackedEncoder:
     if not isinstance(encoder, PackedEncoder):
         raise InputError(
-            f'{key} is "int8", which needs an encoder that runs without padding, and this '
+            f'{key} is "{precision}", which needs an encoder that runs without padding, and this '
             f"{encoder.config.model_type} model does not. Remove the key."
         )
     return encoder
 
 
+def train_in(precision: str, encoder: Encoder) -> None:
+    """Floats need nothing here: a back end casts the weights."""
+    if precision in INTEGER_PRODUCTS:
+        require_integers(encoder, "train.precision", precision).multiply_with(INTEGER_PRODUCTS[precision])
+
+
 def lowered(network: Network, precision: str, tokenizer: Any, device: torch.device) -> Network:
-    """The same network, on the device. Its heads and embedding tables stay in fp32."""
+    """The same network, on the device and no longer trained. Its heads and embedding tables stay in fp32."""
     encoder = network.to(device).requires_grad_(False).encoder
     if precision == "bf16":
         tables = {id(table) for table in encoder.tables()}
@@ -43,7 +52,7 @@ def lowered(network: Network, precision: str, tokenizer: Any, device: torch.devi
             if id(parameter) not in tables:
                 parameter.data = parameter.data.bfloat16()
     elif precision == "int8":
-        encoder, products = require_int8(encoder, "predict.precision"), FixedInt8()
+        encoder, products = require_integers(encoder, "predict.precision", precision), FixedInt8()
         probe = _probe(tokenizer, min(_PROBE_LENGTH, encoder.max_length)).to(device)
         encoder.multiply_with(products.observe)
         with torch.no_grad():

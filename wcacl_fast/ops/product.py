@@ -1,6 +1,7 @@
 """Matrix products, each by the code that is fastest at it on this CPU."""
 
 import functools
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -13,7 +14,7 @@ from wcacl_fast.ops import native
 Library = Literal["torch", "onednn", "ours"]
 
 _LEAST_SIZE = 512  # of each dimension. Below it, copying the factors costs our kernel more than it gains
-_MOST_THREADS = 8  # it was written for laptops, and shares one copy of a factor among all threads
+MOST_THREADS = 8  # it was written for laptops, and shares one copy of a factor among all threads
 
 
 @functools.cache
@@ -77,12 +78,16 @@ def _suits_ours(a: Tensor, b: Tensor) -> bool:
         library_for(a) == "ours"
         and native.has_cpu_kernel(a)
         and min(*a.shape, *b.shape) >= _LEAST_SIZE
-        and torch.get_num_threads() <= _MOST_THREADS
+        and torch.get_num_threads() <= MOST_THREADS
     )
 
 
 @native.register(fake=lambda *_: None, mutates=("out",))
 def _product(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+    run_product(_kernels.product, a, b, out, add)
+
+
+def run_product(kernel: Callable[..., None], a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
     """a [M, K] and b [K, N], in any layout; out [M, N]."""
     fit = a.ndim == b.ndim == 2 and a.shape[1] == len(b) and a.numel() and b.numel()
     if not (fit and a.dtype == b.dtype == torch.float32):
@@ -91,4 +96,4 @@ def _product(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
         )
     target = native.address(out, "out", (len(a), b.shape[1]), a.dtype, a.device)
     factors = ((x.data_ptr(), *x.stride()) for x in (a, b))
-    native.run_on_cpu(_kernels.product, a.dtype, *a.shape, b.shape[1], *factors, target, add)
+    native.run_on_cpu(kernel, a.dtype, *a.shape, b.shape[1], *factors, target, add)

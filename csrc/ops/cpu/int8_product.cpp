@@ -19,12 +19,8 @@ inline Ints dot(Ints sums, Ints a, Ints b) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 #elif defined(__AVXVNNI__)
   return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
-#elif defined(__AVX512F__)
-  return sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__)
-  return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 #else
-  return sums + (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+  return sums + dot_of_pairs(a, b);
 #endif
 }
 
@@ -35,8 +31,6 @@ constexpr int64_t kPieceGroups = min(6144 / (kColumns * kStagedWords), 192);  //
 constexpr int64_t kBlockRows = 2 * kInt8Panel, kStripColumns = 8 * kInt8Panel, kTasksPerThread = 8;
 constexpr int32_t kUnsigned = kVnni ? int32_t(0x80808080u) : 0;  // flipping these bits adds 128 to each byte
 static_assert(kInt8Panel % kRows == 0 && kInt8Panel % kColumns == 0);
-
-inline Ints load_words(const float* from) { return read_lanes<Ints>(from, kLanes); }
 
 // Copies Width lines of a panel into the form and the order in which `dot` takes them. A vector that is wider
 // than that reads into the next group, and spills into what is written next.
@@ -80,9 +74,7 @@ __attribute__((noinline)) void multiply_tile(int64_t groups, const float* a, con
 #pragma GCC unroll 24
     for (int t = 0; t < kTile; ++t) {
       tile[t] = dot(tile[t], Ints{} + read_lanes<int32_t>(a + t / kVectors, 1), load_words(b + t % kVectors * kLanes));
-#ifdef __AVX2__
-      asm("" : "+v"(tile[t]));  // or the compiler makes all products first, and has to spill them
-#endif
+      keep_in_register(tile[t]);
     }
   }
 #pragma GCC unroll 24

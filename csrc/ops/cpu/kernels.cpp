@@ -39,6 +39,7 @@ constexpr Kernels<T> kernels_for() {
 }
 
 extern constexpr KernelTable table{
-    kLanes, kernels_for<float>(), kernels_for<BFloat16>(), reptile, product, blend_logits, blend_spans};
+    kLanes, kernels_for<float>(), kernels_for<BFloat16>(), reptile,
+    product<FloatPanels>, product<Int16Panels>, blend_logits, blend_spans};
 
 }  // namespace wcacl::cpu::WCACL_ISA

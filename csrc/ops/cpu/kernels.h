@@ -35,6 +35,10 @@ struct Factor {
   int64_t row_stride, column_stride;
 };
 
+// out [rows, columns] = left [rows, depth] right [depth, columns], plus itself if `add`. No size is 0.
+using FloatProduct = void(DType always_fp32, int64_t rows, int64_t depth, int64_t columns, Factor left,
+                          Factor right, float* out, bool add);
+
 // Sequence s is rows offsets[s] to offsets[s + 1], and takes the weights numbered slots[s], or none for -1.
 struct Routes {
   const int32_t *offsets, *slots;
@@ -109,9 +113,7 @@ struct KernelTable {
   Kernels<BFloat16> bf16;
   // These are told their dtype, like their CUDA twins.
   void (*reptile)(DType always_fp32, ReptileStep);
-  // out [rows, columns] = left [rows, depth] right [depth, columns], plus itself if `add`. No size is 0.
-  void (*product)(DType always_fp32, int64_t rows, int64_t depth, int64_t columns, Factor left, Factor right,
-                  float* out, bool add);
+  FloatProduct *product, *int16_product;  // for the second, each factor must have a stride of 1
   void (*blend_logits)(DType, Blend, const void* logits, void* out);
   void (*blend_spans)(DType, Blend, SpanSearch);
 };

@@ -25,11 +25,6 @@ inline Vec to_words(Value value) {
   return Vec(words);
 }
 
-template <class T>
-inline Vec load_within(const T* row, int64_t at, int64_t width) {
-  return at + kLanes <= width ? load(row + at) : at < width ? load(row + at, int((width - at) % kLanes)) : Vec{};
-}
-
 template <uint32_t Distance, uint32_t... Lane>
 inline Vec butterflies(Vec x, std::integer_sequence<uint32_t, Lane...> lanes) {
   if constexpr (Distance == kLanes) {

@@ -129,6 +129,14 @@ inline Vec load_or_zero(const T* array, int64_t at, int n) {
   return array ? load(array + at, n) : Vec{};
 }
 
+// Zeros stand for whatever lies beyond `width`.
+template <class T>
+inline Vec load_within(const T* row, int64_t at, int64_t width) {
+  return at + kLanes <= width ? load(row + at) : at < width ? load(row + at, int((width - at) % kLanes)) : Vec{};
+}
+
+inline Ints load_words(const float* from) { return read_lanes<Ints>(from, kLanes); }
+
 inline void add_to(float* to, Vec x) { store(to, load(to) + x); }
 
 // Calls body(i, n) for each vector of [0, size). It is inlined twice, so the main loop's n is constant.
@@ -159,6 +167,24 @@ inline Vec sqrt(Vec x) {
 #else
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
   return x;
+#endif
+}
+
+// Each word holds two 16-bit integers.
+inline Ints dot_of_pairs(Ints a, Ints b) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  return (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// After each sum of a tile of integers. Otherwise the compiler makes all products first, and has to spill them.
+inline void keep_in_register([[maybe_unused]] Ints& sum) {
+#ifdef __AVX2__
+  asm("" : "+v"(sum));
 #endif
 }
 

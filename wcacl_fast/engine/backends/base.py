@@ -13,8 +13,7 @@ from wcacl_fast.config import TrainConfig
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import trained_parameters
-from wcacl_fast.model.precision import require_int8
-from wcacl_fast.ops.int8 import int8_linear
+from wcacl_fast.model.precision import train_in
 from wcacl_fast.ops.optimizer import Rule
 
 WEIGHTS = "weights"
@@ -58,8 +57,7 @@ class Backend(Inference, ABC):
 
     def __init__(self, network: Network, train: TrainConfig, ranks: Ranks) -> None:
         super().__init__(network, ranks)
-        if train.precision == "int8":
-            require_int8(network.encoder, "train.precision").multiply_with(int8_linear)
+        train_in(train.precision, network.encoder)
         self.shapes = {name: parameter.shape for name, parameter in trained_parameters(network).items()}
         self.key = torch.zeros((), dtype=torch.int64, device=self.device)
 

@@ -11,15 +11,15 @@ from torch.utils._pytree import tree_leaves
 from wcacl_fast import ops
 from wcacl_fast.batching.packing import Wanted, pack
 from wcacl_fast.engine.hardware import DTYPES, best_precision, emulates
+from wcacl_fast.model.precision import INTEGER_PRODUCTS
 from wcacl_fast.ops import dispatch, mode, native
-from wcacl_fast.ops.int8 import int8_linear
 from wcacl_fast.workflows.doctor.check import WAY_OUT, Finding
 from wcacl_fast.workflows.doctor.site import Site
 from wcacl_fast.workflows.doctor.specimens import families, network_from, random_items, write_encoder
 
 _LENGTHS = (70, 1, 33, 16, 2, 17, 64, 5)
 _TOLERANCES = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.02}  # of a tensor's norm
-_INT8_TOLERANCE = 0.015  # a tie that rounds the other way is a whole unit
+_INTEGER_TOLERANCE = 0.015  # a tie that rounds the other way is a whole unit
 _NEGLIGIBLE = 0.01  # of the largest norm: some gradients, such as the keys' bias's, are nothing but rounding
 
 
@@ -28,9 +28,10 @@ def kernels(site: Site) -> str:
         return "WCACL_KERNELS=reference, so no fast path runs."
     device, precision = site.ranks.device, site.train.precision
     paths = _check_paths(device, DTYPES[precision])
-    if not emulates("int8", device):
-        _check_int8(device, DTYPES[best_precision(device)])
-        paths.append("int8 products")
+    for integers in INTEGER_PRODUCTS if device.type == "cpu" else ["int8"]:
+        if not emulates(integers, device):
+            _check_products(integers, device, DTYPES[best_precision(device)])
+            paths.append(f"{integers} products")
     # Rounding to 16 bits hides a fault of a few percent. A CPU's kernels are the same code in fp32.
     if precision != "fp32" and not dispatch.takes_gpu_paths(device):
         for family in families():
@@ -70,12 +71,12 @@ def _passes_on_cpu(path: dispatch.FastPath) -> bool:
     return dispatch.trusted(path.name, torch.device("cpu"), check)
 
 
-def _check_int8(device: torch.device, dtype: torch.dtype) -> None:
+def _check_products(integers: str, device: torch.device, dtype: torch.dtype) -> None:
     torch.manual_seed(0)
     x, weight, grad = (torch.randn(shape).to(device, dtype) for shape in ((97, 200), (130, 200), (97, 130)))
 
     def products() -> list[Tensor]:
-        out = int8_linear(x.requires_grad_(), weight.requires_grad_())
+        out = INTEGER_PRODUCTS[integers](x.requires_grad_(), weight.requires_grad_())
         return [each.float() for each in (out.detach(), *torch.autograd.grad(out, (x, weight), grad))]
 
     actual = products()
@@ -83,8 +84,8 @@ def _check_int8(device: torch.device, dtype: torch.dtype) -> None:
         errors = [
             (ours - theirs).norm() / theirs.norm() for ours, theirs in zip(actual, products(), strict=True)
         ]
-    if not (error := float(torch.stack(errors).max())) <= _INT8_TOLERANCE:
-        raise Finding(f"The fast int8 products are {error:.1%} off those of plain PyTorch. {WAY_OUT}")
+    if not (error := float(torch.stack(errors).max())) <= _INTEGER_TOLERANCE:
+        raise Finding(f"The fast {integers} products are {error:.1%} off those of plain PyTorch. {WAY_OUT}")
 
 
 def _check_family(site: Site, family: str, precision: str) -> float:

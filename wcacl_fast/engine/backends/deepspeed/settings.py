@@ -15,6 +15,7 @@ from wcacl_fast.engine.backends.deepspeed.schedule import scheduled_rates
 from wcacl_fast.engine.hardware import best_precision
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError, suggest
+from wcacl_fast.model.precision import INTEGER_PRODUCTS
 
 _BUCKET = 4_000_000  # elements. DeepSpeed's default holds a whole encoder, so that nothing could overlap
 
@@ -124,21 +125,21 @@ class _Merge:
 
     def precision(self, device: torch.device) -> None:
         keys = {"bf16.enabled": "bf16", "bfloat16.enabled": "bf16", "fp16.enabled": "fp16"}
-        in_int8 = self.train.precision == "int8"  # which leaves the choice between bf16 and fp32 to the file
+        in_integers = self.train.precision in INTEGER_PRODUCTS  # then the file chooses between bf16 and fp32
         for key, name in keys.items():
             if not isinstance(self.file.get(key, False), bool):
                 raise self.file.error(key, 'it should be true, false or "auto"')
-            if self.file.get(key) and not (in_int8 and name == "bf16"):
+            if self.file.get(key) and not (in_integers and name == "bf16"):
                 self.take(key, "precision", name)
         turned_off = {name: key for key, name in keys.items() if self.file.get(key) is False}
         if self.train.precision in turned_off:
             raise self.conflict(turned_off[self.train.precision], "precision")
         self.floats: str = self.train.precision
-        if self.floats in ("auto", "int8"):
+        if self.floats == "auto" or in_integers:
             self.floats = "fp32" if "bf16" in turned_off else best_precision(device)
-        if in_int8 and any(map(self.file.get, keys)):
+        if in_integers and any(map(self.file.get, keys)):
             self.floats = "bf16"
-        if not in_int8:
+        if not in_integers:
             self.train = self.train.replace(precision=self.floats)
 
     def optimizer(self) -> Table | None:

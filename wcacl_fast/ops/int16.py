@@ -1,0 +1,69 @@
+"""A linear layer whose matrix products are computed in 16-bit integers, for CPUs that have no bf16.
+
+The depth of a product is cut into parts. Within a part, each line of either factor is scaled to the same
+Euclidean length and rounded, so that no sum can overflow. That leaves about 11 bits, where bf16 has 8.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wcacl_fast import _kernels
+from wcacl_fast.ops import native
+from wcacl_fast.ops.first_order import first_order_only
+from wcacl_fast.ops.in_place import ledger_for
+from wcacl_fast.ops.product import run_product
+
+_MOST_DEPTH, _LENGTH, _LEAST_SQUARE = 768, 32760, 1e-30  # as in csrc/ops/cpu/int16_panels.h
+
+
+def product_reference(a: Tensor, b: Tensor) -> Tensor:
+    """a [M, K], b [K, N] -> fp32 [M, N]."""
+    parts = -(-len(b) // _MOST_DEPTH)
+    depth = -(-len(b) // (16 * parts)) * 16
+    left, right = (torch.cat([_rounded(part) for part in x.split(depth, 1)], 1) for x in (a, b.T))
+    return left @ right.T
+
+
+def _rounded(lines: Tensor) -> Tensor:
+    scales = (lines.float().square().sum(1, keepdim=True) + _LEAST_SQUARE).sqrt() / _LENGTH
+    return (lines / scales).round() * scales
+
+
+def product_into(out: Tensor, a: Tensor, b: Tensor, add: bool = False) -> Tensor:
+    """Writes a [M, K] times b [K, N] to `out`, or adds it."""
+    if out.dtype != torch.float32:
+        result = product_into(torch.empty_like(out, dtype=torch.float32), a.float(), b.float())
+    elif native.has_cpu_kernel(out):
+        a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
+        run_product(_kernels.int16_product, a, b, out, add)
+        return out
+    else:
+        result = product_reference(a, b)
+    return out.add_(result) if add else out.copy_(result)
+
+
+def int16_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x [T, K], weight [N, K] -> [T, N]. No row's result depends on another row."""
+    return _Int16Linear.apply(x, weight)
+
+
+class _Int16Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.ledger = ledger_for(weight)
+        ctx.leaf = weight if ctx.ledger else None  # under recomputation, the saved tensor is a stand-in
+        return product_into(x.new_empty(len(x), len(weight)), x, weight.T)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad_x = product_into(x.new_empty(x.shape), grad, weight) if ctx.needs_input_grad[0] else None
+        if ctx.ledger:
+            product_into(ctx.leaf.grad, grad.T, x, add=not ctx.ledger.claim(ctx.leaf))
+        elif ctx.needs_input_grad[1]:
+            return grad_x, product_into(weight.new_empty(weight.shape), grad.T, x)
+        return grad_x, None

@@ -4,14 +4,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 import toy_run
 from reptile_reference import distance, meta_train, run_meta_loop
 from toy_kinds import assert_none_is_starved, write_robust_experiment
 from transformers import AutoModel
 
 from tests.distributed.runs import ALONE, allowing_fp16, assert_same_run, run
-from wcacl_fast.engine.hardware import has_bf16
 from wcacl_fast.config.file import load_experiment
+from wcacl_fast.engine.hardware import has_bf16
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.run.checkpoints import Checkpoint
 
@@ -85,17 +86,25 @@ def test_ranks_equal_one_plain_process(on_ranks, ds_config, plain, tmp_path, nam
     assert not report["missing_keys"]
 
 
-@pytest.mark.parametrize(("name", "stage", "precision"), [("sgd", 0, "int8"), ("sgd", 2, "int8"), ("sgd", 3, "int8"), ("reptile", 1, "int8"), ("sgd", 3, "int16")])
+@pytest.mark.parametrize(
+    ("name", "stage", "precision"),
+    [("sgd", 0, "int8"), ("sgd", 2, "int8"), ("sgd", 3, "int8"), ("reptile", 1, "int8"), ("sgd", 3, "int16")],
+)
 def test_integers_on_ranks_stay_near_floats_and_resume_bit_for_bit(
     on_ranks, ds_config, plain, tmp_path, name, stage, precision
 ):
     """Each rank scales its own rows, so it rounds otherwise than one process."""
-    floats, settings = plain(name), {"config": ds_config(stage), "overrides": [f"train.precision={precision}"]}
+    floats, settings = (
+        plain(name),
+        {"config": ds_config(stage), "overrides": [f"train.precision={precision}"]},
+    )
     whole = on_ranks(run, floats.file, tmp_path / "whole", **settings)
     on_ranks(run, floats.file, tmp_path / "stopped", stop_at=2, **settings)
     toy_run.assert_same_run(on_ranks(run, floats.file, tmp_path / "stopped", **settings), whole)
     ours, start, end = map(toy_run.weights, (whole, floats.start, floats.end))
-    least, most = (1e-3, 0.2) if precision == "int8" else (1e-5, 0.05 if has_bf16(torch.device("cpu")) else 1e-3)
+    least, most = (
+        (1e-3, 0.2) if precision == "int8" else (1e-5, 0.05 if has_bf16(torch.device("cpu")) else 1e-3)
+    )
     assert least < distance(ours, end) / distance(start, end) < most
 
 

@@ -5,7 +5,16 @@ from unittest import mock
 
 import pytest
 import torch
-from toy_run import assert_same_run, lines, signal_after, train, wcacl, write_columns, write_experiment
+from toy_run import (
+    assert_same_run,
+    lines,
+    signal_after,
+    train,
+    wcacl,
+    write_columns,
+    write_experiment,
+    write_pairs,
+)
 
 from wcacl_fast import api
 from wcacl_fast.config import Experiment
@@ -213,3 +222,25 @@ def test_a_comparison_of_format_2_gains_seeds_without_the_newer_choices(toy, tmp
         for name in ("old/uniform/seed-1", "new/uniform/seed-0")
     )
     assert (new.precision, new.calibrate) == ("int8", True) and old.precision != "int8" and not old.calibrate
+
+
+@pytest.mark.parametrize(
+    ("run_format", "head_type", "precision"), [(3, "siamese", "fp32"), (4, "aligned", "int16")]
+)
+def test_a_comparison_gains_seeds_with_the_choices_of_its_format(
+    tmp_path, monkeypatch, run_format, head_type, precision
+):
+    for name, answer in {"gains_from_int8": False, "has_bf16": False, "gains_from_int16": True}.items():
+        monkeypatch.setattr(recipe.hardware, name, lambda _, answer=answer: answer)
+    monkeypatch.setattr(recipe.Start, "embeds_sentences", True)
+    toy = write_pairs(tmp_path)
+    toy.write_text(toy.read_text().replace('precision = "fp32"', 'recipe = "auto"'))
+    command = "compare", toy, "--strategies", "uniform", "--set", "train.steps=1", "--out", tmp_path / "all"
+    with (
+        mock.patch.object(folder, "RECORD_FORMAT", run_format),
+        mock.patch.object(folder.RunFolder, "format", run_format),
+    ):
+        assert wcacl(*command, "--seeds", 1) == 0
+    assert wcacl(*command, "--seeds", 2, "--resume") == 0
+    added = load_experiment(tmp_path / "all/uniform/seed-1/experiment.toml")
+    assert (added.task[2].head_type, added.train.precision) == (head_type, precision)

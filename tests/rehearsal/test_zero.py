@@ -126,7 +126,7 @@ def test_also_the_newer_families(launch, ds_config, tmp_path, family, stage, bro
 
 
 def with_pair_heads(adapter, encoder, dropout):
-    return toy_models.adapted(encoder, adapter, dropout=dropout, types=TYPES | {"stars": "siamese"})
+    return toy_models.adapted(encoder, adapter, dropout=dropout, types=TYPES | {"stars": "aligned"})
 
 
 @pytest.mark.parametrize(("stage", "broken_rank"), [(0, None), (1, 1), (2, None), (3, 1)])

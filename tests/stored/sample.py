@@ -131,11 +131,24 @@ def write_added_run(folder):
         train(folder / f"{name}.toml", folder / name)
 
 
+def write_aligned_run(folder):
+    """What format 4 added, aligned heads and int16, beside a siamese head."""
+    files = {"train": "pairs.csv", "dev": "pairs.csv", "text": ["first", "second"]}
+    experiment = {
+        "model": {"encoder": str(folder / "encoder")},
+        "train": {"steps": 4, "lr": 0.01, "precision": "int16", "fit_heads": True, "checkpoint_every": 0},
+        "task": [files | {"name": name, "head_type": name} for name in ("siamese", "aligned")],
+    }
+    (folder / "aligned.toml").write_text(tomli_w.dumps(experiment))
+    train(folder / "aligned.toml", folder / "aligned")
+
+
 def write_sample(folder):
     write_runs(folder)
     write_pooled_run(folder)
     write_added_run(folder)
-    runs = "finished", "experts", "pooled", "added", "pals"
+    write_aligned_run(folder)
+    runs = "finished", "experts", "pooled", "added", "pals", "aligned"
     expected = {run: answers(folder / run) for run in runs} | {"samplers": {}}
     for name in ("curriculum", *STRATEGIES):
         choices(own := sampler(name), seed=0)

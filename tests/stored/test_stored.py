@@ -54,6 +54,11 @@ def test_adapters_inherited_tasks_and_a_calibration_answer_as_they_did(stored, e
     assert list(inherited)[:3] == nearly(expected["pooled"]["moods"])
 
 
+@pytest.mark.parametrize("stored", SAMPLES[3:], ids=lambda path: path.stem, indirect=True)
+def test_heads_that_compare_texts_answer_as_they_did(stored, expected):
+    assert sample.answers(stored / "aligned") == nearly(expected["aligned"])
+
+
 def test_a_checkpoint_ends_where_its_run_did(stored):
     with signal_after(-1) as taken:
         assert wcacl("train", "--out", stored / "stopped", "--resume") == 0

@@ -116,7 +116,11 @@ def with_pairs(folder, **tables):
 
 @pytest.mark.parametrize(
     "keys",
-    [["model.adapter=pals", "model.pal_heads=2"], ["model.adapter=lora", "train.precision=int8"], ["train.precision=int16", "train.activation_checkpointing=true"]],
+    [
+        ["model.adapter=pals", "model.pal_heads=2"],
+        ["model.adapter=lora", "train.precision=int8"],
+        ["train.precision=int16", "train.activation_checkpointing=true"],
+    ],
     ids=str,
 )
 def test_a_run_with_san_heads_learns_resumes_and_exports(tmp_path, keys):

@@ -1,5 +1,7 @@
 """Runs whose heads read the texts of a pair apart, and when the recipe chooses them."""
 
+import random
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -16,6 +18,8 @@ from wcacl_fast.workflows.export.quantised import quantise
 from wcacl_fast.workflows.trained_model import TrainedModel
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+WORDS = """apple river engine doctor winter guitar mountain pencil soldier kitchen tiger planet bottle lawyer
+forest camera island butter ladder church rabbit silver ticket desert window hammer cotton thunder"""
 ROWS = [("a b c", "c a b"), ("a b c", "x y z y"), ("x z", "b a a"), ("y", "")]
 
 
@@ -24,8 +28,18 @@ def toy(tmp_path):
     return write_pairs(tmp_path)
 
 
-@pytest.mark.parametrize("key", ["train.share_rows=true", "model.adapter=lora", "train.fit_heads=true"])
-def test_it_learns_resumes_answers_and_exports(toy, tmp_path, key):
+@pytest.mark.parametrize(
+    ("key", "aligned"),
+    [
+        ("train.share_rows=true", 0),
+        ("train.share_rows=true", 2),
+        ("model.adapter=lora", 0),
+        ("train.fit_heads=true", 1),
+    ],
+)
+def test_it_learns_resumes_answers_and_exports(toy, tmp_path, key, aligned):
+    """`aligned` counts the heads of that type."""
+    toy.write_text(toy.read_text().replace('"siamese"', '"aligned"', aligned))
     assert train(toy, tmp_path / "whole", key)["worst"] > 90
     with signal_after(7):
         assert wcacl("train", toy, "--out", tmp_path / "stopped", "--set", key)
@@ -51,6 +65,27 @@ def test_it_learns_resumes_answers_and_exports(toy, tmp_path, key):
     assert whole.shape == (len(exported), 3, 2) and abs(small - whole).mean() < 0.05 * abs(whole).mean()
 
 
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_only_an_aligned_head_tells_from_few_rows_whether_a_text_adds_a_word(tmp_path, shuffles):
+    """With `shuffles`, the labels say nothing."""
+    rng, words, rows = random.Random(0), WORDS.split(), []
+    for number in range(500):
+        *first, absent = rng.sample(words, rng.randint(5, 14))
+        second = [*rng.sample(first, rng.randint(2, 4)), *[absent] * (number % 2)]
+        rng.shuffle(second)
+        rows.append(f"{' '.join(first)},{' '.join(second)},{rng.randrange(2) if shuffles else number % 2}\n")
+    for split, own in {"train": rows[:100], "dev": rows[100:]}.items():
+        (tmp_path / f"{split}.csv").write_text("one,two,label\n" + "".join(own))
+    files = {"train": "train.csv", "dev": "dev.csv", "text": ["one", "two"]}
+    tasks = [files | {"name": name, "head_type": name} for name in ("siamese", "aligned")]
+    experiment = {"model": {"encoder": MINILM}, "train": {"fit_heads": True, "steps": 0}, "task": tasks}
+    (tmp_path / "words.toml").write_text(tomli_w.dumps(experiment))
+    siamese, aligned = (
+        own["score"] for own in train(tmp_path / "words.toml", tmp_path / "run")["tasks"].values()
+    )
+    assert 42 < aligned < 58 if shuffles else aligned > 90 > 80 > siamese
+
+
 def test_what_cannot_work_is_refused(toy, tmp_path, capsys):
     assert wcacl("check", toy, "--set", "task.alike.text=one") == 2
     assert "compares two texts" in capsys.readouterr().err
@@ -71,11 +106,11 @@ def test_the_recipe_takes_it_for_few_pairs_on_a_sentence_encoder(toy, monkeypatc
         prepared = prepare(overridden(api.load_experiment(toy), keys), single())
         assert [task.config for task in prepared.tasks] == prepared.experiment.task
         own, types = prepared.experiment.train, [task.head_type for task in prepared.experiment.task]
-        assert own.fit_heads == ("siamese" in types)
+        assert own.fit_heads == ("aligned" in types)
         return [*types, own.lr, own.head_lr_factor]
 
-    assert chosen() == ["siamese", "linear", None, 2e-4, 10]
-    assert chosen("task.told.head_type=siamese") == ["siamese", "siamese", None, 5e-5, 40]
+    assert chosen() == ["aligned", "linear", None, 2e-4, 10]
+    assert chosen("task.told.head_type=siamese") == ["aligned", "siamese", None, 5e-5, 40]
     assert chosen(f"model.encoder={toy.parent / 'encoder'}")[0] is None
     assert chosen("model.pretrained=false")[0] is None
     monkeypatch.setattr(recipe, "_ROWS_TO_READ_PAIRS_JOINTLY", 200)

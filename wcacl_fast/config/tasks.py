@@ -20,7 +20,8 @@ from wcacl_fast.config.section import (
 MOST_TASKS = 1000
 GLUE_TASKS = ("CoLA", "SST-2", "MRPC", "STS-B", "QQP", "MNLI", "QNLI", "RTE")
 ERRORS = frozenset({"mae", "rmse"})  # the metrics where lower is better, which are in the labels' own unit
-SAN, SIAMESE = PAIR_HEADS = "san", "siamese"  # the values of `head_type` that need two texts
+SAN, SIAMESE, ALIGNED = PAIR_HEADS = "san", "siamese", "aligned"  # values of `head_type` that need two texts
+COMPARING_HEADS = SIAMESE, ALIGNED  # they encode the texts apart
 _GLUE_PAIRS_WITH_CLASSES = ("MRPC", "QQP", "MNLI", "QNLI", "RTE")
 
 
@@ -126,8 +127,8 @@ class TaskConfig(Section):
     `qa` tasks share the head `qa`; one that gives its own name here gets a head to itself."""
     head_type: Name | None = None
     """How the head is built. `linear` is one matrix. `san`, for classes of pairs, lets one text attend to
-    the other. `siamese`, for any label of a pair, encodes the texts apart and compares them. Default:
-    `linear`, or a trained head's own."""
+    the other. `siamese`, for any label of a pair, encodes the texts apart and compares them. `aligned`
+    also matches their tokens. Default: `linear`, or a trained head's own."""
     label_map: Annotated[dict[Name, Label], Field(min_length=1)] | None = None
     """For each of the task's labels, the head's. For `regression`: two points of a straight line."""
     metric: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)] | None = None

@@ -72,8 +72,8 @@ class TrainConfig(Section):
     head_lr_factor: Positive = 1.0
     """The heads, their pooler and any adapters learn at this times `lr`."""
     fit_heads: bool = False
-    """Fit each new siamese head to the encoder as it is, before the first step and even if `steps` is 0.
-    The time counts towards `minutes`."""
+    """Fit each new siamese or aligned head to the encoder as it is, before the first step and even if
+    `steps` is 0. The time counts towards `minutes`."""
     warmup: Fraction = 0.1
     """The part of the steps over which the rate rises. It then falls linearly to zero."""
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.999]

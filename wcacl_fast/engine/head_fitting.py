@@ -1,4 +1,4 @@
-"""`train.fit_heads`: new siamese heads start as the best linear model on the encoder as it is.
+"""`train.fit_heads`: new siamese and aligned heads start as the best linear model on the encoder as it is.
 
 Such a head is a small convex problem, which needs one forward pass over the rows. A short run's steps leave
 it far from solved. Fitting a head before fine-tuning follows Kumar et al. (2022).
@@ -16,13 +16,14 @@ from torch import Tensor
 
 from wcacl_fast.batching.packing import pack_all
 from wcacl_fast.config import Experiment
-from wcacl_fast.config.tasks import SIAMESE
+from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.examples import Examples, Head, fixed_order
 from wcacl_fast.engine import hardware
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.start import Start
 from wcacl_fast.kinds import KINDS, Kind
+from wcacl_fast.model.heads import HEAD_TYPES
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Weights
 from wcacl_fast.model.heads.siamese import SiameseHeads
@@ -56,10 +57,11 @@ def fitted_heads(experiment: Experiment, tasks: Sequence[Task], start: Start, ra
     network = lowered(network, experiment.train.precision, start.tokenizer, ranks.device)
     predictor, weights = Predictor.of(network, experiment.train, ranks), {}
     started = perf_counter()
-    scales = SiameseHeads.scales_for_a_penalty(start.config.hidden_size)
     for task, examples in zip(suited, _affordable_rows(suited, experiment, start, ranks), strict=True):
         log.info("Fitting the head of %r on %s rows", task.name, f"{examples.n_rows:,}")
-        features = torch.from_numpy(predictor.logits(examples, network.heads.heads[0]))
+        feature_head = network.heads.heads[network.heads.index(str(task.config.head_type))]
+        features = torch.from_numpy(predictor.logits(examples, feature_head))
+        scales = _scales(feature_head.name, network)
         layer = torch.zeros(len(task.head.labels), len(scales) + 1)
         if ranks.leads:  # other CPUs might round differently
             layer[:] = best_layer(features, scales, examples, task.head)
@@ -75,7 +77,7 @@ def suited_tasks(tasks: Sequence[Task], start: Start) -> list[Task]:
     return [
         task
         for task in tasks
-        if task.config.head_type == SIAMESE
+        if task.config.head_type in COMPARING_HEADS
         and largest[task.head] is task
         and len(task.head.labels) <= _MOST_LABELS
         and not (task.head in with_own_loss or start.has_trained([task]))
@@ -146,9 +148,20 @@ class _Problem:
         return layer.detach()
 
 
+def _scales(head_type: str, network: Network) -> Tensor:
+    of_type = HEAD_TYPES[head_type]
+    assert issubclass(of_type, SiameseHeads)
+    return of_type.scales_for_a_penalty(network.encoder.config.hidden_size)
+
+
 def _answering_with_features(network: Network) -> Network:
-    """Its encoder under one siamese head whose matrix is the identity. New adapters would change little."""
-    width = len(SiameseHeads.scales_for_a_penalty(network.encoder.config.hidden_size))
-    head = Head("features", "classification", tuple(map(str, range(width))))
-    identity = HeadWeights(SIAMESE, {"weight": torch.eye(width), "bias": torch.zeros(width)})
-    return Network(network.encoder, network.heads.pooler, {head: OwnWeights(identity)}, {})
+    """Its encoder under a head for each type, named after it, whose matrix is the identity.
+
+    New adapters would change little.
+    """
+    heads = {}
+    for head_type in network.heads.types:
+        width = len(_scales(head_type, network))
+        identity = HeadWeights(head_type, {"weight": torch.eye(width), "bias": torch.zeros(width)})
+        heads[Head(head_type, "classification", tuple(map(str, range(width))))] = OwnWeights(identity)
+    return Network(network.encoder, network.heads.pooler, heads, {})

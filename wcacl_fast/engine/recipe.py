@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from wcacl_fast.config import Experiment, TaskConfig
-from wcacl_fast.config.tasks import SIAMESE
+from wcacl_fast.config.tasks import ALIGNED, COMPARING_HEADS, SIAMESE
 from wcacl_fast.engine import hardware
 from wcacl_fast.engine.head_fitting import suited_tasks
 from wcacl_fast.engine.run.folder import RECORD_FORMAT
@@ -55,9 +55,9 @@ class Recipe:
     ) -> None:
         """A run that is resumed keeps the choices that it was `begun_as`, on any hardware.
 
-        The parts of a comparison choose for themselves, but only keys that the recipe had in `run_format`.
+        The parts of a comparison choose for themselves, but only as the recipe could in `run_format`.
         """
-        self._unknown = _SINCE_FORMAT_3 if run_format < 3 else ()
+        self._format, self._unknown = run_format, _SINCE_FORMAT_3 if run_format < 3 else ()
         self._decides = experiment.train.recipe == "auto"
         if self._decides and experiment.meta:
             raise InputError('train.recipe = "auto" has no settings for [meta] or experts. Remove the key.')
@@ -104,7 +104,7 @@ class Recipe:
             self._choose("model.adapter", "lora", "on a frozen encoder, a head alone learns less")
 
     def with_head_types(self, start: Start, tasks: Sequence[Task]) -> list[Task]:
-        """A siamese head takes a linear one's examples, so it can be chosen once they are counted."""
+        """An aligned head takes a linear one's examples, so it can be chosen once they are counted."""
         if not self._decides or "task.head_type" in self._unknown:
             return list(tasks)
         heads = Counter(task.head.name for task in tasks)
@@ -121,11 +121,14 @@ class Recipe:
         glue = self.experiment.glue
         suited = few if few and start.embeds_sentences else set()
         reason = "the encoder was trained to compare texts, and there are few rows to teach it more"
-        self._choose_for_tasks("head_type", SIAMESE, reason, lambda config: config.name in suited)
-        chosen = {config.name for config in self.experiment.task if config.head_type == SIAMESE}
+        head_type = ALIGNED if self._format >= 4 else SIAMESE
+        self._choose_for_tasks("head_type", head_type, reason, lambda config: config.name in suited)
+        chosen = {own.name: own.head_type for own in self.experiment.task if own.head_type in COMPARING_HEADS}
         self.experiment = self.experiment.replace(glue=glue)  # as its tasks were read
         return [
-            replace(task, config=task.config.replace(head_type=SIAMESE)) if task.name in chosen else task
+            replace(task, config=task.config.replace(head_type=chosen[task.name]))
+            if task.name in chosen
+            else task
             for task in tasks
         ]
 
@@ -136,7 +139,7 @@ class Recipe:
         width, depth = start.config.hidden_size, start.config.num_hidden_layers
         rate = min(_RATE * (_RATE_AT_WIDTH / width) ** 1.5, _HIGHEST_RATE)
         reason, head_factor = f"for AdamW and a width of {width}", _HEAD_FACTOR
-        compared = sum(len(task.train) for task in tasks if task.config.head_type == SIAMESE)
+        compared = sum(len(task.train) for task in tasks if task.config.head_type in COMPARING_HEADS)
         if 2 * compared >= sum(len(task.train) for task in tasks) and self._is_open("train.lr"):
             rate, head_factor = rate / _GENTLER, head_factor * _GENTLER
             reason += ", and low enough to keep what the encoder knows of comparing texts"
@@ -148,11 +151,12 @@ class Recipe:
             self._choose("train.layer_decay", decay, f"the lowest of {depth} layers need to change least")
         self._choose("train.head_lr_factor", head_factor, "new heads have most to learn")
         if self._begun_as or suited_tasks(tasks, start):
-            self._choose("train.fit_heads", True, "siamese heads learn more from that than from a few steps")
+            self._choose(
+                "train.fit_heads", True, "heads that compare texts learn more so than in a few steps"
+            )
         self._choose("sampler.strategy", "robust", "it needs no scoring pass, and starves no task")
-        is_known_in_int8 = start.packed and start.config.model_type == "bert"  # ModernBERT lost points in it
-        if self._begun_as or (is_known_in_int8 and hardware.gains_from_int8(self._device)):
-            self._choose("train.precision", "int8", "on this CPU it is faster than fp32, and as accurate")
+        if (integers := self._integers(start)) or self._begun_as:
+            self._choose("train.precision", integers, "on this CPU it is faster than fp32, and as accurate")
         can_share = self._is_open("train.share_rows") and not start.has_adapters(self.experiment)
         if can_share and (self._begun_as or shared_rows(tasks)):
             self._choose("train.share_rows", True, "several tasks label the same rows")
@@ -161,6 +165,15 @@ class Recipe:
         self._choose("train.calibrate", True, "so that probabilities can be trusted")
         if self._is_open("train.keep_best"):
             self._choose("train.eval_every", 0, "the last step is kept, so the dev rows choose nothing")
+
+    def _integers(self, start: Start) -> str | None:
+        """The precision of the encoder's products, if floats would be slower."""
+        if not start.packed:
+            return None
+        is_known_in_int8 = start.config.model_type == "bert"  # ModernBERT lost points in it
+        if is_known_in_int8 and hardware.gains_from_int8(self._device):
+            return "int8"
+        return "int16" if self._format >= 4 and hardware.gains_from_int16(self._device) else None
 
     def _steps(self, tasks: Sequence[Task], flops_per_token: float) -> tuple[int, str]:
         """Ten passes over a thousand rows, falling to two over a million."""

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import partial
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.config.tasks import ERRORS, SAN, SIAMESE
+from wcacl_fast.config.tasks import COMPARING_HEADS, ERRORS, SAN
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.presets import Preset, find_preset
 from wcacl_fast.errors import InputError, suggest
@@ -45,8 +45,10 @@ def _mistake(config: TaskConfig, preset: Preset | None) -> str | None:
             return f"the kind {kind.name!r} has no metric {metric!r}. {suggest(metric, kind.known_metrics)}"
     if len({metric in ERRORS for metric in config.metric or ()}) > 1:
         return "`metric` mixes an error, where lower is better, with a score. Choose one of the two."
-    if config.head_type == SIAMESE and not labels_pairs(config):
-        return f"a {SIAMESE} head compares two texts. Give the task two `text` columns, or another head."
+    if config.head_type in COMPARING_HEADS and not labels_pairs(config):
+        return (
+            f"the head_type {config.head_type!r} compares two texts. Remove it, or give two `text` columns."
+        )
     if config.head_type == SAN and (kind.head_kind != "classification" or not labels_pairs(config)):
         return (
             f"the head_type {SAN!r} classifies pairs of texts. Remove it, or give the task two `text` "

@@ -29,8 +29,9 @@ GIVEN = "given from Python"
 RESULTS_FORMAT = 1
 _CALIBRATION_FORMAT = _DIAGNOSIS_FORMAT = 1
 # A run of format 1 has other weights for some families, and other dev rows: see `as_in_format_1`. Before
-# format 3, "[SEP]" in a text was that token, and a run inherited no tasks.
-RECORD_FORMAT = 3
+# format 3, "[SEP]" in a text was that token, and a run inherited no tasks. Before format 4, the recipe knew
+# neither int16 nor aligned heads.
+RECORD_FORMAT = 4
 
 # They decide how a run is computed and watched, not what it computes, so a resumed run may change them.
 _FREE_KEYS = (

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wcacl_fast.batching.packing import Batch
-from wcacl_fast.config.tasks import SAN, SIAMESE
+from wcacl_fast.config.tasks import ALIGNED, SAN, SIAMESE
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.kinds.base import Loss
+from wcacl_fast.model.heads.aligned import AlignedHeads
 from wcacl_fast.model.heads.base import HeadType, HeadWeights
 from wcacl_fast.model.heads.linear import LinearHeads
 from wcacl_fast.model.heads.pooling import Features, PackedStates, Pooler, States, Weights
@@ -25,6 +26,7 @@ HEAD_TYPES: dict[str, type[HeadType]] = {
     LINEAR: LinearHeads,
     SAN: SanHeads,
     SIAMESE: SiameseHeads,
+    ALIGNED: AlignedHeads,
 }
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from wcacl_fast.batching.packing import Batch
+from wcacl_fast.ops.matching import best_matches
 
 Pooling = Literal["first", "mean"]
 Weights = dict[str, Tensor]  # of a pooler or a head, by part
@@ -34,6 +35,12 @@ class PackedStates(NamedTuple):
     def of_partners(self, x: Tensor) -> Tensor:
         """x has a row for each sequence. Each gets that of its pair's second text, or else its own."""
         return x.index_select(0, self.batch.partners)
+
+    def best_cosines(self) -> Tensor:
+        """[T]: of each token with the most similar one in its pair's other text, or else 1."""
+        units, batch = F.normalize(self.tokens.float(), dim=1), self.batch
+        matches = best_matches(units, batch.owners, batch.offsets, batch.partners)
+        return (units * units.index_select(0, matches)).sum(1)
 
     def padded(self) -> "PaddedStates":
         batch = self.batch
@@ -61,6 +68,11 @@ class PaddedStates(NamedTuple):
         """The rows are those of `padded_halves`."""
         seconds = x[x.shape[0] // 2 :]
         return torch.cat([seconds, seconds])
+
+    def best_cosines(self) -> Tensor:
+        half, units = self.tokens.shape[0] // 2, F.normalize(self.tokens, dim=2)
+        others, mask = (torch.cat([x[half:], x[:half]]) for x in (units, self.mask))
+        return (units @ others.mT).masked_fill(mask[:, None] == 0, -1).amax(2)
 
     def first(self) -> Tensor:
         return self.tokens[:, 0]

@@ -11,7 +11,7 @@ from wcacl_fast.model.heads.pooling import Features, Normal, Weights
 # Adam moves every weight equally fast, so a feature's size decides how soon it counts. The one cosine has
 # to keep up with thousands of other features, which would soon fit a few rows by heart.
 _COSINE_SCALE = 100.0
-_MIDDLING_COSINE = 0.5
+MIDDLING_COSINE = 0.5
 
 
 class SiameseHeads(HeadType):
@@ -21,30 +21,31 @@ class SiameseHeads(HeadType):
     weight: Tensor
     bias: Tensor
 
-    @staticmethod
-    def fresh(head: Head, width: int, normal: Normal) -> Weights:
-        return {"weight": torch.zeros(len(head.labels), 4 * width + 1), "bias": torch.zeros(len(head.labels))}
+    @classmethod
+    def fresh(cls, head: Head, width: int, normal: Normal) -> Weights:
+        labels, inputs = len(head.labels), len(cls.scales_for_a_penalty(width))
+        return {"weight": torch.zeros(labels, inputs), "bias": torch.zeros(labels)}
 
-    @staticmethod
-    def scales_for_a_penalty(width: int) -> Tensor:
-        """[4H + 1]: the features' sizes are chosen for Adam. These make them suit one penalty on all."""
+    @classmethod
+    def scales_for_a_penalty(cls, width: int) -> Tensor:
+        """The sizes of what is `compared` are chosen for Adam. These make them suit one penalty on all."""
         parts = torch.tensor([1, 1, 1, width**-0.5]).repeat_interleave(width)
         return torch.cat([parts, torch.tensor([10 / _COSINE_SCALE])])
 
+    @classmethod
+    def compared(cls, features: Features) -> Tensor:
+        """[S, 4H + 1]."""
+        first = F.normalize(features.states.mean().float(), dim=1)
+        second = features.states.of_partners(first)
+        product = first * second
+        wide = torch.cat([first, second, (first - second).abs(), product * first.shape[1] ** 0.5], 1)
+        if features.dropout is not None:
+            wide = wide * ((torch.rand_like(wide) >= features.dropout) / (1 - features.dropout))
+        return torch.cat([wide, _COSINE_SCALE * (product.sum(1, keepdim=True) - MIDDLING_COSINE)], 1)
+
     def logits(self, head: Head, weights: Weights, features: Features) -> Tensor:
-        return F.linear(_compared(features), weights["weight"], weights["bias"])
+        return F.linear(self.compared(features), weights["weight"], weights["bias"])
 
     def mixed_logits(self, features: Features, places: Tensor) -> MixedLogits:
-        everyones = F.linear(_compared(features), self.weight.float(), self.bias.float())
+        everyones = F.linear(self.compared(features), self.weight.float(), self.bias.float())
         return MixedLogits(own_columns(everyones, self.columns[places]))
-
-
-def _compared(features: Features) -> Tensor:
-    """[S, 4H + 1]."""
-    first = F.normalize(features.states.mean().float(), dim=1)
-    second = features.states.of_partners(first)
-    product = first * second
-    wide = torch.cat([first, second, (first - second).abs(), product * first.shape[1] ** 0.5], 1)
-    if features.dropout is not None:
-        wide = wide * ((torch.rand_like(wide) >= features.dropout) / (1 - features.dropout))
-    return torch.cat([wide, _COSINE_SCALE * (product.sum(1, keepdim=True) - _MIDDLING_COSINE)], 1)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.config.tasks import SAN, SIAMESE
+from wcacl_fast.config.tasks import COMPARING_HEADS, SAN
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.splits import Notes
@@ -32,7 +32,9 @@ class Reading:
     @classmethod
     def of(cls, config: TaskConfig, tokenizer: Any, max_length: int) -> Self:
         tokeniser = Tokeniser.of(tokenizer)
-        suits = {SAN: tokeniser.ends_both_texts_alike, SIAMESE: tokeniser.can_part_pairs}
+        suits = {SAN: tokeniser.ends_both_texts_alike} | dict.fromkeys(
+            COMPARING_HEADS, tokeniser.can_part_pairs
+        )
         if not suits.get(config.head_type or "", True):
             raise InputError(
                 f"task {config.name!r}: a {config.head_type!r} head parts a pair at its special tokens, "

@@ -196,3 +196,10 @@ def test_comments_and_keys_of_deepspeeds_own_pass(read):
     text = '{"_optimizer": {"type": "Lamb"}, // for now\n "gradient_predivide_factor": 2,}'
     train, settings = read(text)
     assert (train.optimizer, settings.config["gradient_predivide_factor"]) == ("adamax", 2)
+
+
+@pytest.mark.parametrize("integers", ["int8", "int16"])
+def test_integers_leave_the_floats_between_their_products_to_the_file(read, integers):
+    for enabled, floats in {True: "bf16", False: "fp32"}.items():
+        train, settings = read({"bf16": {"enabled": enabled}}, precision=integers)
+        assert (train.precision, settings.floats) == (integers, floats)

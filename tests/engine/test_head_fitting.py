@@ -95,6 +95,21 @@ def test_a_trained_head_is_kept(toy, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "second"), weights(tmp_path / "first"), rtol=0, atol=0)
 
 
+def test_a_new_head_is_fitted_beside_those_of_an_earlier_run(toy, tmp_path):
+    train(toy, tmp_path / "first", "train.steps=1")
+    toy.write_text(toy.read_text().replace('name = "alike"', 'name = "new"'))
+    keys = f"model.encoder={tmp_path / 'first'}", "task.new.head_type=aligned"
+    assert train(toy, tmp_path / "second", *ONLY_FITTED, *keys)["tasks"]["new"]["score"] > 90
+
+
+def test_the_fit_sees_the_encoder_in_the_precision_of_training(toy):
+    exact, rounded = (
+        loaded(toy, *ONLY_FITTED, f"train.precision={own}")._fitted_heads().weights
+        for own in ("fp32", "int16")
+    )
+    assert not any(exact[head]["weight"].equal(rounded[head]["weight"]) for head in exact)
+
+
 def test_one_row_is_enough(toy, tmp_path):
     train(toy, tmp_path / "run", *ONLY_FITTED, "task.alike.max_rows=1")
     assert all(value.isfinite().all() for value in weights(tmp_path / "run").values())

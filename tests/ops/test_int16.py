@@ -17,16 +17,10 @@ SIZES = [(1, 1, 1), (5, 7, 15), (6, 768, 16), (97, 769, 129), (250, 33, 530), (1
 
 
 @pytest.fixture
-def on_cpu(target):
-    if target.device.type == "cuda":
-        pytest.skip("int16 is for CPUs")
-    return target
-
-
-@pytest.fixture
 def in_fp32(fp32_target):
     if fp32_target.device.type == "cuda":
-        pytest.skip("int16 is for CPUs")
+        pytest.skip("a GPU multiplies floats instead")
+    return fp32_target
 
 
 def error(actual, expected):
@@ -76,19 +70,19 @@ def test_it_is_nearer_the_exact_result_than_bf16_even_beside_large_channels(in_f
 
 
 @pytest.mark.parametrize("sizes", SIZES[1:], ids=str)
-def test_outputs_and_gradients_are_near_the_exact_ones(on_cpu, sizes):
+def test_outputs_and_gradients_are_near_the_exact_ones(target, sizes):
     rows, depth, columns = sizes
-    arguments = on_cpu.random(rows, depth), on_cpu.random(columns, depth)
-    results = (on_cpu.results(each, *arguments) for each in (int16_linear, linear_reference))
+    arguments = target.random(rows, depth), target.random(columns, depth)
+    results = (target.results(each, *arguments) for each in (int16_linear, linear_reference))
     for actual, exact in zip(*results, strict=True):
-        assert actual.dtype == on_cpu.dtype
-        assert error(actual, exact) < (5e-4 if on_cpu.dtype == torch.float32 else 5e-3)
+        assert actual.dtype == target.dtype
+        assert error(actual, exact) < (5e-4 if target.dtype == torch.float32 else 5e-3)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
 @pytest.mark.parametrize("place", range(3))
-def test_what_cannot_be_scaled_makes_the_result_not_finite(on_cpu, value, place):
-    x, weight, grad = tensors = [on_cpu.random(*shape) for shape in ((9, 70), (20, 70), (9, 20))]
+def test_what_cannot_be_scaled_makes_the_result_not_finite(in_fp32, value, place):
+    x, weight, grad = tensors = [in_fp32.random(*shape) for shape in ((9, 70), (20, 70), (9, 20))]
     tensors[place].data[4, 5] = value
     out = int16_linear(x, weight)
     results = [out, *torch.autograd.grad(out, (x, weight), grad)]

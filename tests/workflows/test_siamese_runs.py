@@ -13,6 +13,7 @@ from wcacl_fast.config.file import overridden
 from wcacl_fast.engine import recipe
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
+from wcacl_fast.tasks.sharing import shared_rows
 from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.export.quantised import quantise
 from wcacl_fast.workflows.trained_model import TrainedModel
@@ -32,7 +33,7 @@ def toy(tmp_path):
     ("key", "aligned"),
     [
         ("train.share_rows=true", 0),
-        ("train.share_rows=true", 2),
+        ("train.share_rows=true", 1),
         ("model.adapter=lora", 0),
         ("train.fit_heads=true", 1),
     ],
@@ -84,6 +85,11 @@ def test_only_an_aligned_head_tells_from_few_rows_whether_a_text_adds_a_word(tmp
         own["score"] for own in train(tmp_path / "words.toml", tmp_path / "run")["tasks"].values()
     )
     assert 42 < aligned < 58 if shuffles else aligned > 90 > 80 > siamese
+
+
+def test_siamese_and_aligned_heads_share_rows_but_not_with_a_linear_one(toy):
+    prepared = prepare(overridden(api.load_experiment(toy), ["task.late.head_type=aligned"]), single())
+    assert list(shared_rows(prepared.tasks)) == [0, 1]
 
 
 def test_what_cannot_work_is_refused(toy, tmp_path, capsys):

@@ -20,7 +20,7 @@ from wcacl_fast.config.section import (
 MOST_TASKS = 1000
 GLUE_TASKS = ("CoLA", "SST-2", "MRPC", "STS-B", "QQP", "MNLI", "QNLI", "RTE")
 ERRORS = frozenset({"mae", "rmse"})  # the metrics where lower is better, which are in the labels' own unit
-SAN, SIAMESE, ALIGNED = PAIR_HEADS = "san", "siamese", "aligned"  # values of `head_type` that need two texts
+SAN, SIAMESE, ALIGNED = "san", "siamese", "aligned"  # values of `head_type` that need two texts
 COMPARING_HEADS = SIAMESE, ALIGNED  # they encode the texts apart
 _GLUE_PAIRS_WITH_CLASSES = ("MRPC", "QQP", "MNLI", "QNLI", "RTE")
 

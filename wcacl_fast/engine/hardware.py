@@ -49,7 +49,7 @@ def floats_of(precision: str, device: torch.device) -> str:
 def emulates(precision: str, device: torch.device) -> bool:
     """Whether it would be slower there than `best_precision`, for want of instructions."""
     if precision == "int16":
-        return native.instruction_set() == "portable" or has_bf16(device)
+        return device.type == "cpu" and (native.instruction_set() == "portable" or has_bf16(device))
     if precision != "int8":
         return precision == "bf16" and not has_bf16(device)
     if device.type == "cuda":

@@ -52,7 +52,7 @@ def fitted_heads(experiment: Experiment, tasks: Sequence[Task], start: Start, ra
     if not suited:
         return FittedHeads({}, 0.0)
     with ranks.together():
-        network = _answering_with_features(start.again().network(experiment, suited))
+        network = _answering_with_features(start.again().network(experiment, suited), suited)
         train_in(experiment.train.precision, network.encoder)
     network = lowered(network, experiment.train.precision, start.tokenizer, ranks.device)
     predictor, weights = Predictor.of(network, experiment.train, ranks), {}
@@ -154,13 +154,13 @@ def _scales(head_type: str, network: Network) -> Tensor:
     return of_type.scales_for_a_penalty(network.encoder.config.hidden_size)
 
 
-def _answering_with_features(network: Network) -> Network:
-    """Its encoder under a head for each type, named after it, whose matrix is the identity.
+def _answering_with_features(network: Network, tasks: Sequence[Task]) -> Network:
+    """Its encoder under a head of each of these tasks' types, whose matrix is the identity.
 
-    New adapters would change little.
+    Each is named after its type. New adapters would change little.
     """
     heads = {}
-    for head_type in network.heads.types:
+    for head_type in sorted({str(task.config.head_type) for task in tasks}):
         width = len(_scales(head_type, network))
         identity = HeadWeights(head_type, {"weight": torch.eye(width), "bias": torch.zeros(width)})
         heads[Head(head_type, "classification", tuple(map(str, range(width))))] = OwnWeights(identity)

@@ -70,8 +70,6 @@ class Placement:
             raise InputError("train.tensorboard needs TensorBoard. Run `pip install tensorboard`.")
         if train.precision == "fp16" and not on_gpu:
             raise InputError('train.precision is "fp16", which needs a GPU. Set it to "auto".')
-        if train.precision == "int16" and on_gpu:
-            raise InputError('train.precision is "int16", which is for CPUs. Set it to "auto".')
         if hardware.emulates(train.precision, self.ranks.device):
             log.warning(
                 'This hardware only emulates %s: train.precision = "auto" would be faster.', train.precision

@@ -13,6 +13,7 @@ from wcacl_fast import _kernels
 from wcacl_fast.ops import native
 from wcacl_fast.ops.first_order import first_order_only
 from wcacl_fast.ops.in_place import ledger_for
+from wcacl_fast.ops.linear import linear
 from wcacl_fast.ops.product import run_product
 
 _MOST_DEPTH, _LENGTH, _LEAST_SQUARE = 768, 32760, 1e-30  # as in csrc/ops/cpu/int16_panels.h
@@ -46,6 +47,8 @@ def product_into(out: Tensor, a: Tensor, b: Tensor, add: bool = False) -> Tensor
 
 def int16_linear(x: Tensor, weight: Tensor) -> Tensor:
     """x [T, K], weight [N, K] -> [T, N]. No row's result depends on another row."""
+    if not x.is_cpu:  # a GPU has no such products, and may yet be given a run that began on a CPU
+        return linear(x, weight)
     return _Int16Linear.apply(x, weight)
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from wcacl_fast.config.tasks import PAIR_HEADS
+from wcacl_fast.config.tasks import COMPARING_HEADS, SAN
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.tasks.task import Task
 
@@ -39,7 +39,7 @@ def shared_rows(tasks: Sequence[Task]) -> dict[int, SharedRows]:
         if not task.kind.per_token:
             own = task.config
             place = own.train, own.dataset, own.subset, own.sheet, own.path, *own.text
-            reading = own.prefix or "", own.max_length, own.head_type in PAIR_HEADS and own.head_type
+            reading = own.prefix or "", own.max_length, own.head_type == SAN, own.head_type in COMPARING_HEADS
             tables.setdefault((*place, *reading), []).append(number)
     found: dict[int, SharedRows] = {}
     for numbers in tables.values():

@@ -33,14 +33,19 @@ PEERS: dict[str, Callable[..., np.ndarray]] = {
 Scores = dict[str, float]  # by task
 
 
-def ours(tasks: list[api.TaskConfig], encoder: str, seed: int, seconds: float, out: Path) -> Scores:
+def ours(
+    tasks: list[api.TaskConfig], encoder: str, seed: int, seconds: float, out: Path
+) -> tuple[Scores, dict[str, float]]:
+    """With the steps that were planned for the time, and how long they really took."""
     experiment = api.Experiment(
         seed=seed,
         model=api.ModelConfig(encoder=encoder, max_length=MAX_LENGTH),
         train=api.TrainConfig(recipe="auto", minutes=seconds / 60 / 1.05),  # its trial of the speed counts
         task=tasks,
     )
-    return {name: task["score"] for name, task in api.train(experiment, out).results["tasks"].items()}
+    results = api.train(experiment, out).results
+    loop = {"steps": results["train"]["steps"], "loop_seconds": round(results["train"]["seconds"], 1)}
+    return {name: task["score"] for name, task in results["tasks"].items()}, loop
 
 
 def peer(
@@ -91,7 +96,7 @@ def main() -> None:
         for name in arguments.contenders:
             own, started = settings.get(name, {}), time.perf_counter()
             if name == OURS:
-                scores = ours(tasks, *conditions, Path(folder, "run"))
+                scores, own = ours(tasks, *conditions, Path(folder, "run"))
             else:
                 scores = peer(partial(PEERS[name], **own), tasks, *conditions)
             seconds, average = time.perf_counter() - started, fmean(scores.values())

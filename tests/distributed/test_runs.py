@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from transformers import AutoModel
 from tests.distributed.runs import ALONE, allowing_fp16, assert_same_run, run
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.hardware import has_bf16
+from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.run.checkpoints import Checkpoint
+from wcacl_fast.workflows.train import train
 
 ROOT = Path(__file__).parents[2]
 STAGES = range(4)
@@ -182,6 +185,41 @@ def test_a_file_full_of_auto_trains_by_its_optimizer_and_scheduler(on_ranks, tmp
     assert (rates[0], rates[2], rates[5], rates[13]) == pytest.approx((0, 0.005, 0.01, 0.005))
     assert 'optimizer = "adamw"' in (out / "experiment.toml").read_text()
     assert toy_run.results(out)["average"] > 60  # chance is 33
+
+
+def run_by_clocks_that_disagree(ranks, experiment, out, config):
+    """After the trial, a step takes the first rank 0.2 s in place of 0.1, and any other 0.02."""
+    advance, times = Loop.advance, []
+
+    def timed(loop):
+        advance(loop)
+        times.append(0.1 if not (out / "run.json").exists() else 0.2 if ranks.leads else 0.02)
+
+    with (
+        mock.patch.object(Loop, "advance", timed),
+        mock.patch("wcacl_fast.engine.budget.perf_counter", lambda: sum(times)),
+        mock.patch("wcacl_fast.engine.training.perf_counter", lambda: sum(times)),
+    ):
+        return train(load_experiment(experiment), out, ranks, config)["train"]["steps"]
+
+
+def test_ranks_keep_their_minutes_by_one_clock_and_end_their_scheduler(on_ranks, ds_config, tmp_path):
+    settings = TRAIN | SGD | {"steps": None, "minutes": 0.1}
+    experiment = toy_run.write_experiment(tmp_path, TASKS, train=settings)
+    config = ds_config(
+        2,
+        scheduler={
+            "type": "WarmupDecayLR",
+            "params": {"total_num_steps": "auto", "warmup_num_steps": "auto"},
+        },
+    )
+    assert on_ranks(run_by_clocks_that_disagree, experiment, tmp_path / "timed", config) == 30
+    assert load_experiment(tmp_path / "timed" / "experiment.toml").train.plans[0] == [0, 60]
+    rates = [line["lr"] for line in toy_run.lines(tmp_path / "timed")]
+    # A step now covers two of the 54 that fall, and DeepSpeed's scheduler is always one behind.
+    assert rates[-1] == pytest.approx(0.1 * 3 / 54)
+    again = on_ranks(run, tmp_path / "timed" / "experiment.toml", tmp_path / "again", config)
+    assert [line["lr"] for line in toy_run.lines(again)] == rates
 
 
 @allowing_fp16

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from toy_run import results, signal_after, train, wcacl, weights, write_pairs
 
 from wcacl_fast import api
-from wcacl_fast.config.file import overridden
+from wcacl_fast.config.file import load_experiment, overridden
 from wcacl_fast.engine import head_fitting, prepared
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
@@ -154,6 +154,6 @@ def test_it_is_done_once_and_counts_towards_the_minutes(toy, tmp_path, monkeypat
     monkeypatch.setattr(prepared, "seconds_per_step", lambda *_: 2.0)
     toy.write_text(toy.read_text().replace("steps = 60", "minutes = 1"))
     train(toy, tmp_path / "run", "train.fit_heads=true")
-    spent = results(tmp_path / "run")["train"]
-    assert spent["steps"] == 3 and spent["seconds"] > 54
+    assert load_experiment(tmp_path / "run" / "experiment.toml").train.plans[0] == [0, 3]
+    assert results(tmp_path / "run")["train"]["seconds"] > 54
     assert "took 54 of the 60 seconds" in capsys.readouterr().err

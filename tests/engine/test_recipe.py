@@ -1,4 +1,4 @@
-"""`recipe = "auto"` and `train.minutes`: what they decide is written down, and never decided twice."""
+"""`recipe = "auto"`: what it decides is written down, and never decided twice."""
 
 import json
 from unittest import mock
@@ -19,8 +19,7 @@ from toy_run import (
 from wcacl_fast import api
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine import budget, recipe
-from wcacl_fast.engine.loop import Loop
+from wcacl_fast.engine import recipe
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.ranks import single
 from wcacl_fast.engine.run import folder
@@ -115,40 +114,6 @@ def test_only_the_papers_untouched_recipe_points_to_auto(tmp_path, capsys):
     for number, (settings, points) in enumerate([((), True), (("train.lr=1e-3",), False)]):
         train(toy, tmp_path / str(number), *settings)
         assert ('train.recipe = "auto"' in capsys.readouterr().err) == points
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """On it a step takes 0.1 s, and 1 ms for each token. Returns the time of each step."""
-    advance, times = Loop.advance, []
-
-    def timed(loop):
-        before = loop.total("tokens")
-        advance(loop)
-        times.append(0.1 + (loop.total("tokens") - before) / 1000)
-
-    monkeypatch.setattr(Loop, "advance", timed)
-    monkeypatch.setattr(budget, "perf_counter", lambda: sum(times))
-    return times
-
-
-def test_minutes_are_kept_with_a_whole_schedule(tmp_path, clock):
-    toy = write_experiment(
-        tmp_path, ("moods", "early"), train={"steps": None, "minutes": 0.6, "log_every": 1}
-    )
-    steps = train(toy, tmp_path / "run", "sampler.strategy=sqrt")["train"]["steps"]
-    assert sum(clock[-steps:]) == pytest.approx(36, rel=0.1)
-    rates = [line["lr"] for line in lines(tmp_path / "run")]
-    assert max(rates) == pytest.approx(3e-3) and rates[-1] < 3e-3 / 40
-
-
-def test_a_timed_run_resumes_with_its_steps_and_no_new_trial(toy, tmp_path, clock):
-    with signal_after(10):  # the trial takes five
-        assert wcacl("train", toy, "--out", tmp_path / "cut", "--set", "train.minutes=0.1") == 143
-    steps = train(toy, tmp_path / "cut", "train.minutes=0.1", resume=True)["train"]["steps"]
-    assert steps < len(clock) <= steps + 6
-    train(tmp_path / "cut" / "experiment.toml", tmp_path / "whole")
-    assert_same_run(tmp_path / "cut", tmp_path / "whole")
 
 
 @pytest.mark.parametrize(

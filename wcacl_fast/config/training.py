@@ -1,5 +1,6 @@
 """The tables [model] and [train]."""
 
+from itertools import pairwise
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -55,7 +56,10 @@ class TrainConfig(Section):
     steps: Natural | None = None
     """This many steps instead, split evenly into the epochs. 0 only evaluates."""
     minutes: Positive | None = None
-    """As many steps as fit into this time instead, by a short trial. `steps` overrides it."""
+    """As many steps as fit into this time instead. `steps` overrides it."""
+    plans: list[Annotated[list[Natural], Field(min_length=2, max_length=2)]] | None = None
+    """A run with `minutes` writes these, so that it can be repeated. Each is a step, and the steps in all
+    that were expected from then on. They are ignored unless the last expects `steps`."""
     batch_size: Count = 8
     """Examples per batch. A batch comes from one task."""
     accumulation: Count = 4
@@ -114,6 +118,14 @@ class TrainConfig(Section):
     def _patience_has_a_measure(self) -> Self:
         if self.patience and not self.keep_best:
             raise ValueError('`patience` needs a score to watch: add keep_best = "average"')
+        return self
+
+    @model_validator(mode="after")
+    def _plans_follow_each_other(self) -> Self:
+        plans = self.plans or [[0, 1]]
+        in_order = all(start < later < steps for (start, steps), (later, _) in pairwise(plans))
+        if plans[0][0] or not in_order or plans[-1][0] >= plans[-1][1]:
+            raise ValueError("`plans` are not those of any run: remove the key")
         return self
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""From a time to a number of steps, which the schedules need in advance."""
+"""From a time to a number of steps: a trial gives the first plan, and a `Pacer` corrects it."""
 
 from time import perf_counter
 
@@ -9,6 +9,33 @@ from wcacl_fast.sampling.one_batch import OneBatch
 
 TRIAL_STEPS = 10_000  # at most
 _WARM_UP_STEPS = 3
+_LOOKS_AT_THE_CLOCK = 50  # in a run; each waits for the device and the other ranks
+_LEAST_EVIDENCE, _SLACK = 0.1, 0.02  # of the budget
+
+
+class Pacer:
+    """The speed drifts with the machine's load, and with the tasks that the strategy comes to prefer."""
+
+    def __init__(self, loop: Loop, seconds: float) -> None:
+        self._loop, self._budget = loop, seconds
+        self._marks: list[tuple[int, float]] = []  # (step, seconds spent), of this process alone
+
+    def is_due(self) -> bool:
+        loop = self._loop
+        return loop.step < loop.steps and loop.step % max(loop.steps // _LOOKS_AT_THE_CLOCK, 1) == 0
+
+    def revise(self, spent: float) -> None:
+        """Plans anew if the run would miss its time. All ranks go by the first one's clock."""
+        loop, marks = self._loop, self._marks
+        spent = loop.backend.ranks.everyones(spent)[0]
+        marks.append((loop.step, spent))
+        if spent - marks[0][1] < _LEAST_EVIDENCE * self._budget:
+            return
+        step_then, spent_then = marks[(len(marks) - 1) // 2]
+        per_step, left = (spent - spent_then) / (loop.step - step_then), self._budget - spent
+        steps = loop.step + max(round(left / per_step), 1)
+        if abs(steps - loop.steps) * per_step > _SLACK * self._budget:
+            loop.course.plans.append([loop.step, steps])
 
 
 def seconds_per_step(loop: Loop, trial_seconds: float) -> float:

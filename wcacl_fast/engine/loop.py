@@ -13,6 +13,7 @@ from wcacl_fast.batching.packing import Item
 from wcacl_fast.config import Experiment
 from wcacl_fast.engine import hardware
 from wcacl_fast.engine.backends.base import Backend
+from wcacl_fast.engine.course import Course
 from wcacl_fast.engine.feeder import Feeder, Losses
 from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import TrainingError
@@ -41,7 +42,7 @@ class Tally:
 class Loop(ABC):
     """Every rank runs the same loop and takes the same decisions."""
 
-    steps: int
+    course: Course
 
     def __init__(
         self,
@@ -65,6 +66,10 @@ class Loop(ABC):
         self._shared = shared_rows(tasks) if experiment.train.share_rows else {}
         self._unread: list[tuple[list[int], Losses]] = []  # (the batches' tasks, their training losses)
 
+    @property
+    def steps(self) -> int:
+        return self.course.steps
+
     @abstractmethod
     def _take_step(self) -> None: ...
 
@@ -85,7 +90,7 @@ class Loop(ABC):
         return self._epoch(self.step) > self._epoch(self.step - 1)
 
     def _epoch(self, step: int) -> int:
-        return step * self.experiment.train.epochs // self.steps
+        return self.course.position(step) * self.experiment.train.epochs // self.course.scheduled_steps
 
     def settle(self) -> None:
         """Waits for the training losses, and stops a run that has diverged."""
@@ -126,6 +131,7 @@ class Loop(ABC):
         tallies = [{"drawn": drawn} | asdict(tally) for drawn, tally in pairs]
         return {
             "step": self.step,
+            "plans": self.course.plans,
             "updates": self.updates,
             "tallies": tallies,
             "strategy": self.strategy.state_dict(),
@@ -133,6 +139,7 @@ class Loop(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.updates = state["step"], state["updates"]
+        self.course = Course(state.get("plans", self.course.plans))
         tallies = [dict(tally) for tally in state["tallies"]]
         self.driver.drawn = [tally.pop("drawn") for tally in tallies]
         self.tallies = [Tally(**tally) for tally in tallies]

@@ -11,6 +11,7 @@ import torch
 from wcacl_fast.batching.packing import Item
 from wcacl_fast.config import Experiment, MetaConfig
 from wcacl_fast.engine.backends.base import Backend
+from wcacl_fast.engine.course import Course
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.maml import Vector, meta_gradient
 from wcacl_fast.ops.optimizer import squared_norm
@@ -40,7 +41,7 @@ class MetaLoop(Loop):
         assert experiment.meta
         super().__init__(experiment, tasks, backend, strategy)
         self.meta = experiment.meta
-        self.steps = 0 if experiment.train.steps == 0 else self.meta.steps
+        self.course = Course([[0, 0 if experiment.train.steps == 0 else self.meta.steps]])
         self._focus = [task.name for task in tasks].index(self.meta.focus) if self.meta.focus else 0
         self._first_chance = float(self.strategy.policy[self._focus]) if self.meta.focus else 0.0
         self._anchors = [torch.empty_like(shard.weights) for shard in backend.shards]

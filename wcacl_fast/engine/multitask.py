@@ -1,6 +1,5 @@
 """Multi-task training: the strategy queues batches, and each step takes the next few."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,20 +8,12 @@ import numpy as np
 
 from wcacl_fast.config import Experiment, TrainConfig
 from wcacl_fast.engine.backends.base import Backend
+from wcacl_fast.engine.course import Course
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.sampling import Strategy
 from wcacl_fast.tasks import Task
-from wcacl_fast.tasks.sharing import distinct_shares
 
 Schedule = Callable[[int], float]  # the number of a step, from 0 -> its learning rate
-
-
-def count_steps(train: TrainConfig, tasks: Sequence[Task]) -> int:
-    if train.steps is not None:
-        return train.steps
-    shares = zip(tasks, distinct_shares(tasks, train.share_rows), strict=True)
-    batches = sum(math.ceil(len(task.train) * share / train.batch_size) for task, share in shares)
-    return -(-train.epochs * batches // train.accumulation)
 
 
 def linear_schedule(train: TrainConfig, steps: int) -> Schedule:
@@ -43,18 +34,21 @@ class MultiTaskLoop(Loop):
         strategy: Strategy | None = None,
     ) -> None:
         super().__init__(experiment, tasks, backend, strategy)
-        self.steps = count_steps(experiment.train, tasks)
-        self.schedule = schedule or linear_schedule(experiment.train, self.steps)
+        self.course = Course.of(experiment.train, tasks)
+        self._schedule = schedule or linear_schedule(experiment.train, self.course.scheduled_steps)
         self.pending: deque[int] = deque()  # chosen, and not yet trained
 
     def _take_step(self) -> None:
         accumulation = self.experiment.train.accumulation
         while len(self.pending) < accumulation:
             self.pending.extend(self._round()[1])
-        self._train([self.pending.popleft() for _ in range(accumulation)], self.schedule(self.step))
+        self._train([self.pending.popleft() for _ in range(accumulation)], self._rate(self.step))
+
+    def _rate(self, step: int) -> float:
+        return self._schedule(self.course.position(step))
 
     def _progress(self) -> tuple[dict[str, Any], np.ndarray]:
-        return {"lr": self.schedule(max(self.step - 1, 0))}, self.strategy.policy
+        return {"lr": self._rate(max(self.step - 1, 0))}, self.strategy.policy
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"pending": list(self.pending)}

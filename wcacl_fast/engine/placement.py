@@ -13,10 +13,11 @@ from wcacl_fast.engine.backends.base import Backend
 from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings
 from wcacl_fast.engine.backends.graphs import GraphedBackend
 from wcacl_fast.engine.backends.plain import PlainBackend
+from wcacl_fast.engine.course import Course
 from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.meta import MamlLoop, MetaLoop
-from wcacl_fast.engine.multitask import MultiTaskLoop, count_steps
+from wcacl_fast.engine.multitask import MultiTaskLoop
 from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import InputError, TrainingError
@@ -55,7 +56,8 @@ class Placement:
             if self.deepspeed and self.deepspeed.schedule(1):
                 log.warning("%s: `scheduler` has no effect under [meta].", self.deepspeed.path)
             return MetaLoop(experiment, tasks, backend, strategy)
-        schedule = self.deepspeed.schedule(count_steps(experiment.train, tasks)) if self.deepspeed else None
+        steps = Course.of(experiment.train, tasks).scheduled_steps
+        schedule = self.deepspeed.schedule(steps) if self.deepspeed else None
         return MultiTaskLoop(experiment, tasks, backend, schedule, strategy)
 
     def require_resources(self, train: TrainConfig, packed: bool) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from wcacl_fast.config import Experiment
+from wcacl_fast.config import Experiment, TrainConfig
 from wcacl_fast.engine import hardware
 from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
+from wcacl_fast.engine.course import is_timed, plans_in_force
 from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.prepared import Prepared
@@ -60,8 +61,7 @@ def prepare(
     tasks = recipe.with_head_types(start, tasks)
     recipe.choose_training(start, tasks, own_optimizer=bool(deepspeed and deepspeed.optimizer))
     experiment = _filled_in(recipe.experiment, start, tasks, ranks)
-    if begun_as and experiment.train.minutes and experiment.train.steps is None:
-        experiment = experiment.replace(train=experiment.train.replace(steps=begun_as.train.steps))
+    experiment = experiment.replace(train=_planned_as_begun(experiment.train, begun_as))
     deepspeed = deepspeed and replace(deepspeed, train=experiment.train)
     return Prepared(experiment, extensions.attached_to(tasks), start, Placement(ranks, deepspeed, extensions))
 
@@ -72,6 +72,13 @@ def _beginning(out: Path | None, ranks: Ranks) -> tuple[int, Experiment | None]:
         found = [RunFolder(out).format, RunFolder(out).settings()] if ranks.leads and out else [None, None]
     version, settings = ranks.everyones(found)[0]
     return version or RECORD_FORMAT, settings and Experiment.model_validate(settings)
+
+
+def _planned_as_begun(train: TrainConfig, begun_as: Experiment | None) -> TrainConfig:
+    """A timed run is resumed by its first plan, or before format 4 by its steps. A new one has neither yet."""
+    if begun_as and train.minutes and (is_timed(train) or plans_in_force(train)):
+        return train.replace(steps=begun_as.train.steps, plans=begun_as.train.plans)
+    return train.replace(plans=None) if is_timed(train) else train
 
 
 def _exact_enough(experiment: Experiment) -> Experiment:

@@ -9,6 +9,7 @@ from typing import Any
 from wcacl_fast.config import Experiment
 from wcacl_fast.data.examples import Head
 from wcacl_fast.engine.budget import TRIAL_STEPS, seconds_per_step
+from wcacl_fast.engine.course import is_timed
 from wcacl_fast.engine.head_fitting import FittedHeads, fitted_heads, suited_tasks
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.placement import Placement
@@ -101,8 +102,8 @@ class Prepared:
                 )
             return max(round((seconds - fitted.seconds) / seconds_per_step(copy.loop(), trial_seconds)), 1)
 
-    def with_steps(self, steps: int) -> "Prepared":
-        experiment = self.experiment.replace(train=self.experiment.train.replace(steps=steps))
+    def with_first_plan(self, steps: int) -> "Prepared":
+        experiment = self.experiment.replace(train=self.experiment.train.replace(plans=[[0, steps]]))
         return Prepared(experiment, self.tasks, self._start, self._placement, self._fitted)
 
     def untrained(self, keep_in: RunFolder | None = None) -> Predictor:
@@ -162,7 +163,7 @@ class Prepared:
         train, placement = self.experiment.train, self._placement
         placement.require_resources(train, self._start.packed)
         with self.ranks.together():
-            if train.minutes and train.steps is None:
+            if is_timed(train) and not train.plans:
                 raise InputError(
                     "train.minutes is only for `wcacl train` without [meta]. Remove it. "
                     "`compare` has --seconds."

@@ -2,16 +2,18 @@
 
 import copy
 import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
+from wcacl_fast.engine.budget import Pacer
+from wcacl_fast.engine.course import is_timed
 from wcacl_fast.engine.evaluation import Outputs, Scores, evaluate, outputs_of, summarise
 from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.predictor import Predictor
@@ -49,6 +51,8 @@ class Training:
         self.standing, self.best = restore_state(folder, self.loop)
         self.last_outputs: list[Outputs] = []  # of the last step's weights, in fp32
         self.standing.seconds += seconds_so_far + self.backend.startup_seconds
+        minutes = self.train.minutes if is_timed(self.train) else None
+        self.pacer = Pacer(self.loop, 60 * minutes) if minutes else None
 
     def complete(self, tokenizer: PreTrainedTokenizerBase) -> Results:
         loop, every = self.loop, self.train.checkpoint_every
@@ -62,8 +66,9 @@ class Training:
                 while not self._is_over():
                     with self._timed():
                         loop.advance()
+                    self._keep_pace()
                     self._take_stock()
-                    self.meter.show(loop.step, loop.total("tokens"))
+                    self.meter.show(loop.step, loop.steps, loop.total("tokens"))
                     if every and (loop.step % every == 0 or self._is_over()):
                         self._save()
                     self.poll()
@@ -77,6 +82,13 @@ class Training:
         return (
             self.loop.step == self.loop.steps or self.standing.evaluations_since_best == self.train.patience
         )
+
+    def _keep_pace(self) -> None:
+        if self.pacer and self.pacer.is_due():
+            with self._timed():
+                self.loop.settle()
+            standing = self._standing()
+            self.pacer.revise(standing.seconds - standing.startup_seconds)
 
     def _take_stock(self) -> None:
         """An interruption in here changes nothing, so a resumed run does it again."""
@@ -156,6 +168,9 @@ class Training:
         with self.ranks.together():
             if self.ranks.leads:
                 self.folder.save_model(self._network_with(weights), tokenizer)
+                if self.pacer:
+                    as_it_went = self.train.replace(steps=self.loop.steps, plans=self.loop.course.plans)
+                    self.folder.write_experiment(self.loop.experiment.replace(train=as_it_went))
                 self.folder.finish(results)
         return results
 
@@ -188,9 +203,9 @@ class Training:
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        started = time.perf_counter()
+        started = perf_counter()
         yield
-        self.standing.seconds += time.perf_counter() - started
+        self.standing.seconds += perf_counter() - started
 
 
 def _measured(outputs: Sequence[Outputs]) -> Scores:

@@ -54,8 +54,8 @@ def _has_papers_rate_for_other_data(experiment: Experiment) -> bool:
 
 def _within_its_minutes(prepared: Prepared) -> Prepared:
     train = prepared.experiment.train
-    if train.minutes is None or train.steps is not None or prepared.experiment.meta:
+    if not train.minutes or train.steps is not None or train.plans or prepared.experiment.meta:
         return prepared
     steps = prepared.steps_in(60 * train.minutes, 60 * train.minutes * _TRIAL)
-    log.info("train.minutes: %s steps fit into %g minute(s).", f"{steps:,}", train.minutes)
-    return prepared.with_steps(steps)
+    log.info("train.minutes: about %s steps fit into %g minute(s).", f"{steps:,}", train.minutes)
+    return prepared.with_first_plan(steps)

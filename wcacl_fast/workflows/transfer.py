@@ -9,8 +9,8 @@ from typing import Any
 
 from wcacl_fast.config import Experiment, SamplerConfig, TransferConfig
 from wcacl_fast.data.examples import Head
+from wcacl_fast.engine.course import count_steps
 from wcacl_fast.engine.evaluation import evaluate
-from wcacl_fast.engine.multitask import count_steps
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared

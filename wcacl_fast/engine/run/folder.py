@@ -30,7 +30,7 @@ RESULTS_FORMAT = 1
 _CALIBRATION_FORMAT = _DIAGNOSIS_FORMAT = 1
 # A run of format 1 has other weights for some families, and other dev rows: see `as_in_format_1`. Before
 # format 3, "[SEP]" in a text was that token, and a run inherited no tasks. Before format 4, the recipe knew
-# neither int16 nor aligned heads.
+# neither int16 nor aligned heads, and `minutes` fixed the steps at the start.
 RECORD_FORMAT = 4
 
 # They decide how a run is computed and watched, not what it computes, so a resumed run may change them.
@@ -183,6 +183,12 @@ class RunFolder:
             except SafetensorError as error:
                 raise OSError(error) from error
 
+    def write_experiment(self, experiment: Experiment) -> None:
+        has_ds_config = self._recorded()["inputs"]["ds_config"]
+        overruled = _LEFT_TO_DS_CONFIG - experiment.train.model_fields_set if has_ds_config else ()
+        with self.writing():
+            write_text(self.experiment_file, to_toml(experiment, overruled))
+
     def finish(self, results: Results) -> None:
         with self.writing():
             write_versioned(self.results_file, RESULTS_FORMAT, results)
@@ -239,11 +245,8 @@ class RunFolder:
                     "inherited": [task.as_json() for task in memory.inherited],
                 }
                 write_versioned(self._record, RECORD_FORMAT, record)
-            if not self.finished:
-                overruled = _LEFT_TO_DS_CONFIG - experiment.train.model_fields_set
-                write_text(
-                    self.experiment_file, to_toml(experiment, overruled if inputs["ds_config"] else ())
-                )
+        if not self.finished:
+            self.write_experiment(experiment)
 
     def _give_up_if_unused(self) -> None:
         """So that the corrected command can have the same --out."""

@@ -17,22 +17,20 @@ _SECONDS_PER_LINE = 15
 class Meter:
     def __init__(self, bar: Progress | None, steps: int, step: int, tokens: int) -> None:
         self.loss: float | None = None
-        self._bar, self._steps, self._first = bar, steps, (step, tokens)
+        self._bar, self._first = bar, (step, tokens)
         self._started = self._last_line = time.monotonic()
         if bar:
             self._row = bar.add_task("", total=steps, completed=step)
 
-    def show(self, step: int, tokens: int) -> None:
+    def show(self, step: int, steps: int, tokens: int) -> None:
         now = time.monotonic()
         elapsed, (first_step, first_tokens) = now - self._started, self._first
-        left = timedelta(seconds=round(elapsed / (step - first_step) * (self._steps - step)))
+        left = timedelta(seconds=round(elapsed / (step - first_step) * (steps - step)))
         loss = "" if self.loss is None else f"  loss {self.loss:.4f}"
-        text = (
-            f"step {step}/{self._steps}{loss}  {(tokens - first_tokens) / elapsed:,.0f} tokens/s  {left} left"
-        )
+        text = f"step {step}/{steps}{loss}  {(tokens - first_tokens) / elapsed:,.0f} tokens/s  {left} left"
         if self._bar:
-            self._bar.update(self._row, completed=step, description=text)
-        elif now - self._last_line >= _SECONDS_PER_LINE or step == self._steps:
+            self._bar.update(self._row, total=steps, completed=step, description=text)
+        elif now - self._last_line >= _SECONDS_PER_LINE or step == steps:
             self._last_line = now
             log.info("%s", text)
 

@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 from wcacl_fast.config import Experiment, SamplerConfig, TransferConfig
 from wcacl_fast.config.file import overridden
+from wcacl_fast.engine.course import count_steps
 from wcacl_fast.engine.evaluation import summarise
-from wcacl_fast.engine.multitask import count_steps
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.ranks import Ranks

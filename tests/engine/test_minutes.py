@@ -1,0 +1,124 @@
+"""`train.minutes`: a run ends on time with a whole schedule, and can be resumed and repeated."""
+
+import json
+import random
+
+import pytest
+from toy_run import assert_same_run, lines, signal_after, train, wcacl, write_experiment
+
+from wcacl_fast.config.file import load_experiment
+from wcacl_fast.engine import budget, training
+from wcacl_fast.engine.course import Course
+from wcacl_fast.engine.loop import Loop
+
+SECONDS, RATE = 36, 3e-3
+
+
+class Clock:
+    """On it a step takes 0.05 s, and 0.5 ms for each token, times `slowness` of the seconds so far."""
+
+    def __init__(self):
+        self.steps, self.slowness = [], lambda _: 1
+
+    def now(self):
+        return sum(self.steps)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    advance, clock = Loop.advance, Clock()
+
+    def timed(loop):
+        before = loop.total("tokens")
+        advance(loop)
+        clock.steps.append((0.05 + (loop.total("tokens") - before) / 2000) * clock.slowness(clock.now()))
+
+    monkeypatch.setattr(Loop, "advance", timed)
+    for module in (budget, training):
+        monkeypatch.setattr(module, "perf_counter", clock.now)
+    return clock
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    settings = {"steps": None, "minutes": SECONDS / 60, "log_every": 1, "epochs": 3}
+    return write_experiment(tmp_path_factory.mktemp("toy"), ("moods", "early"), train=settings)
+
+
+def plans(run):
+    return load_experiment(run / "experiment.toml").train.plans
+
+
+SLOWNESS = {
+    "steady": lambda _: 1,
+    "slower after the trial": lambda now: 1 if now < 4 else 2,
+    "faster after the trial": lambda now: 2 if now < 6 else 1,
+    "ever slower": lambda now: 1 + now / 20,
+    "slower near the end": lambda now: 1 if now < 30 else 2,
+}
+
+
+@pytest.mark.parametrize("machine", SLOWNESS)
+def test_the_time_is_kept_with_a_whole_schedule(toy, tmp_path, clock, machine):
+    clock.slowness = SLOWNESS[machine]
+    steps = train(toy, tmp_path / "run", "sampler.strategy=sqrt")["train"]["steps"]
+    assert sum(clock.steps[-steps:]) == pytest.approx(SECONDS, rel=0.05)
+    logged = lines(tmp_path / "run")
+    rates = [line["lr"] for line in logged]
+    falling = rates[rates.index(max(rates)) :]
+    assert max(rates) == pytest.approx(RATE, rel=0.02) and falling == sorted(falling, reverse=True)
+    assert rates[-1] < RATE / (40 if machine == "steady" else 15)
+    assert [line["epoch"] for line in logged if "dev" in line] == [1, 2, 3] and "dev" in logged[-1]
+
+
+@pytest.mark.parametrize("resumed_by", ["the first file", "its own file"])
+def test_a_resumed_run_keeps_its_time_and_equals_its_repetition(toy, tmp_path, clock, resumed_by):
+    cut, clock.slowness = tmp_path / "cut", SLOWNESS["ever slower"]
+    with signal_after(40):
+        assert wcacl("train", toy, "--out", cut) == 143
+    in_trial = len(clock.steps) - len(lines(cut))
+    file = toy if resumed_by == "the first file" else cut / "experiment.toml"
+    steps = train(file, cut, resume=True)["train"]["steps"]
+    assert len(clock.steps) == in_trial + steps  # no second trial
+    assert sum(clock.steps[-steps:]) == pytest.approx(SECONDS, rel=0.05)
+    assert plans(cut)[1][0] < 40 - in_trial < plans(cut)[-1][0]  # it planned anew before and after
+    assert train(file, cut, resume=True)["train"]["steps"] == steps
+
+    train(cut / "experiment.toml", tmp_path / "whole")
+    assert_same_run(cut, tmp_path / "whole")
+
+
+def test_other_steps_overrule_a_runs_plans(toy, tmp_path, clock):
+    clock.slowness = SLOWNESS["slower after the trial"]
+    train(toy, tmp_path / "timed")
+    assert len(plans(tmp_path / "timed")) > 1
+    train(tmp_path / "timed" / "experiment.toml", tmp_path / "again", "train.steps=20")
+    train(toy, tmp_path / "plain", "train.steps=20")
+    assert_same_run(tmp_path / "again", tmp_path / "plain")
+
+
+def test_a_run_that_began_before_there_were_plans_keeps_its_steps(toy, tmp_path, clock):
+    with signal_after(3):
+        assert wcacl("train", toy, "--out", tmp_path / "cut", "--set", "train.steps=9") == 143
+    record = tmp_path / "cut" / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 3}))
+    assert train(toy, tmp_path / "cut", resume=True)["train"]["steps"] == 9
+
+
+@pytest.mark.parametrize("wrong", ["[[1,9]]", "[[0,9],[9,12]]", "[[0,9],[4,4]]", "[[0,9],[4,8],[3,9]]"])
+def test_impossible_plans_are_refused(toy, capsys, wrong):
+    assert wcacl("check", toy, "--set", f"train.plans={wrong}") == 2
+    assert "`plans` are not those of any run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_new_plan_leaves_the_past_alone_and_ends_the_schedules(seed):
+    rng = random.Random(seed)
+    course, walked = Course([[0, first := rng.randint(1, 60)]]), []
+    assert list(map(course.position, range(first + 1))) == list(range(first + 1))
+    while (step := len(walked)) < course.steps:
+        if step and rng.random() < 0.1:
+            course.plans.append([step, step + rng.randint(1, 30)])
+        walked.append(course.position(step))
+    assert list(map(course.position, range(step + 1))) == [*walked, first]
+    assert walked == sorted(walked) and walked[-1] < first

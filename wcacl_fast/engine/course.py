@@ -11,7 +11,7 @@ from wcacl_fast.tasks.sharing import distinct_shares
 
 
 class Course:
-    """The schedules are laid out for the first plan. A later one stretches or squeezes what is left of them."""
+    """The schedules are laid out for the first plan. A later one stretches or squeezes what is left."""
 
     def __init__(self, plans: Iterable[Sequence[int]]) -> None:
         self.plans = [list(plan) for plan in plans]  # [the step from which it holds, the steps in all]

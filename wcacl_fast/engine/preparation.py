@@ -75,7 +75,7 @@ def _beginning(out: Path | None, ranks: Ranks) -> tuple[int, Experiment | None]:
 
 
 def _planned_as_begun(train: TrainConfig, begun_as: Experiment | None) -> TrainConfig:
-    """A timed run is resumed by its first plan, or before format 4 by its steps. A new one has neither yet."""
+    """A timed run resumes by its first plan, or before format 4 by its steps. A new one has neither."""
     if begun_as and train.minutes and (is_timed(train) or plans_in_force(train)):
         return train.replace(steps=begun_as.train.steps, plans=begun_as.train.plans)
     return train.replace(plans=None) if is_timed(train) else train

@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest import mock
 
 import pytest
 from toy_run import assert_same_run, lines, signal_after, train, wcacl, write_experiment
@@ -10,6 +11,7 @@ from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine import budget, training
 from wcacl_fast.engine.course import Course
 from wcacl_fast.engine.loop import Loop
+from wcacl_fast.engine.ranks import single
 
 SECONDS, RATE = 36, 3e-3
 
@@ -88,11 +90,40 @@ def test_a_resumed_run_keeps_its_time_and_equals_its_repetition(toy, tmp_path, c
     assert_same_run(cut, tmp_path / "whole")
 
 
-def test_other_steps_overrule_a_runs_plans(toy, tmp_path, clock):
+@pytest.mark.parametrize(
+    ("slowness", "cut_every"), [(1.5, 0.03), (1 / 30, 0.5), (1 / 4, 0.5), (4, 0.5), (30, 0.5), (5, 1)]
+)
+def test_the_time_is_kept_in_short_slices_and_on_another_machine(slowness, cut_every):
+    """The speed changes at half time."""
+    loop = mock.Mock(Loop, step=0, course=Course([[0, 3000]]), backend=mock.Mock(ranks=single()))
+    type(loop).steps = Loop.steps
+    pacer, spent, cuts, looks = budget.Pacer(loop, 1), 0, 0, 0
+    while loop.step < loop.steps:
+        loop.step, spent = loop.step + 1, spent + (slowness if spent >= 0.5 else 1) / 3000
+        if pacer.is_due():
+            pacer.revise(spent)
+            looks += 1
+        if spent // cut_every > cuts and spent < 0.99:
+            pacer, cuts = budget.Pacer(loop, 1), cuts + 1
+    assert spent == pytest.approx(1, rel=0.03)
+    assert loop.course.position(loop.step - 1) > 0.97 * 3000
+    assert looks < 55 + 20 * (cuts + 1)
+
+
+def test_steps_cannot_be_given_to_a_timed_run_that_is_resumed(toy, tmp_path, clock, capsys):
+    with signal_after(20):
+        assert wcacl("train", toy, "--out", tmp_path) == 143
+    steps = f"train.steps={plans(tmp_path)[0][1]}"
+    assert wcacl("train", tmp_path / "experiment.toml", "--out", tmp_path, "--resume", "--set", steps) == 2
+    assert "train.steps" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_other_steps_overrule_a_runs_plans(toy, tmp_path, clock, capsys):
     clock.slowness = SLOWNESS["slower after the trial"]
     train(toy, tmp_path / "timed")
     assert len(plans(tmp_path / "timed")) > 1
     train(tmp_path / "timed" / "experiment.toml", tmp_path / "again", "train.steps=20")
+    assert capsys.readouterr().err.count("train.steps overrides train.minutes") == 1
     train(toy, tmp_path / "plain", "train.steps=20")
     assert_same_run(tmp_path / "again", tmp_path / "plain")
 

@@ -58,8 +58,8 @@ class TrainConfig(Section):
     minutes: Positive | None = None
     """As many steps as fit into this time instead. `steps` overrides it."""
     plans: list[Annotated[list[Natural], Field(min_length=2, max_length=2)]] | None = None
-    """A run with `minutes` writes these, so that it can be repeated. Each is a step, and the steps in all
-    that were expected from then on. They are ignored unless the last expects `steps`."""
+    """A run with `minutes` writes these, so that it can be repeated. Each is a pair: the step at which it
+    made a plan, and the total of steps that it planned. They are ignored unless the last total is `steps`."""
     batch_size: Count = 8
     """Examples per batch. A batch comes from one task."""
     accumulation: Count = 4

@@ -38,7 +38,7 @@ def prepare(
 
     `is_part` says that the experiment is not that folder's own, but one of several within it.
     """
-    run_format, begun_as = _beginning(out, ranks)
+    run_format, begun_as, finished = _beginning(out, ranks)
     begun_as, deepspeed = None if is_part else begun_as, None
     with ranks.together():
         extensions.require_fitting([task.name for task in experiment.tasks])
@@ -61,24 +61,27 @@ def prepare(
     tasks = recipe.with_head_types(start, tasks)
     recipe.choose_training(start, tasks, own_optimizer=bool(deepspeed and deepspeed.optimizer))
     experiment = _filled_in(recipe.experiment, start, tasks, ranks)
-    experiment = experiment.replace(train=_planned_as_begun(experiment.train, begun_as))
+    experiment = experiment.replace(train=_planned_as_begun(experiment.train, begun_as, finished))
     deepspeed = deepspeed and replace(deepspeed, train=experiment.train)
     return Prepared(experiment, extensions.attached_to(tasks), start, Placement(ranks, deepspeed, extensions))
 
 
-def _beginning(out: Path | None, ranks: Ranks) -> tuple[int, Experiment | None]:
-    """The format and the experiment of the run in `out`, if there is one."""
+def _beginning(out: Path | None, ranks: Ranks) -> tuple[int, Experiment | None, bool]:
+    """The format and the experiment of the run in `out`, if there is one, and whether it is finished."""
+    folder = RunFolder(out) if ranks.leads and out else None
     with ranks.together():
-        found = [RunFolder(out).format, RunFolder(out).settings()] if ranks.leads and out else [None, None]
-    version, settings = ranks.everyones(found)[0]
-    return version or RECORD_FORMAT, settings and Experiment.model_validate(settings)
+        found = [folder.format, folder.settings(), folder.finished] if folder else [None, None, False]
+    version, settings, finished = ranks.everyones(found)[0]
+    return version or RECORD_FORMAT, settings and Experiment.model_validate(settings), finished
 
 
-def _planned_as_begun(train: TrainConfig, begun_as: Experiment | None) -> TrainConfig:
+def _planned_as_begun(train: TrainConfig, begun_as: Experiment | None, finished: bool) -> TrainConfig:
     """A timed run resumes by its first plan, or before format 4 by its steps. A new one has neither."""
-    if begun_as and train.minutes and (is_timed(train) or plans_in_force(train)):
-        return train.replace(steps=begun_as.train.steps, plans=begun_as.train.plans)
-    return train.replace(plans=None) if is_timed(train) else train
+    if not begun_as:
+        return train.replace(plans=None) if is_timed(train) else train
+    begun, plans = begun_as.train, plans_in_force(train)
+    is_as_it_went = finished and is_timed(begun) and plans and plans[:1] == begun.plans
+    return train.replace(steps=begun.steps, plans=begun.plans) if is_timed(train) or is_as_it_went else train
 
 
 def _exact_enough(experiment: Experiment) -> Experiment:

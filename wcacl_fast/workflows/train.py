@@ -38,6 +38,8 @@ def train(
         log.info(
             'These are the paper\'s settings for GLUE. On other data, train.recipe = "auto" learns faster.'
         )
+    if experiment.train.minutes and experiment.train.steps is not None:
+        log.info("train.steps overrides train.minutes. Remove it to train by the clock.")
     results = _within_its_minutes(prepared).fit(out, resume, appraise=True)
     for task_scores in results["tasks"].values():
         for warning in task_scores.get("warnings", ()):

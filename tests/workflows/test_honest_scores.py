@@ -97,6 +97,63 @@ def test_a_run_finds_its_rows_in_a_file_that_has_changed(tmp_path, caplog):
         scored([("new", "heads"), ("newer", "tails")])
 
 
+@pytest.fixture(scope="module")
+def memorised(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("memorised")
+    return folder / "run", train(experiment(folder, {"a.csv": (HEADER, ROWS)}, {}), folder / "run")
+
+
+def going_on(run, folder, rows, *tasks, **options):
+    toy = experiment(folder, {"a.csv": ((*HEADER, "who"), [(*row, row[0]) for row in rows])}, *tasks, steps=4)
+    return train(toy, folder / "run", f"model.encoder={run}", "train.lr=1e-5", **options)["tasks"]
+
+
+NEW_ROWS = [(f"{text} new", label) for text, label in ROWS]
+SEQUELS = {
+    "a row less": (ROWS[1:], {}),
+    "another order": (ROWS[::-1], {}),
+    "a new task first": (ROWS[::-1], {"name": "new", "head": "t0"}, {"name": "t0"}),
+    "only a new task": (ROWS[::-1], {"name": "new", "head": "t0"}),
+}
+
+
+@pytest.mark.parametrize("sequel", SEQUELS)
+def test_a_run_from_a_run_holds_out_what_that_one_has_not_seen(tmp_path, memorised, caplog, sequel):
+    for task in going_on(memorised[0], tmp_path, *SEQUELS[sequel]).values():
+        assert task["score"] < CHANCE and task["examples"] >= 52
+    assert "flatter" not in caplog.text
+
+
+def test_rows_added_since_the_earlier_run_are_all_trained(tmp_path, memorised, caplog):
+    rows = ROWS + NEW_ROWS + [(f"{text} too", label) for text, label in NEW_ROWS]
+    task = going_on(memorised[0], tmp_path, rows, {})["t0"]
+    assert (task["examples"], task["score"]) == (53, pytest.approx(memorised[1]["average"], abs=4))
+    assert "flatter" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "task", "warns"),
+    [(ROWS, {"split_by": "who"}, True), (ROWS[:60] + NEW_ROWS, {}, True), (NEW_ROWS, {}, False)],
+    ids=["other groups", "a few of its rows", "none of its rows"],
+)
+def test_a_new_tenth_warns_if_the_earlier_run_may_have_seen_it(
+    tmp_path, memorised, caplog, rows, task, warns
+):
+    assert going_on(memorised[0], tmp_path, rows, task)["t0"]["examples"] >= 53
+    assert ("the earlier run's 't0' may have trained on" in caplog.text) == warns
+
+
+def test_a_run_from_a_run_that_an_old_release_began_keeps_its_tenth(tmp_path, monkeypatch, caplog):
+    with monkeypatch.context() as patches:
+        patches.setattr(run_folder.RunFolder, "format", 3)
+        patches.setattr(run_folder, "RECORD_FORMAT", 3)
+        train(experiment(tmp_path, {"a.csv": (HEADER, ROWS)}, {}), tmp_path / "first")
+        old = going_on(tmp_path / "first", tmp_path, ROWS[::-1], {})
+    caplog.clear()
+    assert going_on(tmp_path / "first", tmp_path, ROWS[::-1], {}, resume=True) == old
+    assert old["t0"]["score"] > CHANCE and "may have trained on" in caplog.text
+
+
 def test_a_run_of_the_first_release_keeps_its_split_and_says_what_is_wrong(tmp_path, as_release_1, caplog):
     toy = experiment(tmp_path, *ARRANGEMENTS["two files"], steps=4)
     patches = as_release_1()

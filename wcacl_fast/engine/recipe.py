@@ -156,7 +156,7 @@ class Recipe:
             )
         self._choose("sampler.strategy", "robust", "it needs no scoring pass, and starves no task")
         if (integers := self._integers(start)) or self._begun_as:
-            self._choose("train.precision", integers, "on this CPU it is faster than fp32, and as accurate")
+            self._choose("train.precision", integers, "on this CPU it is faster than fp32")
         can_share = self._is_open("train.share_rows") and not start.has_adapters(self.experiment)
         if can_share and (self._begun_as or shared_rows(tasks)):
             self._choose("train.share_rows", True, "several tasks label the same rows")

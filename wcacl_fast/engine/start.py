@@ -24,6 +24,7 @@ from wcacl_fast.tasks import (
     Task,
     Trained,
     head_name,
+    leaks_from_earlier,
     leaks_of_held_out,
     load_tasks,
     resolved,
@@ -104,10 +105,11 @@ class Start:
             [as_read_in(self._run_format, task) for task in experiment.tasks], heads
         )
         lengths = [max_length_of(each, experiment, self.positions) for each in configs]
-        tasks = load_tasks(configs, self.tokenizer, lengths, heads, in_memory, self.as_in_format_1)
+        earlier = self.earlier if self._run_format >= 4 else []
+        tasks = load_tasks(configs, self.tokenizer, lengths, heads, in_memory, self.as_in_format_1, earlier)
         for task in tasks:
             self._pretrained.type_for(task.head, task.config.head_type)  # refuses one that cannot be
-        for warning in leaks_of_held_out(tasks):
+        for warning in (*leaks_of_held_out(tasks), *leaks_from_earlier(tasks, self.earlier)):
             log.warning("%s", warning)
         warn_of_forgotten_prefixes(
             [task.config for task in tasks], [record.config for record in self.earlier]

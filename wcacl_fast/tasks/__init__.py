@@ -1,5 +1,6 @@
 """From a task's settings to its tokenised examples, and from logits to its scores."""
 
+from wcacl_fast.tasks.earlier_rows import leaks_from_earlier
 from wcacl_fast.tasks.leaks import leaks_between, leaks_of_held_out
 from wcacl_fast.tasks.loading import InMemory, load_for_evaluation, load_task, load_tasks
 from wcacl_fast.tasks.locations import IN_MEMORY
@@ -17,6 +18,7 @@ __all__ = [
     "head_name",
     "kind_of",
     "leaks_between",
+    "leaks_from_earlier",
     "leaks_of_held_out",
     "load_for_evaluation",
     "load_task",

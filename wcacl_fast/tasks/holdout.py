@@ -19,6 +19,7 @@ class Pool(NamedTuple):
     examples: Examples
     reader: Reader
     holds_out: bool  # whether its dev rows have to come from here
+    earlier_dev: np.ndarray | None = None  # [rows] bool: its dev rows, if an earlier run has seen the others
 
 
 class Division(NamedTuple):
@@ -54,7 +55,9 @@ def divide(pools: Sequence[Pool]) -> list[Division]:
 def divide_alone(pool: Pool) -> Division:
     """With no regard to duplicates or to other tasks, as runs of format 1 were divided."""
     dev = np.zeros(pool.examples.n_rows, dtype=bool)
-    if pool.holds_out:
+    if pool.earlier_dev is not None:
+        dev |= pool.earlier_dev
+    elif pool.holds_out:
         dev[pool.reader.held_out(pool.examples)] = True
     return Division(~dev, dev, is_apart=not pool.holds_out)
 
@@ -70,7 +73,8 @@ def _dev_rows(pools: Sequence[Pool], rows: Sequence[Numbered], size: int) -> lis
     units = {place: units_of(pool.examples) for place, pool in enumerate(pools) if pool.holds_out}
     devs = [np.zeros(pool.examples.n_rows, dtype=bool) for pool in pools]
     held, settled = Marks(size), Marks(size)
-    for place in sorted(units, key=lambda place: units[place].max()):  # those with least choice go first
+    # Those with least choice go first.
+    for place in sorted(units, key=lambda place: (pools[place].earlier_dev is None, units[place].max())):
         devs[place] = _choose(pools[place], units[place], rows[place], held, settled)
         held.add(rows[place].take(devs[place]))
         settled.add(rows[place])
@@ -78,16 +82,21 @@ def _dev_rows(pools: Sequence[Pool], rows: Sequence[Numbered], size: int) -> lis
     last = [_last_of_their_labels(pool, ~held.give_away(own)) for pool, own in zip(pools, rows, strict=True)]
     needed = _marks(rows, last, size)
     for place, own_units in units.items():
-        devs[place] &= ~_spread(needed.give_away(rows[place]), own_units)
+        devs[place] &= ~spread(needed.give_away(rows[place]), own_units)
     return devs
 
 
 def _choose(pool: Pool, units: np.ndarray, rows: Numbered, held: Marks, settled: Marks) -> np.ndarray:
     """What earlier tasks hold out of its rows, and a tenth of the rows that they do not have."""
-    inherited = ~_spread(~held.give_away(rows), units)
-    dev = inherited | _tenth(pool, units, among=~_spread(settled.give_away(rows), units))
-    is_too_few = len(np.unique(units[dev])) < (units.max() + 1) / 20
-    return dev | _tenth(pool, units, among=~dev) if is_too_few else dev
+    if pool.earlier_dev is not None:
+        return pool.earlier_dev.copy()
+    inherited = ~spread(~held.give_away(rows), units)
+    dev = inherited | _tenth(pool, units, among=~spread(settled.give_away(rows), units))
+    return dev | _tenth(pool, units, among=~dev) if is_too_few(dev, units) else dev
+
+
+def is_too_few(dev: np.ndarray, units: np.ndarray) -> bool:
+    return bool(len(np.unique(units[dev])) < (units.max() + 1) / 20)
 
 
 def _tenth(pool: Pool, units: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -107,7 +116,7 @@ def units_of(examples: Examples) -> np.ndarray:
     return connected_components(edges, directed=False)[1][:n_rows]
 
 
-def _spread(flags: np.ndarray, units: np.ndarray) -> np.ndarray:
+def spread(flags: np.ndarray, units: np.ndarray) -> np.ndarray:
     """For each row, whether any row of its unit is flagged."""
     return np.bincount(units, flags)[units] > 0
 

@@ -12,6 +12,7 @@ from wcacl_fast.data.examples import Head
 from wcacl_fast.data.identity import Identities
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
+from wcacl_fast.tasks.earlier_rows import EarlierTask, with_earlier_dev
 from wcacl_fast.tasks.holdout import Division, divide, divide_alone
 from wcacl_fast.tasks.locations import file_source, sources_of
 from wcacl_fast.tasks.prediction import Trained
@@ -31,6 +32,7 @@ def load_tasks(
     known_heads: Mapping[str, Head],
     in_memory: InMemory | None = None,
     as_in_format_1: bool = False,
+    earlier: Sequence[EarlierTask] = (),
 ) -> list[Task]:
     """A task's own head among `known_heads` keeps the order of its labels, and new ones follow them.
 
@@ -41,7 +43,7 @@ def load_tasks(
         Splits(config, tokenizer, length, sources_of(config, (in_memory or {}).get(config.name)))
         for config, length in zip(configs, max_lengths, strict=True)
     ]
-    pools = [splits.pool for splits in files]
+    pools = [with_earlier_dev(splits.pool, earlier) for splits in files]
     divisions = list(map(divide_alone, pools)) if as_in_format_1 else divide(pools)
     heads, tasks = dict(known_heads), []
     for splits, division in zip(files, divisions, strict=True):

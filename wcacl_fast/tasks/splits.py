@@ -50,7 +50,8 @@ class Splits:
         return Pool(self.entries["train"].parts["train"], self._reader, not has_dev(self.sources))
 
     def divide(self, division: Division) -> None:
-        whole, (examples, _, holds_out), limit = self.entries["train"], self.pool, self.config.max_rows
+        whole, limit = self.entries["train"], self.config.max_rows
+        examples, holds_out = self.pool.examples, self.pool.holds_out
         if holds_out and not division.dev.any():
             raise InputError(
                 f"{self.sources['train']}: no row can be spared for evaluation. Add rows"

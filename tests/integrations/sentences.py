@@ -61,10 +61,14 @@ def checksum(trainer):
     )
 
 
-if __name__ == "__main__":
-    encoder, folder = sys.argv[1:]
-    torch.distributed.init_process_group("gloo")
+def main(encoder, folder):
     runs = [run(encoder, folder, resume=resume, ddp_find_unused_parameters=True) for resume in (False, True)]
     found = [{"rows": rows, "weights": checksum(trainer)} for trainer, rows in runs]
     Path(folder, f"{torch.distributed.get_rank()}.json").write_text(json.dumps(found))
-    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    from group import process_group
+
+    with process_group():
+        main(*sys.argv[1:])

@@ -8,11 +8,11 @@ from bench.harness import interleave, print_table, spread, use_our_malloc_settin
 from bench.workload import Workload
 from wcacl_fast.batching.packing import Item
 from wcacl_fast.config import ModelConfig, TrainConfig
-from wcacl_fast.engine.backends.plain import PlainBackend
-from wcacl_fast.engine.feeder import Feeder
-from wcacl_fast.engine.ranks import single
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.parameters import freeze
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.feeder import Feeder
+from wcacl_fast.training.ranks import single
 
 ROWS_PER_TASK = 4
 PLAIN = "no adapter"

@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 
 from bench.harness import interleave, print_table, spread, use_our_malloc_settings, write_report
 from wcacl_fast import api
-from wcacl_fast.engine import hardware
 from wcacl_fast.tasks.prediction import unlabelled_source
+from wcacl_fast.training import hardware
 from wcacl_fast.workflows.export.quantised import quantise
 from wcacl_fast.workflows.trained_model import TrainedModel
 

@@ -18,8 +18,8 @@ from transformers import (
 
 from bench.workload import MAX_LENGTH, Workload, documents, synthetic
 from wcacl_fast.config import Experiment
-from wcacl_fast.engine import hardware
 from wcacl_fast.tasks import load_task
+from wcacl_fast.training import hardware
 
 BERT = "google-bert/bert-base-uncased"
 

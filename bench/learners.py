@@ -21,8 +21,8 @@ from sklearn.model_selection import GridSearchCV
 from torch import Tensor, nn
 
 from bench.suites import TEXTS
-from wcacl_fast.engine import hardware
 from wcacl_fast.tasks import Task
+from wcacl_fast.training import hardware
 
 Rows = list[tuple[str, ...]]  # one text each, or two
 

@@ -14,9 +14,9 @@ from transformers import BertConfig, BertTokenizer
 from bench.harness import interleave, print_table, spread, write_report
 from bench.workload import MAX_LENGTH, Workload
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.engine import hardware
-from wcacl_fast.engine.multitask import MultiTaskLoop
 from wcacl_fast.tasks import Task, load_task
+from wcacl_fast.training import hardware
+from wcacl_fast.training.multitask import MultiTaskLoop
 
 WORDS_PER_ROW, STEPS = 30, 20
 LETTERS = string.ascii_lowercase

@@ -24,7 +24,7 @@ import torch
 from bench.harness import device_flag, print_table, without_folders, write_report
 from wcacl_fast.config import Experiment
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import join
+from wcacl_fast.training.ranks import join
 
 ROOT = Path(__file__).parents[1]
 PLAIN, ONE, TWO = "plain", "stage 2, one rank", "stage 2"

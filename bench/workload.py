@@ -21,16 +21,16 @@ from bench.harness import use_our_malloc_settings
 from wcacl_fast.batching.order import BatchOrder
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.data.examples import Examples, Head, offsets_of
-from wcacl_fast.engine.backends.graphs import GraphedBackend
-from wcacl_fast.engine.backends.plain import PlainBackend
-from wcacl_fast.engine.multitask import MultiTaskLoop
-from wcacl_fast.engine.ranks import single
 from wcacl_fast.model.encoders import PACKED
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.pretrained import Pretrained
 from wcacl_fast.sampling.driver import Driver, Judge
 from wcacl_fast.sampling.strategy import Strategy
 from wcacl_fast.tasks import Task, resolved
+from wcacl_fast.training.backends.graphs import GraphedBackend
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.multitask import MultiTaskLoop
+from wcacl_fast.training.ranks import single
 
 BATCH_SIZE, MAX_LENGTH, STEPS_PER_ROUND = 8, 512, 4  # of the GLUE mix
 SHORTEST_DOCUMENT, LONGEST_DOCUMENT = 200, 4000

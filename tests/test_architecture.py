@@ -15,7 +15,8 @@ BELOW = {
     "cli": ["workflows"],
     "api": ["workflows"],
     "workflows": ["engine"],
-    "engine": ["model", "tasks", "sampling"],
+    "engine": ["training"],
+    "training": ["model", "tasks", "sampling"],
     "model": ["kinds", "files"],
     "tasks": ["kinds"],
     "kinds": ["batching", "ops", "config"],
@@ -42,7 +43,7 @@ def imported(nodes):
 @pytest.fixture(scope="module")
 def modules():
     found = {path.relative_to(PACKAGE): ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
-    assert Path("engine/loop.py") in found
+    assert Path("training/loop.py") in found
     return found
 
 

@@ -11,7 +11,7 @@ from toy_run import write_encoder
 
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
+from wcacl_fast.training.ranks import single
 
 
 def write_tasks(folder):

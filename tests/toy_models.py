@@ -10,12 +10,12 @@ from toy_data import LETTERS
 from wcacl_fast.batching.packing import Item, Wanted, pack
 from wcacl_fast.config import ModelConfig, TrainConfig
 from wcacl_fast.data.examples import Examples, Head, offsets_of
-from wcacl_fast.engine.backends.plain import PlainBackend
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.parameters import freeze
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.ranks import Ranks
 
 PACKED = ("bert", "distilbert", "roberta", "electra", "mpnet", "deberta-v2", "modernbert")
 PADDED = ("camembert", "albert")

@@ -15,7 +15,7 @@ from toy_data import LETTERS, question, squad
 from transformers import AutoConfig, AutoModel
 
 from wcacl_fast.cli import main
-from wcacl_fast.engine.loop import Loop
+from wcacl_fast.training.loop import Loop
 
 
 def write_encoder(folder, model_type="bert", **sizes):

@@ -22,13 +22,13 @@ from wcacl_fast.config import (
 )
 from wcacl_fast.config.section import listed
 from wcacl_fast.engine.extensions import Extensions
-from wcacl_fast.engine.ranks import join
 from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.errors import InputError, Interrupted, TrainingError, suggest
 from wcacl_fast.kinds.base import Loss
 from wcacl_fast.sampling.custom import TaskProgress, Weigh
 from wcacl_fast.tasks import IN_MEMORY
 from wcacl_fast.tasks.task import Metric
+from wcacl_fast.training.ranks import join
 from wcacl_fast.workflows import calibrate as calibration
 from wcacl_fast.workflows import train as training
 from wcacl_fast.workflows.evaluate import evaluate

@@ -101,7 +101,7 @@ class Launched:
 def serve(address):
     from multiprocessing.connection import Client
 
-    from wcacl_fast.engine.ranks import join
+    from wcacl_fast.training.ranks import join
 
     with Client(address) as pipe, join(deepspeed=True) as ranks, suppress(EOFError):
         while True:

@@ -11,13 +11,13 @@ from reptile_reference import distance
 
 from tests.distributed.runs import allowing_fp16
 from wcacl_fast.config import Experiment
-from wcacl_fast.engine.backends.base import WEIGHTS
-from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
-from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
-from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.parameters import freeze
 from wcacl_fast.ops.mode import using_kernels
+from wcacl_fast.training.backends.base import WEIGHTS
+from wcacl_fast.training.backends.deepspeed.backend import ZeroBackend
+from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
+from wcacl_fast.training.feeder import Feeder
 
 STAGES = range(4)
 SGD = {"optimizer": "sgd", "weight_decay": 0.1, "max_grad_norm": 2.0}

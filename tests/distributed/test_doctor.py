@@ -12,11 +12,11 @@ import torch
 
 from tests.distributed.forked import Job, as_torchrun
 from tests.distributed.launched import PATIENCE, ROOT, environment, launcher, process_tree
-from wcacl_fast.engine.backends.deepspeed import order
-from wcacl_fast.engine.hardware import emulates
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.model.encoders import PACKED
 from wcacl_fast.ops import compiled, gelu, int8, int16, mode, reptile
+from wcacl_fast.training.backends.deepspeed import order
+from wcacl_fast.training.hardware import emulates
+from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.doctor import installation, kernels, specimens, speed, zero
 from wcacl_fast.workflows.doctor.check import Check, Finding, verdict_of_all
 from wcacl_fast.workflows.doctor.site import site_of

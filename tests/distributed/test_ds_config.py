@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from wcacl_fast.config import Experiment
-from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
-from wcacl_fast.engine.hardware import best_precision
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Memory, RunFolder
 from wcacl_fast.errors import InputError
+from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
+from wcacl_fast.training.hardware import best_precision
+from wcacl_fast.training.ranks import Ranks
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")

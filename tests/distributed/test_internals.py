@@ -11,7 +11,7 @@ import toy_models
 
 from tests.distributed.runs import allowing_fp16
 from tests.distributed.test_backend import STAGES, make_backend, snapshot, take_steps
-from wcacl_fast.engine.backends.deepspeed import internals
+from wcacl_fast.training.backends.deepspeed import internals
 
 SOURCE = Path(internals.__file__)
 

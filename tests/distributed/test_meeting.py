@@ -15,10 +15,10 @@ import toy_run
 
 from tests.distributed.forked import Job, as_torchrun, forked
 from tests.distributed.launched import PATIENCE, ROOT
-from wcacl_fast.engine.backends.deepspeed.internals import import_deepspeed
-from wcacl_fast.engine.ranks import Ranks, interfaces, join, launchers, meeting
-from wcacl_fast.engine.wheel import require_fitting_wheel
 from wcacl_fast.errors import InputError
+from wcacl_fast.training.backends.deepspeed.internals import import_deepspeed
+from wcacl_fast.training.ranks import Ranks, interfaces, join, launchers, meeting
+from wcacl_fast.training.wheel import require_fitting_wheel
 
 NCCL_ERROR = """NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.27.5
 ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error.

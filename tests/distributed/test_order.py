@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from tests.distributed.runs import ALONE
-from wcacl_fast.engine.backends.deepspeed.order import FixedOrder, OrderGuard
 from wcacl_fast.errors import TrainingError
+from wcacl_fast.training.backends.deepspeed.order import FixedOrder, OrderGuard
 
 
 class Moody(nn.Module):

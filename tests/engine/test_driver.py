@@ -7,9 +7,9 @@ import torch
 from toy_run import train, weights, write_experiment
 
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
+from wcacl_fast.training.loop import Loop
+from wcacl_fast.training.ranks import single
 
 
 @pytest.fixture(scope="module")

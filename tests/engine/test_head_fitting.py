@@ -13,7 +13,7 @@ from wcacl_fast import api
 from wcacl_fast.config.file import load_experiment, overridden
 from wcacl_fast.engine import head_fitting, prepared
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
+from wcacl_fast.training.ranks import single
 
 ONLY_FITTED = ("train.fit_heads=true", "train.steps=0")
 

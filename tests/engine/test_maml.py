@@ -9,9 +9,9 @@ from toy_run import assert_same_run, signal_after, train, wcacl, write_experimen
 
 from wcacl_fast.batching.packing import pack
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.maml import meta_gradient
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
+from wcacl_fast.training.maml import meta_gradient
+from wcacl_fast.training.ranks import single
 
 K, RATE = 3, 0.5
 META = {"algorithm": "maml", "steps": 1, "tasks_per_step": 1, "inner_steps": K, "beta": 1.0}
@@ -99,7 +99,7 @@ def test_a_replay_has_the_same_dropout_and_counts_for_nothing(tmp_path, monkeypa
         assert error(again, first) == 0 < error(other, first)
         return first
 
-    monkeypatch.setattr("wcacl_fast.engine.meta.meta_gradient", replaying)
+    monkeypatch.setattr("wcacl_fast.training.meta.meta_gradient", replaying)
     loop = prepare(load_experiment(toy), single()).loop()
     loop.advance()
     assert (loop.updates, loop.total("trained")) == (2, 2 * loop.experiment.train.accumulation)

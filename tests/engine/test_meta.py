@@ -5,9 +5,9 @@ from toy_run import lines, train, write_experiment
 
 from wcacl_fast.config import MetaConfig
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.meta import inner_steps
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
+from wcacl_fast.training.meta import inner_steps
+from wcacl_fast.training.ranks import single
 
 
 @pytest.fixture(scope="module")

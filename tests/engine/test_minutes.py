@@ -9,9 +9,9 @@ from toy_run import assert_same_run, lines, signal_after, train, wcacl, write_ex
 
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine import budget, training
-from wcacl_fast.engine.course import Course
-from wcacl_fast.engine.loop import Loop
-from wcacl_fast.engine.ranks import single
+from wcacl_fast.training.course import Course
+from wcacl_fast.training.loop import Loop
+from wcacl_fast.training.ranks import single
 
 SECONDS, RATE = 36, 3e-3
 

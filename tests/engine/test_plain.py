@@ -7,9 +7,9 @@ import torch
 import toy_models
 from toy_models import assert_same, backend, network, random_batches, random_model, save
 
-from wcacl_fast.engine import hardware
-from wcacl_fast.engine.backends.base import WEIGHTS
-from wcacl_fast.engine.feeder import Feeder
+from wcacl_fast.training import hardware
+from wcacl_fast.training.backends.base import WEIGHTS
+from wcacl_fast.training.feeder import Feeder
 
 LR, DECAY, EPS = 1e-2, 0.1, 1e-3  # a large eps keeps rounding errors in zero gradients from being amplified
 OPTIMIZERS = {

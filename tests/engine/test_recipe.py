@@ -21,8 +21,8 @@ from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine import recipe
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
 from wcacl_fast.engine.run import folder
+from wcacl_fast.training.ranks import single
 
 OPEN = dict.fromkeys(("steps", "epochs", "optimizer", "lr"))
 

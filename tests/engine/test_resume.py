@@ -20,10 +20,10 @@ from toy_run import (
     write_experiment,
 )
 
-from wcacl_fast.engine.backends.plain import PlainBackend
-from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.engine.run import checkpoints
 from wcacl_fast.engine.training import Training
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.feeder import Feeder
 
 OFTEN = {"checkpoint_every": 3, "log_every": 1}
 

@@ -7,8 +7,8 @@ from toy_run import assert_same_run, signal_after, train, wcacl, write_columns
 from wcacl_fast.batching.packing import pack
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
 from wcacl_fast.tasks.sharing import shared_rows
+from wcacl_fast.training.ranks import single
 
 
 @pytest.fixture(scope="module")

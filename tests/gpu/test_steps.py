@@ -22,12 +22,12 @@ from transformers import BertConfig
 
 from bench import workload
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.engine import hardware
-from wcacl_fast.engine.backends.graphs import GraphedBackend
-from wcacl_fast.engine.backends.plain import PlainBackend
-from wcacl_fast.engine.feeder import Feeder
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError
+from wcacl_fast.training import hardware
+from wcacl_fast.training.backends.graphs import GraphedBackend
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.feeder import Feeder
+from wcacl_fast.training.ranks import Ranks
 
 GPU = torch.device("cuda", 0)
 DEVICES = [pytest.param(CPU, id="cpu"), pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)]

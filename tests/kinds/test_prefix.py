@@ -26,7 +26,6 @@ from wcacl_fast import api
 from wcacl_fast.config import Experiment, ModelConfig, TaskConfig
 from wcacl_fast.data.cache import cache_folder
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import (
     Trained,
@@ -34,6 +33,7 @@ from wcacl_fast.tasks import (
     warn_of_forgotten_prefixes,
 )
 from wcacl_fast.tasks.prediction import load_in_step, portions
+from wcacl_fast.training.ranks import single
 
 PREFIX = "q: "
 

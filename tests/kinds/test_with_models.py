@@ -15,9 +15,9 @@ from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.evaluation import evaluate
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.tasks import load_task
+from wcacl_fast.training.ranks import single
 from wcacl_fast.workflows import evaluate as saved
 from wcacl_fast.workflows.trained_model import TrainedModel
 

@@ -21,14 +21,14 @@ from toy_models import (
 
 from wcacl_fast.batching.packing import Shape, Wanted, pack, round_shape
 from wcacl_fast.batching.passes import plan_passes
-from wcacl_fast.engine.backends.base import Inference
-from wcacl_fast.engine.backends.graphs import bucket
-from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.engine.predictor import Predictor
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.ops.mode import using_kernels
+from wcacl_fast.training.backends.base import Inference
+from wcacl_fast.training.backends.graphs import bucket
+from wcacl_fast.training.feeder import Feeder
+from wcacl_fast.training.ranks import Ranks
 
 LENGTHS = st.lists(st.integers(1, 64), max_size=80)
 

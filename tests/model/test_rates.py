@@ -9,9 +9,9 @@ from toy_models import backend, gradients, random_batches, random_model, save
 from toy_run import assert_same_run, signal_after, train, wcacl, weights, write_experiment
 
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
+from wcacl_fast.training.feeder import Feeder
+from wcacl_fast.training.ranks import single
 
 
 def expected_rate(name):

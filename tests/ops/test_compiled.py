@@ -8,12 +8,12 @@ import torch
 from torch._inductor import config as inductor_config
 from toy_models import assert_same, backend, gradients, random_batches, random_model, save
 
-from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.ops import compiled, dropout, gelu, layer_norm, native, pre_norm
 from wcacl_fast.ops.attention import Rotary, attention
 from wcacl_fast.ops.compiled import Compiled
 from wcacl_fast.ops.geglu import geglu
 from wcacl_fast.ops.mode import using_kernels
+from wcacl_fast.training.feeder import Feeder
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ import torch
 from torch.profiler import profile
 from toy_models import assert_same, backend, random_batches, random_model, save
 
-from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.ops import best_spans, blend_logits, compiled, reptile
 from wcacl_fast.ops.mode import using_kernels
+from wcacl_fast.training.feeder import Feeder
 
 
 def work(folder):

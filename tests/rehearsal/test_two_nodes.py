@@ -19,7 +19,7 @@ import toy_run
 from tests.distributed.launched import PATIENCE, ROOT, environment, process_tree
 from tests.distributed.runs import ALONE, assert_same_run, run
 from tests.distributed.test_doctor import assert_healthy, examined
-from wcacl_fast.engine.ranks import interfaces
+from wcacl_fast.training.ranks import interfaces
 
 ADDRESSES = {"node0": "10.213.0.1", "node1": "10.213.0.2"}
 NAMESPACES = ("--net", "--uts", "--mount")

@@ -14,11 +14,11 @@ from tests.distributed.runs import ALONE
 from tests.distributed.test_backend import LR, SGD, STAGES, make_backend, snapshot
 from tests.model.test_san import SEP, TYPES
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.engine.backends.deepspeed.order import FixedOrder, OrderGuard
-from wcacl_fast.engine.backends.plain import PlainBackend
-from wcacl_fast.engine.feeder import Feeder
 from wcacl_fast.errors import TrainingError
 from wcacl_fast.ops import compiled, mode
+from wcacl_fast.training.backends.deepspeed.order import FixedOrder, OrderGuard
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.feeder import Feeder
 
 # On two ranks and on three, these steps leave some rank with no sequence, with one, and with many.
 STEPS = [[9, 4, 7, 12, 5, 8, 3], [6], [11, 3, 4], [14, 5, 6, 4], [8, 7], [1, 9, 2, 3, 5, 1]]

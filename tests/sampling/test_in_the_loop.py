@@ -8,12 +8,12 @@ from toy_models import CPU, random_model, save
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.backends.plain import PlainBackend
-from wcacl_fast.engine.multitask import MultiTaskLoop
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.tasks import load_task
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.multitask import MultiTaskLoop
+from wcacl_fast.training.ranks import Ranks
 
 TRAIN = {"steps": 6, "epochs": 2, "optimizer": "adamw", "lr": 0.01, "precision": "fp32"}
 

@@ -12,8 +12,8 @@ from wcacl_fast import api
 from wcacl_fast.config.file import overridden
 from wcacl_fast.engine import recipe
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
 from wcacl_fast.tasks.sharing import shared_rows
+from wcacl_fast.training.ranks import single
 from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.export.quantised import quantise
 from wcacl_fast.workflows.trained_model import TrainedModel

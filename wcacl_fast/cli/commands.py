@@ -128,7 +128,7 @@ def doctor(arguments: Namespace) -> None:
 
 
 def _on_all_ranks(arguments: Namespace, workflow: Callable[..., Any], table: Callable[[Any], None]) -> None:
-    from wcacl_fast.engine.ranks import join
+    from wcacl_fast.training.ranks import join
 
     with join(deepspeed=arguments.ds_config is not None) as ranks:
         if not ranks.leads:

@@ -4,8 +4,8 @@ from time import perf_counter
 
 import numpy as np
 
-from wcacl_fast.engine.loop import Loop
 from wcacl_fast.sampling.one_batch import OneBatch
+from wcacl_fast.training.loop import Loop
 
 TRIAL_STEPS = 10_000  # at most
 _WARM_UP_STEPS = 3

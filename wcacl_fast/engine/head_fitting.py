@@ -18,9 +18,7 @@ from wcacl_fast.batching.packing import pack_all
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.examples import Examples, Head, fixed_order
-from wcacl_fast.engine import hardware
 from wcacl_fast.engine.predictor import Predictor
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.start import Start
 from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.model.heads import HEAD_TYPES
@@ -31,6 +29,8 @@ from wcacl_fast.model.network import Network, OwnWeights
 from wcacl_fast.model.precision import lowered, train_in
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.holdout import units_of
+from wcacl_fast.training import hardware
+from wcacl_fast.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

@@ -8,21 +8,21 @@ from importlib.util import find_spec
 from typing import Any
 
 from wcacl_fast.config import Experiment, TrainConfig
-from wcacl_fast.engine import hardware
-from wcacl_fast.engine.backends.base import Backend
-from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings
-from wcacl_fast.engine.backends.graphs import GraphedBackend
-from wcacl_fast.engine.backends.plain import PlainBackend
-from wcacl_fast.engine.course import Course
 from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
-from wcacl_fast.engine.loop import Loop
-from wcacl_fast.engine.meta import MamlLoop, MetaLoop
-from wcacl_fast.engine.multitask import MultiTaskLoop
-from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.model.network import Network
 from wcacl_fast.tasks import Task
+from wcacl_fast.training import hardware
+from wcacl_fast.training.backends.base import Backend
+from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings
+from wcacl_fast.training.backends.graphs import GraphedBackend
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.course import Course
+from wcacl_fast.training.loop import Loop
+from wcacl_fast.training.meta import MamlLoop, MetaLoop
+from wcacl_fast.training.multitask import MultiTaskLoop
+from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.training.strategy import strategy_for
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class Placement:
         if train.activation_checkpointing:
             network.encoder.recompute_activations()
         if self.deepspeed:
-            from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
+            from wcacl_fast.training.backends.deepspeed.backend import ZeroBackend
 
             return ZeroBackend(network, train, self.ranks, self.deepspeed)
         if train.cuda_graphs:

@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from wcacl_fast.config import Experiment, TrainConfig
-from wcacl_fast.engine import hardware
-from wcacl_fast.engine.backends.deepspeed.settings import read_ds_config
-from wcacl_fast.engine.course import is_timed, plans_in_force
 from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.ranks.variables import naming_lost_variables
 from wcacl_fast.engine.recipe import Recipe
 from wcacl_fast.engine.run.folder import RECORD_FORMAT, RunFolder
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import InMemory, Task
+from wcacl_fast.training import hardware
+from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
+from wcacl_fast.training.course import is_timed, plans_in_force
+from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.training.ranks.variables import naming_lost_variables
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,7 @@ from typing import Any
 from wcacl_fast.config import Experiment
 from wcacl_fast.data.examples import Head
 from wcacl_fast.engine.budget import TRIAL_STEPS, seconds_per_step
-from wcacl_fast.engine.course import is_timed
 from wcacl_fast.engine.head_fitting import FittedHeads, fitted_heads, suited_tasks
-from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.review import Review
@@ -23,6 +21,8 @@ from wcacl_fast.engine.training import Training
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
 from wcacl_fast.tasks import Task
+from wcacl_fast.training.course import is_timed
+from wcacl_fast.training.loop import Loop
 
 log = logging.getLogger(__name__)
 

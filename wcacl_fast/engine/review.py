@@ -9,7 +9,6 @@ from wcacl_fast.engine.calibrating import calibrations
 from wcacl_fast.engine.earlier import source_of
 from wcacl_fast.engine.evaluation import Logits, Outputs, Scores, summarise
 from wcacl_fast.engine.predictor import Predictor
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
@@ -17,6 +16,7 @@ from wcacl_fast.model.network import Network
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.appraisal import appraised
 from wcacl_fast.tasks.diagnosis import Diagnosis
+from wcacl_fast.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from wcacl_fast.engine.budget import Pacer
-from wcacl_fast.engine.course import is_timed
 from wcacl_fast.engine.evaluation import Outputs, Scores, evaluate, outputs_of, summarise
-from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.review import Review
 from wcacl_fast.engine.run.folder import RESULTS_FORMAT, Results, RunFolder
@@ -25,6 +23,8 @@ from wcacl_fast.engine.run.tensorboard import mirror
 from wcacl_fast.errors import Interrupted
 from wcacl_fast.model.network import Network
 from wcacl_fast.tasks import HELD_OUT, Task
+from wcacl_fast.training.course import is_timed
+from wcacl_fast.training.loop import Loop
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import single
-from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.tasks import leaks_between
+from wcacl_fast.training.ranks import single
+from wcacl_fast.training.strategy import strategy_for
 
 log = logging.getLogger(__name__)
 

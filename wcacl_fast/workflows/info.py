@@ -8,8 +8,8 @@ import torch
 
 from wcacl_fast.data import eviction
 from wcacl_fast.data.cache import cache_folder
-from wcacl_fast.engine import hardware
 from wcacl_fast.ops import mode, native
+from wcacl_fast.training import hardware
 
 _PACKAGES = ("wcacl-fast", "torch", "transformers", "deepspeed", "datasets")
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from wcacl_fast.engine.process import own_the_process
-from wcacl_fast.engine.ranks import Ranks, join
 from wcacl_fast.engine.run.signals import deferred_signals
 from wcacl_fast.errors import Failure, Interrupted, TrainingError
+from wcacl_fast.training.process import own_the_process
+from wcacl_fast.training.ranks import Ranks, join
 
 log = logging.getLogger(__name__)
 

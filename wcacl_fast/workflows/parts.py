@@ -8,8 +8,8 @@ from statistics import fmean, stdev
 from typing import Any
 
 from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import RESULTS_FORMAT, Results, RunFolder
+from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.report import write_report
 
 

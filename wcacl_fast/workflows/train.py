@@ -8,9 +8,9 @@ from wcacl_fast.config.tasks import GLUE_TASKS
 from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.tasks import InMemory
+from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.parts import ensure_report
 
 log = logging.getLogger(__name__)

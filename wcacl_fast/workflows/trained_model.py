@@ -15,9 +15,7 @@ import numpy as np
 from wcacl_fast.config.file import overridden_task, task_of
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sources import FileSource, Source
-from wcacl_fast.engine import hardware
 from wcacl_fast.engine.predictor import Predictor
-from wcacl_fast.engine.ranks import single
 from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.engine.start import trained_task
 from wcacl_fast.errors import InputError, suggest
@@ -28,6 +26,8 @@ from wcacl_fast.model.pretrained import Pretrained
 from wcacl_fast.tasks import Trained, head_name
 from wcacl_fast.tasks.locations import sources_of
 from wcacl_fast.tasks.prediction import copied_columns, load_in_step, portions, require_no_text
+from wcacl_fast.training import hardware
+from wcacl_fast.training.ranks import single
 
 log = logging.getLogger(__name__)
 

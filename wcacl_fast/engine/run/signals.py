@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import Interrupted
+from wcacl_fast.training.ranks import Ranks
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from wcacl_fast.engine.backends.base import WEIGHTS
-from wcacl_fast.engine.loop import Loop
 from wcacl_fast.engine.run.checkpoints import Checkpoint, newest_sound_checkpoint, save_checkpoint
 from wcacl_fast.engine.run.folder import RunFolder
+from wcacl_fast.training.backends.base import WEIGHTS
+from wcacl_fast.training.loop import Loop
 
 log = logging.getLogger(__name__)
 

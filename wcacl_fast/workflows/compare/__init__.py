@@ -7,10 +7,10 @@ from pathlib import Path
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import read_versioned, write_versioned
+from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.compare.summary import summarise
 from wcacl_fast.workflows.compare.variants import (
     Variant,

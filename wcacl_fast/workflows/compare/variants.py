@@ -9,15 +9,15 @@ from typing import Any, get_args
 
 from wcacl_fast.config import Experiment, SamplerConfig, TransferConfig
 from wcacl_fast.config.file import overridden
-from wcacl_fast.engine.course import count_steps
 from wcacl_fast.engine.evaluation import summarise
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results
-from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.tasks import head_name
+from wcacl_fast.training.course import count_steps
+from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.training.strategy import strategy_for
 from wcacl_fast.workflows.parts import fit_part, folder_name
 from wcacl_fast.workflows.transfer import require_heads, transfer
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from wcacl_fast.engine.hardware import default_device
-from wcacl_fast.engine.ranks.meeting import keeping_contact, meet
 from wcacl_fast.errors import Failure, InputError
+from wcacl_fast.training.hardware import default_device
+from wcacl_fast.training.ranks.meeting import keeping_contact, meet
 from wcacl_fast.workflows.doctor import cluster, installation, kernels, speed, zero
 from wcacl_fast.workflows.doctor.check import Check, Verdict, verdict_of_all, verdict_of_error
 from wcacl_fast.workflows.doctor.site import Site, site_of

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from wcacl_fast.engine.hardware import is_out_of_memory
-from wcacl_fast.engine.ranks.faults import cause_of
 from wcacl_fast.errors import Failure
 from wcacl_fast.ops import dispatch
+from wcacl_fast.training.hardware import is_out_of_memory
+from wcacl_fast.training.ranks.faults import cause_of
 from wcacl_fast.workflows.doctor.site import Site
 
 WAY_OUT = "Train with WCACL_KERNELS=reference, and report this with the whole of this output."

@@ -5,8 +5,8 @@ import socket
 
 import torch.distributed as dist
 
-from wcacl_fast.engine.ranks import interfaces, variables
-from wcacl_fast.engine.ranks.meeting import connect_devices
+from wcacl_fast.training.ranks import interfaces, variables
+from wcacl_fast.training.ranks.meeting import connect_devices
 from wcacl_fast.workflows.doctor.check import Finding
 from wcacl_fast.workflows.doctor.site import Site
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from wcacl_fast.engine.wheel import require_fitting_wheel
 from wcacl_fast.ops import mode, native
+from wcacl_fast.training.wheel import require_fitting_wheel
 from wcacl_fast.workflows.doctor.check import Finding
 from wcacl_fast.workflows.doctor.site import Site
 

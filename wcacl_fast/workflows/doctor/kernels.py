@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from wcacl_fast import ops
 from wcacl_fast.batching.packing import Wanted, pack
-from wcacl_fast.engine.hardware import DTYPES, best_precision, emulates
 from wcacl_fast.model.precision import INTEGER_PRODUCTS
 from wcacl_fast.ops import dispatch, mode, native
+from wcacl_fast.training.hardware import DTYPES, best_precision, emulates
 from wcacl_fast.workflows.doctor.check import WAY_OUT, Finding
 from wcacl_fast.workflows.doctor.site import Site
 from wcacl_fast.workflows.doctor.specimens import families, network_from, random_items, write_encoder

@@ -6,17 +6,17 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from wcacl_fast.config import Experiment, TaskConfig, TrainConfig
-from wcacl_fast.engine.backends.base import Backend
-from wcacl_fast.engine.backends.deepspeed.backend import ZeroBackend
-from wcacl_fast.engine.backends.deepspeed.file import Table
-from wcacl_fast.engine.backends.deepspeed.internals import import_deepspeed
-from wcacl_fast.engine.backends.deepspeed.settings import DeepSpeedSettings, read_ds_config
-from wcacl_fast.engine.backends.plain import PlainBackend
-from wcacl_fast.engine.hardware import best_precision
-from wcacl_fast.engine.ranks import Ranks
-from wcacl_fast.engine.ranks.faults import cause_of
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
+from wcacl_fast.training.backends.base import Backend
+from wcacl_fast.training.backends.deepspeed.backend import ZeroBackend
+from wcacl_fast.training.backends.deepspeed.file import Table
+from wcacl_fast.training.backends.deepspeed.internals import import_deepspeed
+from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings, read_ds_config
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.hardware import best_precision
+from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.training.ranks.faults import cause_of
 
 _USUAL = {"zero_optimization": {"stage": 2, "overlap_comm": True}}  # as in the project's ds.json
 

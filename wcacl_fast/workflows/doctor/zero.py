@@ -8,9 +8,9 @@ from torch import Tensor
 
 from wcacl_fast.batching.packing import Item, Wanted, pack
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.engine.backends.base import Backend
-from wcacl_fast.engine.backends.plain import PlainBackend
-from wcacl_fast.engine.ranks import Ranks
+from wcacl_fast.training.backends.base import Backend
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.doctor.check import Finding
 from wcacl_fast.workflows.doctor.site import Site
 from wcacl_fast.workflows.doctor.specimens import (

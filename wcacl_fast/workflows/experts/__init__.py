@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.config import Experiment, ExpertsConfig, MetaConfig, SamplerConfig
-from wcacl_fast.engine.meta import inner_steps
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.blending import BLENDINGS
 from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.tasks import HELD_OUT, Task
 from wcacl_fast.tasks.holdout import Pool, divide, divide_alone
+from wcacl_fast.training.meta import inner_steps
+from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.experts.blending import gate_and_blend
 from wcacl_fast.workflows.experts.mixture import expert_folder
 from wcacl_fast.workflows.experts.outputs import KeptOutputs

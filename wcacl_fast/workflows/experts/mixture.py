@@ -12,7 +12,6 @@ from torch import Tensor
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.engine.predictor import Predictor
-from wcacl_fast.engine.ranks import Ranks, single
 from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.kinds.blending import BLENDINGS, Experts
@@ -20,6 +19,7 @@ from wcacl_fast.model.gate import Gate
 from wcacl_fast.model.loading import load_pretrained
 from wcacl_fast.model.storage import load_heads, require_intact
 from wcacl_fast.tasks import Trained
+from wcacl_fast.training.ranks import Ranks, single
 from wcacl_fast.workflows.parts import folder_name
 from wcacl_fast.workflows.trained_model import LOADING, Answer, TrainedModel
 

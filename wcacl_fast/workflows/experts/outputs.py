@@ -6,9 +6,9 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.files import atomically
+from wcacl_fast.training.ranks import Ranks
 
 _FOLDER = "outputs-1"  # with the version of its format. What cannot be read is computed again
 

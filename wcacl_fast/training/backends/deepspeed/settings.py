@@ -10,12 +10,12 @@ import torch
 from pydantic import ValidationError
 
 from wcacl_fast.config import Experiment, TrainConfig
-from wcacl_fast.engine.backends.deepspeed.file import ACCUMULATION, MICRO, TOTAL, DsFile, Table
-from wcacl_fast.engine.backends.deepspeed.schedule import scheduled_rates
-from wcacl_fast.engine.hardware import best_precision
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.model.precision import INTEGER_PRODUCTS
+from wcacl_fast.training.backends.deepspeed.file import ACCUMULATION, MICRO, TOTAL, DsFile, Table
+from wcacl_fast.training.backends.deepspeed.schedule import scheduled_rates
+from wcacl_fast.training.hardware import best_precision
+from wcacl_fast.training.ranks import Ranks
 
 _BUCKET = 4_000_000  # elements. DeepSpeed's default holds a whole encoder, so that nothing could overlap
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from wcacl_fast.batching.packing import Batch, Shape, Wanted, round_shape
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.engine.backends.plain import PlainBackend
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.ranks import Ranks
 
 _WARM_UP_PASSES = 2
 

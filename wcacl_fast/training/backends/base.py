@@ -10,11 +10,11 @@ from torch import Tensor
 
 from wcacl_fast.batching.packing import Batch, Rounding
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import trained_parameters
 from wcacl_fast.model.precision import train_in
 from wcacl_fast.ops.optimizer import Rule
+from wcacl_fast.training.ranks import Ranks
 
 WEIGHTS = "weights"
 

@@ -11,16 +11,16 @@ import numpy as np
 from wcacl_fast.batching.order import BatchOrder
 from wcacl_fast.batching.packing import Item
 from wcacl_fast.config import Experiment
-from wcacl_fast.engine import hardware
-from wcacl_fast.engine.backends.base import Backend
-from wcacl_fast.engine.course import Course
-from wcacl_fast.engine.feeder import Feeder, Losses
-from wcacl_fast.engine.strategy import strategy_for
 from wcacl_fast.errors import TrainingError
 from wcacl_fast.sampling import Strategy
 from wcacl_fast.sampling.driver import Driver
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.sharing import shared_rows
+from wcacl_fast.training import hardware
+from wcacl_fast.training.backends.base import Backend
+from wcacl_fast.training.course import Course
+from wcacl_fast.training.feeder import Feeder, Losses
+from wcacl_fast.training.strategy import strategy_for
 
 _FP16_PATIENCE = 20  # non-finite losses of a task in a row: in fp16 a single one can be a mere overflow
 _MAX_SKIPPED_STEPS = 50

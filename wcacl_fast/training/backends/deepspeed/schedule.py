@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.engine.backends.deepspeed.file import Table
-from wcacl_fast.engine.backends.deepspeed.internals import schedulers
 from wcacl_fast.errors import InputError, suggest
+from wcacl_fast.training.backends.deepspeed.file import Table
+from wcacl_fast.training.backends.deepspeed.internals import schedulers
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wcacl_fast.engine.ranks import Ranks
 from wcacl_fast.errors import TrainingError
+from wcacl_fast.training.ranks import Ranks
 
 _END = "nothing"  # arrives after the last gradient
 

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 
-from wcacl_fast.engine.hardware import default_device
-from wcacl_fast.engine.ranks import interfaces, launchers, variables
-from wcacl_fast.engine.ranks.collectives import Ranks, single
-from wcacl_fast.engine.ranks.faults import cause_of, network_fault
-from wcacl_fast.engine.wheel import require_fitting_wheel
 from wcacl_fast.errors import Failure, InputError, TrainingError
+from wcacl_fast.training.hardware import default_device
+from wcacl_fast.training.ranks import interfaces, launchers, variables
+from wcacl_fast.training.ranks.collectives import Ranks, single
+from wcacl_fast.training.ranks.faults import cause_of, network_fault
+from wcacl_fast.training.wheel import require_fitting_wheel
 
 log = logging.getLogger(__name__)
 

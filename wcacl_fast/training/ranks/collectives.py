@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from wcacl_fast.engine.hardware import default_device
 from wcacl_fast.errors import InputError, TrainingError
+from wcacl_fast.training.hardware import default_device
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.config import Experiment, TrainConfig
-from wcacl_fast.engine.backends.base import Backend
-from wcacl_fast.engine.course import Course
-from wcacl_fast.engine.loop import Loop
 from wcacl_fast.sampling import Strategy
 from wcacl_fast.tasks import Task
+from wcacl_fast.training.backends.base import Backend
+from wcacl_fast.training.course import Course
+from wcacl_fast.training.loop import Loop
 
 Schedule = Callable[[int], float]  # the number of a step, from 0 -> its learning rate
 

@@ -10,14 +10,14 @@ import torch
 
 from wcacl_fast.batching.packing import Item
 from wcacl_fast.config import Experiment, MetaConfig
-from wcacl_fast.engine.backends.base import Backend
-from wcacl_fast.engine.course import Course
-from wcacl_fast.engine.loop import Loop
-from wcacl_fast.engine.maml import Vector, meta_gradient
 from wcacl_fast.ops.optimizer import squared_norm
 from wcacl_fast.ops.reptile import accumulate_and_restore, outer_update, snapshot
 from wcacl_fast.sampling import Strategy
 from wcacl_fast.tasks import Task
+from wcacl_fast.training.backends.base import Backend
+from wcacl_fast.training.course import Course
+from wcacl_fast.training.loop import Loop
+from wcacl_fast.training.maml import Vector, meta_gradient
 
 
 def inner_steps(meta: MetaConfig, step: int) -> int:

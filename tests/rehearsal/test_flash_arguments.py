@@ -55,20 +55,27 @@ both_ops = pytest.mark.parametrize("first_only", [False, True], ids=["every toke
 
 @both_ops
 @pytest.mark.parametrize(
-    ("dtype", "head_size", "p"), [(torch.bfloat16, 64, 0.1), (torch.float16, 8, 0), (torch.float16, 128, 0.1)]
+    ("dtype", "head_size", "filled", "p"),
+    [
+        (torch.bfloat16, 64, 64, 0.1),
+        (torch.bfloat16, 17, 24, 0.1),
+        (torch.float16, 8, 8, 0),
+        (torch.float16, 128, 128, 0.1),
+    ],
 )
-def test_flash_gets_what_its_kernel_demands(attend, first_only, dtype, head_size, p):
+def test_flash_gets_what_its_kernel_demands(attend, first_only, dtype, head_size, filled, p):
     calls = attend(first_only, dtype, head_size, p=p)
     queries, longest_query = (SEQUENCES, 1) if first_only else (TOKENS, LONGEST)
     for call in (calls[FORWARD], calls[BACKWARD]):
         for name, rows in (("query", queries), ("key", TOKENS), ("value", TOKENS)):
             x = call[name]
-            assert (x.shape, x.dtype, x.stride(2)) == ((rows, HEADS, head_size), dtype, 1), name
+            assert (x.shape, x.dtype, x.stride(2)) == ((rows, HEADS, filled), dtype, 1), name
             assert all(step % 8 == 0 for step in (x.storage_offset(), *x.stride()[:2])), "it loads 16 bytes"
         for offsets in (call["cum_seq_q"], call["cum_seq_k"]):
             assert (offsets.shape, offsets.dtype, offsets.stride()) == ((SEQUENCES + 1,), torch.int32, (1,))
         assert (call["max_q"], call["max_k"]) == (longest_query, LONGEST)
         assert (call["dropout_p"], call["is_causal"]) == (p, False)
+        assert call["scale"] == head_size**-0.5
 
 
 def test_a_window_reaches_both_passes(attend):
@@ -83,7 +90,6 @@ def test_a_window_reaches_both_passes(attend):
     [
         {"dtype": torch.float32},
         {"dtype": torch.float16, "capability": (7, 5)},
-        {"head_size": 26},
         {"head_size": 264},
     ],
     ids=str,

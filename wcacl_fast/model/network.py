@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from wcacl_fast.batching.packing import Batch
@@ -49,6 +50,10 @@ class Network(nn.Module):
         if wanted.logits:
             return self.heads.logits(states, wanted.logits)
         return [self.heads.losses(states, training=key is not None)]
+
+    def pads_on(self, device: torch.device) -> bool:
+        """Whether a pass there takes memory as if every sequence were as long as its longest."""
+        return self.encoder.pads_on(device) or self.adapters.pads_on(device)
 
     def sharing_passes(self, heads: Sequence[int]) -> list[list[int]]:
         """Places in `heads`, grouped by those that get the same states from the encoder."""

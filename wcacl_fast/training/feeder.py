@@ -34,7 +34,7 @@ class Feeder:
             keep_freed_memory()
         self._per_token = [KINDS[head.kind].per_token for head in backend.network.heads.heads]
         # A rank whose fast attention failed its check pads alone, but all have to cut their passes alike.
-        self._pads = bool(self.ranks.most(int(backend.network.encoder.pads_on(backend.device))))
+        self._pads = bool(self.ranks.most(int(backend.network.pads_on(backend.device))))
 
     def passes(
         self, items: Sequence[Item], wanted: Wanted, rounding: Rounding | None = None

@@ -47,6 +47,9 @@ class Adapters(nn.Module):
     def serves(self, head: int) -> bool:
         return head in self._places
 
+    def pads_on(self, device: torch.device) -> bool:
+        return any(cast(AdapterType, stack).pads_on(device) for stack in self.stacks)
+
     def weights_of(self, head: int) -> AdapterWeights | None:
         """A copy."""
         if not self.serves(head):

@@ -53,6 +53,10 @@ class AdapterType(nn.Module, ABC):
             part: x.detach().chunk(self.count)[slot].float().clone() for part, x in self.named_parameters()
         }
 
+    def pads_on(self, device: torch.device) -> bool:
+        """Whether its branches take memory there as if every sequence were as long as the longest."""
+        return False
+
     @staticmethod
     @abstractmethod
     def design_for(model: ModelConfig, width: int) -> AdapterDesign: ...

@@ -17,7 +17,7 @@ from wcacl_fast.model.encoders import PackedEncoder
 from wcacl_fast.model.encoders.base import Branch
 from wcacl_fast.model.encoders.packed import dropout_at
 from wcacl_fast.model.heads.pooling import Normal, Weights
-from wcacl_fast.ops.attention import attention
+from wcacl_fast.ops.attention import attention, pads
 from wcacl_fast.ops.dropout import Dropout
 from wcacl_fast.ops.routed import Routes, routed_linear
 
@@ -53,6 +53,9 @@ class Pals(AdapterType):
         }
         biases = {f"{name}_bias": torch.zeros(shape[0]) for name, shape in shapes.items()}
         return {f"{name}_weight": normal(*shape) for name, shape in shapes.items()} | biases
+
+    def pads_on(self, device: torch.device) -> bool:
+        return pads(device, next(self.parameters()).dtype, self.design.size // self.design.heads)
 
     def branches(self, parts: Weights, routes: Routes, batch: Batch, key: Tensor | None) -> list[Branch]:
         def by_task(name: str, *sizes: int) -> Map:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +15,7 @@ from wcacl_fast.batching.packing import Batch, pack_all
 from wcacl_fast.data.examples import Examples, offsets_of
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.encoders.base import Branches, Encoder
+from wcacl_fast.ops.attention.cudnn import without_cudnn
 
 _SHORT, _LONG = 8, 32  # the lengths that show whether padding matters
 _ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
@@ -52,7 +54,8 @@ class PaddedEncoder(Encoder):
         }
         if self.takes_segments:
             inputs["token_type_ids"] = padded(batch.segments)
-        hidden = self.backbone(**inputs).last_hidden_state
+        with without_cudnn():
+            hidden = self.backbone(**inputs).last_hidden_state
         return hidden[:, 0] if first_only else hidden[places]
 
     @torch.no_grad()
@@ -70,8 +73,9 @@ class PaddedEncoder(Encoder):
     def recompute_activations(self) -> None:
         # Its name changed within 5.x.
         enable = getattr(self.backbone, "activation_checkpointing_enable", None)
+        options = {"use_reentrant": False, "context_fn": _around_both_computations}
         try:
-            (enable or self.backbone.gradient_checkpointing_enable)({"use_reentrant": False})
+            (enable or self.backbone.gradient_checkpointing_enable)(options)
         except ValueError as error:
             raise InputError(
                 f"train.activation_checkpointing: {self.config.model_type} encoders do not support it. "
@@ -87,6 +91,11 @@ class PaddedEncoder(Encoder):
         model = copy.deepcopy(self.backbone)
         model.pooler = copy.deepcopy(self._set_aside[0])
         return model
+
+
+def _around_both_computations() -> tuple[AbstractContextManager, AbstractContextManager]:
+    """A layer is computed again in the backward pass, outside `forward`, and must take the same kernel."""
+    return nullcontext(), without_cudnn()
 
 
 def _one_by_one(batch: Batch) -> Iterator[Batch]:

@@ -22,8 +22,13 @@ class Check(NamedTuple):
         return f"first-token {self.kind}" if self.first_only else self.kind
 
     def examples(self, random: Random) -> Iterator[tuple]:
-        shapes = [(3, 128), (160, 2 * 128)] if self.first_only else [(160, 3 * 128)]
-        rows, bias = [random(*shape).requires_grad_() for shape in shapes], random(3 * 128) / 4
+        yield from self._examples(random, width=2 * 64)
+        if self.kind == PLAIN:
+            yield from self._examples(random, width=2 * 17)  # heads that have to be filled up
+
+    def _examples(self, random: Random, width: int) -> Iterator[tuple]:
+        shapes = [(3, width), (160, 2 * width)] if self.first_only else [(160, 3 * width)]
+        rows, bias = [random(*shape).requires_grad_() for shape in shapes], random(3 * width) / 4
         offsets = torch.tensor([0, 22, 23, 160], device=bias.device, dtype=torch.int32)
         for options in self._options(random, heads=2, max_length=144):
             yield *rows, bias.requires_grad_(), offsets, 2, 144, None, *options

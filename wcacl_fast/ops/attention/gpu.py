@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wcacl_fast.ops.attention import checks, tiles
+from wcacl_fast.ops.attention.cudnn import without_cudnn
 from wcacl_fast.ops.attention.positions import Positions, Relative, Rotary, score_scale
 from wcacl_fast.ops.attention.reference import (
     attention_reference,
@@ -73,12 +74,17 @@ def _kind(window: int | None, positions: Positions | None) -> str:
 def _fits_flash(q: Tensor) -> bool:
     """q [rows, heads, head size]."""
     half = q.is_cuda and q.dtype in (torch.bfloat16, torch.float16)
-    return (
-        half
-        and q.shape[2] % 8 == 0
-        and q.shape[2] <= 128
-        and torch.cuda.get_device_capability(q.device)[0] >= 8
-    )
+    return half and q.shape[2] <= 128 and torch.cuda.get_device_capability(q.device)[0] >= 8
+
+
+def _filled(x: Tensor) -> Tensor:
+    """The fused kernels take only heads whose size is a multiple of 8. Zeros add nothing to any score."""
+    missing = -x.shape[-1] % 8
+    return F.pad(x, (0, missing)) if missing else x
+
+
+def _cut(out: Tensor, size: int) -> Tensor:
+    return out if out.shape[-1] == size else out[..., :size]
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, *packing: object, p: float, window: int | None = None) -> Tensor:
@@ -86,8 +92,10 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, *packing: object, p: float, window: 
 
     This op is private, but PyTorch's public variable-length attention has no dropout.
     """
-    sides = {"window_size_left": window, "window_size_right": window}
-    return torch.ops.aten._flash_attention_forward(q, k, v, *packing, p, False, False, **sides)[0].flatten(1)
+    size, filled = q.shape[-1], (_filled(q), _filled(k), _filled(v))
+    options = {"scale": score_scale(size, None), "window_size_left": window, "window_size_right": window}
+    out = torch.ops.aten._flash_attention_forward(*filled, *packing, p, False, False, **options)[0]
+    return _cut(out, size).flatten(1)
 
 
 def _tiled(q: Tensor, k: Tensor, v: Tensor, layout: Tiles, p: float, positions: Positions | None) -> Tensor:
@@ -96,8 +104,10 @@ def _tiled(q: Tensor, k: Tensor, v: Tensor, layout: Tiles, p: float, positions: 
     mask = layout.visible[:, None]
     if isinstance(positions, Relative):
         mask = torch.where(mask, positions.terms(q, k, layout.distances()), -torch.inf).contiguous()
-    scale = score_scale(q.shape[-1], positions)
-    return layout.join(F.scaled_dot_product_attention(q, k, v, mask, p, scale=scale))
+    size, filled = q.shape[-1], (_filled(q), _filled(k), _filled(v))
+    with without_cudnn():
+        out = F.scaled_dot_product_attention(*filled, mask, p, scale=score_scale(size, positions))
+    return layout.join(_cut(out, size))
 
 
 def _library_attention(

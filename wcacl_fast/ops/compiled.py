@@ -7,6 +7,7 @@ each width, dtype, dropout rate and gradient mode, and tunes it to the first num
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,6 +21,17 @@ _ALIGNMENT = 16  # bytes
 INDUCTOR_OPTIONS = {"triton.mix_order_reduction": False}
 
 REGISTERED: "weakref.WeakValueDictionary[str, Compiled]" = weakref.WeakValueDictionary()
+_compiles = ContextVar("compiles", default=True)
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """This thread runs the references, as for a job that would be over before their kernels were built."""
+    token = _compiles.set(False)
+    try:
+        yield
+    finally:
+        _compiles.reset(token)
 
 
 class Compiled:
@@ -38,7 +50,11 @@ class Compiled:
     def __call__(self, x: Tensor, *others: Any) -> Any:
         arguments = x, *others
         # A single row would get a kernel of its own.
-        if not takes_gpu_paths(x.device) or len(x) < 2 or any(map(_is_misaligned, others)):
+        if (
+            not (takes_gpu_paths(x.device) and _compiles.get())
+            or len(x) < 2
+            or any(map(_is_misaligned, others))
+        ):
             return self.reference(*arguments)
         variant = x.device, torch.is_grad_enabled(), _traits(arguments)
         if self._trusted.get(variant):

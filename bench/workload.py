@@ -21,9 +21,9 @@ from bench.harness import use_our_malloc_settings
 from wcacl_fast.batching.order import BatchOrder
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.data.examples import Examples, Head, offsets_of
+from wcacl_fast.model.base import Base
 from wcacl_fast.model.encoders import PACKED
-from wcacl_fast.model.loading import load_pretrained
-from wcacl_fast.model.pretrained import Pretrained
+from wcacl_fast.model.loading import load_base
 from wcacl_fast.sampling.driver import Driver, Judge
 from wcacl_fast.sampling.strategy import Strategy
 from wcacl_fast.tasks import Task, resolved
@@ -148,11 +148,11 @@ class Workload:
         loop.driver = _ScriptedDriver(loop.strategy, len(self.tasks), self.script)
         return loop
 
-    def pretrained(self) -> Pretrained:
+    def pretrained(self) -> Base:
         if self.encoder:
-            return load_pretrained(self.encoder)
+            return load_base(self.encoder)
         encoder = PACKED[self.config.model_type](self.config, self.stock_model(AutoModel).state_dict())
-        return Pretrained(None, encoder, encoder.stock_classifier.pooler)
+        return Base(None, encoder, encoder.stock_classifier.pooler)
 
 
 class _ScriptedDriver(Driver):

@@ -12,7 +12,7 @@ from wcacl_fast.config import ModelConfig, TrainConfig
 from wcacl_fast.data.examples import Examples, Head, offsets_of
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.adapters import ADAPTER_TYPES
-from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.parameters import freeze
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.ranks import Ranks
@@ -66,9 +66,7 @@ def save(model, folder):
 
 
 def network(folder, dropout=0.0, heads=HEADS, pooling=None):
-    return load_pretrained(folder, dropout, pooling=pooling).network(
-        heads, {head.name: dropout for head in heads}
-    )
+    return load_base(folder, dropout, pooling=pooling).network(heads, {head.name: dropout for head in heads})
 
 
 def backend(folder, device=CPU, dropout=0.0, kind=PlainBackend, arguments=(), **train):
@@ -130,7 +128,7 @@ def assert_same(actual, expected, tolerance=1e-4):
 
 def adapted(folder, adapter, heads=HEADS, dropout=0.0, types=None, **keys):
     """With an adapter for each head, none of whose weights is zero."""
-    pretrained = load_pretrained(folder, dropout)
+    pretrained = load_base(folder, dropout)
     model = ModelConfig(dropout=dropout, pal_heads=2, lora_rank=3, lora_scale=0.7, **keys)
     design = adapter and ADAPTER_TYPES[adapter].design_for(model, pretrained.encoder.config.hidden_size)
     network = pretrained.network(heads, {head.name: dropout for head in heads}, 0, types, design)

@@ -22,9 +22,9 @@ from wcacl_fast.config import (
 )
 from wcacl_fast.config.section import listed
 from wcacl_fast.engine.extensions import Extensions
-from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.errors import InputError, Interrupted, TrainingError, suggest
 from wcacl_fast.kinds.base import Loss
+from wcacl_fast.run import folder
 from wcacl_fast.sampling.custom import TaskProgress, Weigh
 from wcacl_fast.tasks import IN_MEMORY
 from wcacl_fast.tasks.task import Metric
@@ -145,7 +145,7 @@ def load_experiment(path: _Path, overrides: Sequence[str] = ()) -> Experiment:
 
 def load_run(path: _Path, overrides: Sequence[str] = (), *, blend: str | None = None) -> Run:
     """`overrides` are written as for `--set`. `blend`, for a run of experts, is "soft" or "hard"."""
-    return Run(Path(path), RunFolder(Path(path)).results(), overrides, blend)
+    return Run(Path(path), folder.Run(Path(path)).results(), overrides, blend)
 
 
 def train(

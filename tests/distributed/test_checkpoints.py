@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from wcacl_fast.engine.run.checkpoints import newest_sound_checkpoint, save_checkpoint
 from wcacl_fast.errors import InputError
+from wcacl_fast.run.checkpoints import newest_sound_checkpoint, save_checkpoint
 
 
 def save(folder, step):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from wcacl_fast.config import Experiment
-from wcacl_fast.engine.run.folder import Memory, RunFolder
 from wcacl_fast.errors import InputError
+from wcacl_fast.run.folder import Memory, Run
 from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.training.hardware import best_precision
 from wcacl_fast.training.ranks import Ranks
@@ -127,7 +127,7 @@ def test_a_scheduler_block_gives_the_rates(read, config, rates):
 def test_the_saved_experiment_repeats_the_run(read, tmp_path):
     config = {MICRO: 2, GAS: 3} | optimizer("RMSprop", lr=0.1) | scheduler("WarmupLR", warmup_num_steps=7)
     train, settings = read(config, 2)
-    folder, experiment = RunFolder(tmp_path / "run"), Experiment.model_validate({"glue": {}})
+    folder, experiment = Run(tmp_path / "run"), Experiment.model_validate({"glue": {}})
     inputs = {"ds_config": settings.identity}
     with folder.claimed(Ranks(CPU), False, experiment.replace(train=train), inputs, Memory({}, [])):
         again, repeated = read(config, 2, **tomllib.loads(folder.experiment_file.read_text())["train"])

@@ -11,7 +11,7 @@ import toy_run
 
 from tests.distributed.forked import Job, as_torchrun
 from wcacl_fast.engine import start as starting
-from wcacl_fast.engine.run import checkpoints
+from wcacl_fast.run import checkpoints
 from wcacl_fast.training.backends.deepspeed.backend import ZeroBackend
 
 

@@ -15,9 +15,9 @@ import pytest
 import toy_run
 
 from tests.distributed.forked import Job, as_torchrun
-from wcacl_fast.engine.run import checkpoints, folder
-from wcacl_fast.engine.run import state as run_state
 from wcacl_fast.engine.start import Start
+from wcacl_fast.run import checkpoints, folder
+from wcacl_fast.run import state as run_state
 from wcacl_fast.training.loop import Loop
 
 KILLS = int(os.environ.get("WCACL_KILLS", 4))

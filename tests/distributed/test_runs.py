@@ -14,7 +14,7 @@ from transformers import AutoModel
 from tests.distributed.runs import ALONE, allowing_fp16, assert_same_run, run
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.run.checkpoints import Checkpoint
+from wcacl_fast.run.checkpoints import Checkpoint
 from wcacl_fast.training.hardware import has_bf16
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.workflows.train import train

@@ -21,7 +21,7 @@ from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine import recipe
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.run import folder
+from wcacl_fast.run import folder
 from wcacl_fast.training.ranks import single
 
 OPEN = dict.fromkeys(("steps", "epochs", "optimizer", "lr"))
@@ -178,7 +178,7 @@ def test_a_comparison_of_format_2_gains_seeds_without_the_newer_choices(toy, tmp
         toy.read_text().replace('precision = "fp32"', "")
     )
     command = "compare", open_precision, "--strategies", "uniform", "--set", "train.steps=1", "--out"
-    with mock.patch.object(folder, "RECORD_FORMAT", 2), mock.patch.object(folder.RunFolder, "format", 2):
+    with mock.patch.object(folder, "RECORD_FORMAT", 2), mock.patch.object(folder.Run, "format", 2):
         assert wcacl(*command, tmp_path / "old", "--seeds", 1) == 0
     assert wcacl(*command, tmp_path / "old", "--seeds", 2, "--resume") == 0
     assert wcacl(*command, tmp_path / "new", "--seeds", 1) == 0
@@ -203,7 +203,7 @@ def test_a_comparison_gains_seeds_with_the_choices_of_its_format(
     command = "compare", toy, "--strategies", "uniform", "--set", "train.steps=1", "--out", tmp_path / "all"
     with (
         mock.patch.object(folder, "RECORD_FORMAT", run_format),
-        mock.patch.object(folder.RunFolder, "format", run_format),
+        mock.patch.object(folder.Run, "format", run_format),
     ):
         assert wcacl(*command, "--seeds", 1) == 0
     assert wcacl(*command, "--seeds", 2, "--resume") == 0

@@ -20,8 +20,8 @@ from toy_run import (
     write_experiment,
 )
 
-from wcacl_fast.engine.run import checkpoints
 from wcacl_fast.engine.training import Training
+from wcacl_fast.run import checkpoints
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.feeder import Feeder
 

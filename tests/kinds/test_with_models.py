@@ -15,7 +15,7 @@ from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.evaluation import evaluate
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.loading import load_base
 from wcacl_fast.tasks import load_task
 from wcacl_fast.training.ranks import single
 from wcacl_fast.workflows import evaluate as saved
@@ -33,7 +33,7 @@ def logits_of(pretrained, *heads):
 
 
 def test_a_squad_model_scores_what_it_scores_on_transformers(real_data):
-    pretrained = load_pretrained("distilbert/distilbert-base-cased-distilled-squad")
+    pretrained = load_base("distilbert/distilbert-base-cased-distilled-squad")
     dev = real_data / "qa" / "oodomain_val" / "relation_extraction"
     config = TaskConfig(name="re", kind="qa", train="unread", dev=str(dev))
     task = to_evaluate(config, pretrained.tokenizer, 384, pretrained.known_heads["qa"])
@@ -42,7 +42,7 @@ def test_a_squad_model_scores_what_it_scores_on_transformers(real_data):
 
 
 def test_a_tagger_agrees_with_the_pipeline_of_transformers(tmp_path):
-    pretrained = load_pretrained("dslim/bert-base-NER")
+    pretrained = load_base("dslim/bert-base-NER")
     tokenizer, rows = pretrained.tokenizer, "Ann B-PER\nleft O\n"
     task = load(tmp_path, rows, rows, ".conll", 128, pretrained.known_heads, tokenizer, kind="tagging")
     (tmp_path / "new.txt").write_text("\n".join(TEXTS), encoding="utf-8")
@@ -76,7 +76,7 @@ def test_a_tagger_agrees_with_the_pipeline_of_transformers(tmp_path):
 )
 def test_a_hub_models_classifier_answers_as_it_did(tmp_path, config, labels, settings):
     model = random_model("bert", "AutoModelForSequenceClassification", **config)
-    pretrained = load_pretrained(save(model, tmp_path / "model"))
+    pretrained = load_base(save(model, tmp_path / "model"))
     task = load(tmp_path, table(labels), table(labels), heads=pretrained.known_heads, **settings)
     logits = logits_of(pretrained, task.head)(task.train, task.head)
     ours = task.kind.predictions(logits, task.train, task.head)[0]
@@ -106,7 +106,7 @@ def test_one_run_learns_every_kind_and_a_later_one_adds_a_label(tmp_path):
     }
     assert [(one["label"], one["start"]) for one in answers["tagging"]["prediction"]] == [("z", 2), ("x", 4)]
 
-    earlier = load_pretrained(str(tmp_path / "run"))
+    earlier = load_base(str(tmp_path / "run"))
     (tmp_path / "more.csv").write_text(table(["true", "a maybe"] * 9))
     config = TaskConfig(name="classification", train=str(tmp_path / "more.csv"))
     head = load_task(config, LETTERS, 16, earlier.known_heads).head
@@ -131,7 +131,7 @@ def test_new_labels_leave_the_answers_for_the_old_ones_and_lookalikes_are_named(
     old, new = (next(run.predict(tmp_path / "rows.jsonl", "multilabel")) for run in (earlier, later))
     assert list(new["probabilities"]) == ["x", "y", "z", "A", "a"]
     assert {label: new["probabilities"][label] for label in "xyz"} == nearly(old["probabilities"])
-    models = [load_pretrained(str(run.path)) for run in (earlier, later)]
+    models = [load_base(str(run.path)) for run in (earlier, later)]
     old, new = (model.known_heads["tagging"] for model in models)
     assert new.labels == (*old.labels, "B-A", "I-A")
     assert torch.equal(

@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoTokenizer, ElectraConfig
 from bench.cases import CASES
 from wcacl_fast.batching.packing import pack
 from wcacl_fast.model import encoders
-from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.loading import load_base
 
 
 def stock_hidden(model, batch, first_only):
@@ -42,7 +42,7 @@ def assert_equals_stock(encoder, model, batch, first_only, tolerance=1e-4):
 @pytest.mark.parametrize("family", [*PACKED, "xlm-roberta", *PADDED])
 def test_outputs_and_gradients_equal_those_of_transformers(tmp_path, family, lengths, first_only):
     model = random_model(family)
-    encoder = load_pretrained(save(model, tmp_path)).encoder
+    encoder = load_base(save(model, tmp_path)).encoder
     assert encoder.packed != (family in PADDED)
     assert_equals_stock(encoder, model, pack(random_items(lengths)), first_only)
 
@@ -66,7 +66,7 @@ def prose(name, lengths):
     ],
 )
 def test_real_models_equal_transformers(name, longest, tolerance):
-    model, encoder = AutoModel.from_pretrained(name), load_pretrained(name).encoder
+    model, encoder = AutoModel.from_pretrained(name), load_base(name).encoder
     batch = prose(name, [3, longest])
     assert encoder.packed
     with torch.no_grad():
@@ -105,14 +105,14 @@ DEBERTA_V2 = {"conv_kernel_size": 3, "conv_act": "gelu", "attention_head_size": 
 )
 def test_long_texts_and_variants_equal_transformers(tmp_path, family, settings, first_only):
     model = random_model(family, **{"max_position_embeddings": 512} | settings)
-    encoder = load_pretrained(save(model, tmp_path)).encoder
+    encoder = load_base(save(model, tmp_path)).encoder
     assert encoder.packed
     assert_equals_stock(encoder, model, pack(random_items([2, 509, 1, 65, 130])), first_only)
 
 
 @pytest.mark.parametrize("family", [family for family in (*PACKED, *PADDED) if family != "modernbert"])
 def test_the_longest_sequence_fits_and_no_longer_one(tmp_path, family):
-    encoder = load_pretrained(save(random_model(family), tmp_path)).encoder
+    encoder = load_base(save(random_model(family), tmp_path)).encoder
     assert encoder(pack(random_items([encoder.max_length])), None, False).isfinite().all()
     with pytest.raises((IndexError, RuntimeError)):
         encoder(pack(random_items([encoder.max_length + 1])), None, False)
@@ -131,7 +131,7 @@ def test_the_longest_sequence_fits_and_no_longer_one(tmp_path, family):
 )
 def test_a_variant_that_no_packed_encoder_computes_runs_padded(tmp_path, caplog, family, settings, reason):
     model = random_model(family, **settings)
-    encoder = load_pretrained(save(model, tmp_path)).encoder
+    encoder = load_base(save(model, tmp_path)).encoder
     assert not encoder.packed and reason in caplog.text
     assert_equals_stock(encoder, model, pack(random_items([4, 9])), first_only=True)
 
@@ -140,7 +140,7 @@ def test_a_variant_that_no_packed_encoder_computes_runs_padded(tmp_path, caplog,
 def test_dropout_spreads_the_outputs_as_that_of_transformers_does(tmp_path, family):
     model = random_model(family, **DEBERTA_V2 if family == "deberta-v2" else {})
     folder, items = save(model, tmp_path), random_items([12])
-    encoder, batch = load_pretrained(folder, dropout=0.2).encoder, pack(items * 40)
+    encoder, batch = load_base(folder, dropout=0.2).encoder, pack(items * 40)
     stock = AutoModel.from_pretrained(folder, config=encoder.config).train()
     with torch.no_grad():
         ours = torch.stack([encoder(batch, torch.tensor(key), False) for key in range(30)])

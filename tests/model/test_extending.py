@@ -13,7 +13,7 @@ from wcacl_fast import api
 from wcacl_fast.batching.packing import pack
 from wcacl_fast.model.encoders import PACKED
 from wcacl_fast.model.heads import HEAD_TYPES
-from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.loading import load_base
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def with_the_examples(monkeypatch):
 @pytest.mark.parametrize("use_task_id", [False, True])
 def test_the_encoder_equals_transformers(tmp_path, use_task_id):
     model = random_model("ernie", use_task_id=use_task_id)
-    encoder = load_pretrained(save(model, tmp_path)).encoder
+    encoder = load_base(save(model, tmp_path)).encoder
     assert encoder.packed != use_task_id
     assert_equals_stock(encoder, model, pack(random_items([4, 9])), first_only=False)
 

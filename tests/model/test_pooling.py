@@ -13,7 +13,7 @@ from wcacl_fast import api
 from wcacl_fast.batching.packing import pack
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
-from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.sentence_pooling import sentence_pooling
 
 
@@ -52,20 +52,20 @@ def test_auto_takes_what_the_encoder_was_trained_with(tmp_path, written, pooling
     folder = save(random_model("bert"), tmp_path)
     if written:
         as_sentence_model(tmp_path, **written)
-    assert load_pretrained(folder, pooling="auto").design.pooling == pooling
-    assert load_pretrained(folder).design.pooling == "first"
+    assert load_base(folder, pooling="auto").design.pooling == pooling
+    assert load_base(folder).design.pooling == "first"
 
 
 @pytest.mark.parametrize(("named", "pooling"), [("mean", "mean"), ("cls", "first")])
 def test_auto_follows_a_configuration_that_names_its_pooling(tmp_path, named, pooling):
     model = random_model("modernbert")
     model.config.classifier_pooling = named
-    assert load_pretrained(save(model, tmp_path), pooling="auto").design.pooling == pooling
+    assert load_base(save(model, tmp_path), pooling="auto").design.pooling == pooling
 
 
 def test_auto_on_the_hub():
-    assert load_pretrained("sentence-transformers/all-MiniLM-L6-v2", pooling="auto").design.pooling == "mean"
-    assert load_pretrained("google/bert_uncased_L-2_H-128_A-2", pooling="auto").design.pooling == "first"
+    assert load_base("sentence-transformers/all-MiniLM-L6-v2", pooling="auto").design.pooling == "mean"
+    assert load_base("google/bert_uncased_L-2_H-128_A-2", pooling="auto").design.pooling == "first"
 
 
 def test_auto_does_not_guess_what_only_the_hub_knows(tmp_path, monkeypatch):
@@ -86,14 +86,14 @@ def test_auto_refuses_a_pooling_that_is_not_offered(tmp_path):
     folder = save(random_model("bert"), tmp_path)
     as_sentence_model(tmp_path, pooling_mode_mean_tokens=True, pooling_mode_max_tokens=True)
     with pytest.raises(InputError, match=r"model\.pooling.*max_tokens"):
-        load_pretrained(folder, pooling="auto")
+        load_base(folder, pooling="auto")
 
 
 def test_a_hub_classifier_is_not_used_under_another_pooling(tmp_path, caplog):
     model = random_model("bert", "AutoModelForSequenceClassification", id2label={0: "no", 1: "yes"})
     folder, head = save(model, tmp_path), Head("spam", "classification", ("no", "yes"))
-    assert load_pretrained(folder).has_trained(head)
-    assert not load_pretrained(folder, pooling="mean").has_trained(head) and "is not used" in caplog.text
+    assert load_base(folder).has_trained(head)
+    assert not load_base(folder, pooling="mean").has_trained(head) and "is not used" in caplog.text
 
 
 def test_a_run_keeps_its_pooling_wherever_it_is_used(tmp_path, capsys):
@@ -135,6 +135,6 @@ def test_random_weights_need_no_file_follow_the_seed_and_resume(tmp_path, capsys
 
 def test_random_weights_are_not_those_of_the_folder(tmp_path):
     folder = save(random_model("bert", "AutoModelForSequenceClassification"), tmp_path)
-    random, trained = load_pretrained(folder, random_seed=0), load_pretrained(folder)
+    random, trained = load_base(folder, random_seed=0), load_base(folder)
     assert trained.known_heads and not random.known_heads
     assert not torch.allclose(random.encoder.embeddings.words, trained.encoder.embeddings.words)

@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoTokenizer
 from wcacl_fast.batching.packing import pack
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
-from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.storage import save_model
 
 NLI = {0: "CONTRADICTION", 1: "NEUTRAL", 2: "ENTAILMENT"}
@@ -33,7 +33,7 @@ def test_a_saved_model_loads_in_transformers_and_here(tmp_path, family):
     assert_same(loaded.state_dict(), model.state_dict(), tolerance=0)
     assert AutoTokenizer.from_pretrained(tmp_path / "run" / "model").get_vocab() == LETTERS.get_vocab()
 
-    again = load_pretrained(str(tmp_path / "run")).network(seed=1)
+    again = load_base(str(tmp_path / "run")).network(seed=1)
     assert again.heads.heads == list(HEADS)
     assert_same(again.state_dict(), ours.state_dict(), tolerance=0)
 
@@ -68,7 +68,7 @@ def test_an_incomplete_folder_is_reported(tmp_path, lost):
     folder = save(random_model("bert"), tmp_path)
     (tmp_path / lost).unlink()
     with pytest.raises(InputError, match=r"model\.encoder: cannot load"):
-        load_pretrained(folder)
+        load_base(folder)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_spoilt_file_is_reported(tmp_path, name, content):
         (tmp_path / "model.safetensors").unlink()
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=r"model\.encoder: cannot load"):
-        load_pretrained(folder)
+        load_base(folder)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 from toy_run import signal_after, train, wcacl, write_encoder, write_experiment
 
-from wcacl_fast.model.loading import load_pretrained
-from wcacl_fast.model.pretrained import Pretrained
+from wcacl_fast.model.base import Base
+from wcacl_fast.model.loading import load_base
 
 
 def with_positions(folder, written):
@@ -36,13 +36,13 @@ def test_ignored_positions_are_refused_by_name(tmp_path, capsys, model_type, wri
 
 def test_an_architecture_that_computes_the_setting_is_accepted(tmp_path):
     folder = write_encoder(tmp_path, "esm", position_embedding_type="rotary", pad_token_id=0)
-    pretrained = load_pretrained(str(folder))
+    pretrained = load_base(str(folder))
     pretrained.require_faithful()
     assert pretrained.encoder.config.position_embedding_type == "rotary"
 
 
 def test_a_leftover_that_no_release_computed_is_accepted(tmp_path):
-    load_pretrained(
+    load_base(
         with_positions(write_encoder(tmp_path, "modernbert", pad_token_id=0), "sans_pos")
     ).require_faithful()
 
@@ -50,7 +50,7 @@ def test_a_leftover_that_no_release_computed_is_accepted(tmp_path):
 def test_a_run_that_was_begun_before_resumes_and_can_be_built_on(tmp_path):
     toy = write_experiment(tmp_path, ("moods",), train={"steps": 3})
     with_positions(tmp_path / "encoder", "relative_key")
-    with mock.patch.object(Pretrained, "require_faithful"), signal_after(1):
+    with mock.patch.object(Base, "require_faithful"), signal_after(1):
         assert wcacl("train", toy, "--out", tmp_path / "old") == 143
     assert train(toy, tmp_path / "old", resume=True)["train"]["steps"] == 3
     assert train(toy, tmp_path / "next", f"model.encoder={tmp_path / 'old'}")["train"]["steps"] == 3

@@ -9,7 +9,7 @@ from toy_models import CPU, random_model, save
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.errors import InputError
-from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.loading import load_base
 from wcacl_fast.tasks import load_task
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.multitask import MultiTaskLoop
@@ -31,7 +31,7 @@ def make_loop(tmp_path_factory):
         task = [tables[0] | {"weight": weight}, tables[1]]
         experiment = Experiment(train=TRAIN | dict(train), sampler=sampler, task=task)
         tasks = [load_task(config, LETTERS, 8, {}) for config in experiment.tasks]
-        network = load_pretrained(encoder, dropout).network([task.head for task in tasks])
+        network = load_base(encoder, dropout).network([task.head for task in tasks])
         return MultiTaskLoop(experiment, tasks, PlainBackend(network, experiment.train, Ranks(CPU)))
 
     return make

@@ -12,7 +12,7 @@ from toy_kinds import nearly
 from toy_run import assert_same_run, results, signal_after, train, wcacl, weights, write_experiment
 
 from wcacl_fast import api
-from wcacl_fast.engine.run.checkpoints import Checkpoint
+from wcacl_fast.run.checkpoints import Checkpoint
 
 LEARNING = {"steps": 80, "optimizer": "adamw", "epochs": 1}
 TEXTS = ["a b c", "d e f e", "j k", "m n o o"]

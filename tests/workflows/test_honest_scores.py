@@ -8,7 +8,7 @@ import tomli_w
 from toy_run import signal_after, train, wcacl, write_encoder
 
 from wcacl_fast import api
-from wcacl_fast.engine.run import folder as run_folder
+from wcacl_fast.run import folder as run_folder
 
 WORDS = [a + b for a in "abcdefghijklmnop" for b in "abcdefghijklmnop"]
 CHANCE = 75  # at most, on some fifty coins. A model that has seen the rows gets them all
@@ -65,7 +65,7 @@ def as_release_1(monkeypatch):
     """Within it, new runs divide their rows and record them as that release did."""
 
     def begin():
-        monkeypatch.setattr(run_folder.RunFolder, "format", 1)
+        monkeypatch.setattr(run_folder.Run, "format", 1)
         monkeypatch.setattr(run_folder, "RECORD_FORMAT", 1)
         return monkeypatch
 
@@ -145,7 +145,7 @@ def test_a_new_tenth_warns_if_the_earlier_run_may_have_seen_it(
 
 def test_a_run_from_a_run_that_an_old_release_began_keeps_its_tenth(tmp_path, monkeypatch, caplog):
     with monkeypatch.context() as patches:
-        patches.setattr(run_folder.RunFolder, "format", 3)
+        patches.setattr(run_folder.Run, "format", 3)
         patches.setattr(run_folder, "RECORD_FORMAT", 3)
         train(experiment(tmp_path, {"a.csv": (HEADER, ROWS)}, {}), tmp_path / "first")
         old = going_on(tmp_path / "first", tmp_path, ROWS[::-1], {})

@@ -7,10 +7,10 @@ from typing import Any
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.engine.evaluation import Logits, evaluate
-from wcacl_fast.engine.run.folder import RunFolder
-from wcacl_fast.engine.run.record import TaskRecord
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.storage import MODEL_FOLDER
+from wcacl_fast.run.folder import Run
+from wcacl_fast.run.record import TaskRecord
 from wcacl_fast.tasks import Task, Trained, load_for_evaluation
 
 log = logging.getLogger(__name__)
@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 _NOTABLE_LOSS = 1.0  # points of a score
 
 
-def source_of(encoder: str) -> RunFolder:
+def source_of(encoder: str) -> Run:
     """A run's `model` folder may be named itself."""
     path = Path(encoder)
-    return RunFolder(path.parent if path.name == MODEL_FOLDER else path)
+    return Run(path.parent if path.name == MODEL_FOLDER else path)
 
 
 def tasks_of(encoder: str) -> list[TaskRecord]:

@@ -10,9 +10,9 @@ from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.recipe import Recipe
-from wcacl_fast.engine.run.folder import RECORD_FORMAT, RunFolder
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
+from wcacl_fast.run.folder import RECORD_FORMAT, Run
 from wcacl_fast.tasks import InMemory, Task
 from wcacl_fast.training import hardware
 from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
@@ -68,7 +68,7 @@ def prepare(
 
 def _beginning(out: Path | None, ranks: Ranks) -> tuple[int, Experiment | None, bool]:
     """The format and the experiment of the run in `out`, if there is one, and whether it is finished."""
-    folder = RunFolder(out) if ranks.leads and out else None
+    folder = Run(out) if ranks.leads and out else None
     with ranks.together():
         found = [folder.format, folder.settings(), folder.finished] if folder else [None, None, False]
     version, settings, finished = ranks.everyones(found)[0]

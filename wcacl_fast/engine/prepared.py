@@ -13,13 +13,13 @@ from wcacl_fast.engine.head_fitting import FittedHeads, fitted_heads, suited_tas
 from wcacl_fast.engine.placement import Placement
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.review import Review
-from wcacl_fast.engine.run.checkpoints import newest_sound_checkpoint
-from wcacl_fast.engine.run.folder import GIVEN, Memory, Results, RunFolder
-from wcacl_fast.engine.run.signals import deferred_signals
 from wcacl_fast.engine.start import Start
 from wcacl_fast.engine.training import Training
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
+from wcacl_fast.run.checkpoints import newest_sound_checkpoint
+from wcacl_fast.run.folder import GIVEN, Memory, Results, Run
+from wcacl_fast.run.signals import deferred_signals
 from wcacl_fast.tasks import Task
 from wcacl_fast.training.course import is_timed
 from wcacl_fast.training.loop import Loop
@@ -106,7 +106,7 @@ class Prepared:
         experiment = self.experiment.replace(train=self.experiment.train.replace(plans=[[0, steps]]))
         return Prepared(experiment, self.tasks, self._start, self._placement, self._fitted)
 
-    def untrained(self, keep_in: RunFolder | None = None) -> Predictor:
+    def untrained(self, keep_in: Run | None = None) -> Predictor:
         """The starting point under this experiment's heads. It can be kept as a folder's model."""
         network = self.network()
         with self.ranks.together():
@@ -116,7 +116,7 @@ class Prepared:
 
     def fit(self, out: Path, resume: bool = False, appraise: bool = False) -> Results:
         """`appraise` asks for a `Review`."""
-        folder, ranks, train = RunFolder(out), self.ranks, self.experiment.train
+        folder, ranks, train = Run(out), self.ranks, self.experiment.train
         with self.claimed(folder, resume, "train") as finished:
             if finished:
                 log.info("%s is already finished.", out)
@@ -147,7 +147,7 @@ class Prepared:
                 )
                 return training.complete(self._start.tokenizer)
 
-    def _has_checkpoint(self, folder: RunFolder) -> bool:
+    def _has_checkpoint(self, folder: Run) -> bool:
         with self.ranks.together():
             found = self.ranks.leads and bool(newest_sound_checkpoint(folder.checkpoints))
         return self.ranks.everyones(found)[0]
@@ -158,7 +158,7 @@ class Prepared:
         return self._start.has_trained([task for task in self.tasks if task.head not in heads])
 
     @contextmanager
-    def claimed(self, folder: RunFolder, resume: bool, command: str, **more: Any) -> Iterator[bool]:
+    def claimed(self, folder: Run, resume: bool, command: str, **more: Any) -> Iterator[bool]:
         """Begins or reopens the folder, and yields whether it is finished. `more` must not change either."""
         train, placement = self.experiment.train, self._placement
         placement.require_resources(train, self._start.packed)

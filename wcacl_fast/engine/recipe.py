@@ -12,9 +12,9 @@ import torch
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import ALIGNED, COMPARING_HEADS, SIAMESE
 from wcacl_fast.engine.head_fitting import suited_tasks
-from wcacl_fast.engine.run.folder import RECORD_FORMAT
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
+from wcacl_fast.run.folder import RECORD_FORMAT
 from wcacl_fast.tasks import InMemory, Task, head_name, resolved
 from wcacl_fast.tasks.language import is_english
 from wcacl_fast.tasks.settings import labels_pairs, preset_of

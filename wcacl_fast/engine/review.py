@@ -9,10 +9,10 @@ from wcacl_fast.engine.calibrating import calibrations
 from wcacl_fast.engine.earlier import source_of
 from wcacl_fast.engine.evaluation import Logits, Outputs, Scores, summarise
 from wcacl_fast.engine.predictor import Predictor
-from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.network import Network
+from wcacl_fast.run.folder import Run
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.appraisal import appraised
 from wcacl_fast.tasks.diagnosis import Diagnosis
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 class Review:
     def __init__(
-        self, experiment: Experiment, tasks: Sequence[Task], start: Start, folder: RunFolder, ranks: Ranks
+        self, experiment: Experiment, tasks: Sequence[Task], start: Start, folder: Run, ranks: Ranks
     ) -> None:
         """Make it before training, which is when its warnings are of use."""
         self._experiment, self._start, self._folder, self._alone = (

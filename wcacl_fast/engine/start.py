@@ -7,18 +7,18 @@ from wcacl_fast.config import Experiment, ModelConfig, TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.tokeniser import Tokeniser, keep_text_as_text
 from wcacl_fast.engine.earlier import Forgetting, not_listed, tasks_of, warn_of_lost_tasks
-from wcacl_fast.engine.run.folder import RECORD_FORMAT
-from wcacl_fast.engine.run.record import TaskRecord, as_read_in
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.adapters.base import AdapterDesign
+from wcacl_fast.model.base import Base
 from wcacl_fast.model.heads import LINEAR
-from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import freeze, require_layers
 from wcacl_fast.model.precision import INTEGER_PRODUCTS, require_integers
-from wcacl_fast.model.pretrained import Pretrained
+from wcacl_fast.run.folder import RECORD_FORMAT
+from wcacl_fast.run.record import TaskRecord, as_read_in
 from wcacl_fast.tasks import (
     InMemory,
     Task,
@@ -39,7 +39,7 @@ class Start:
         """`run_format` is that of the run which is continued, if one is."""
         self._model, self._seed, self._run_format = model, seed, run_format
         self.as_in_format_1 = run_format == 1
-        self._pretrained = pretrained = load_pretrained(
+        self._pretrained = pretrained = load_base(
             model.encoder,
             model.dropout,
             pooling=model.pooling if "pooling" in model.model_fields_set else None,
@@ -193,7 +193,7 @@ class Start:
         )
 
 
-def trained_task(config: TaskConfig, experiment: Experiment, pretrained: Pretrained) -> Trained:
+def trained_task(config: TaskConfig, experiment: Experiment, pretrained: Base) -> Trained:
     """A task of a saved model, whose head is there."""
     name = head_name(config, pretrained.known_heads)
     max_length = max_length_of(config, experiment, pretrained.encoder.max_length)

@@ -16,12 +16,12 @@ from wcacl_fast.engine.budget import Pacer
 from wcacl_fast.engine.evaluation import Outputs, Scores, evaluate, outputs_of, summarise
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.review import Review
-from wcacl_fast.engine.run.folder import RESULTS_FORMAT, Results, RunFolder
-from wcacl_fast.engine.run.progress import meter
-from wcacl_fast.engine.run.state import Standing, WeightsByName, restore_state, save_state
-from wcacl_fast.engine.run.tensorboard import mirror
 from wcacl_fast.errors import Interrupted
 from wcacl_fast.model.network import Network
+from wcacl_fast.run.folder import RESULTS_FORMAT, Results, Run
+from wcacl_fast.run.progress import meter
+from wcacl_fast.run.state import Standing, WeightsByName, restore_state, save_state
+from wcacl_fast.run.tensorboard import mirror
 from wcacl_fast.tasks import HELD_OUT, Task
 from wcacl_fast.training.course import is_timed
 from wcacl_fast.training.loop import Loop
@@ -36,7 +36,7 @@ class Training:
         self,
         network: Network,
         make_loop: Callable[[Network], Loop],
-        folder: RunFolder,
+        folder: Run,
         poll: Callable[[], None],
         starts_trained: bool,
         review: Review | None,

@@ -8,6 +8,7 @@ from typing import Literal
 
 from wcacl_fast.data.examples import CLASSIFIER, Head
 from wcacl_fast.errors import InputError
+from wcacl_fast.model.base import Base
 from wcacl_fast.model.encoders import PACKED, Encoder, PackedEncoder, PaddedEncoder
 from wcacl_fast.model.encoders.base import StockClassifier
 from wcacl_fast.model.encoders.packed import UnsupportedVariant
@@ -15,7 +16,6 @@ from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Pooling, Weights
 from wcacl_fast.model.network import OwnWeights
-from wcacl_fast.model.pretrained import Pretrained
 from wcacl_fast.model.sentence_pooling import sentence_pooling
 from wcacl_fast.model.stock import (
     SEQUENCES,
@@ -33,7 +33,7 @@ _QA_HEAD = Head("qa", "qa", ("start", "end"))
 _PACKED_IN_FORMAT_1 = ("bert", "distilbert", "roberta", "xlm-roberta")
 
 
-def load_pretrained(
+def load_base(
     name: str,
     dropout: float | None = None,
     *,
@@ -41,7 +41,7 @@ def load_pretrained(
     random_seed: int | None = None,
     as_in_format_1: bool = False,
     grows_table: bool = True,
-) -> Pretrained:
+) -> Base:
     """`dropout`, if given, replaces every rate of the encoder. With a `random_seed`, the weights are new.
 
     `pooling` defaults to that of the model's own heads. `as_in_format_1` is for continuing a run of that
@@ -63,7 +63,7 @@ def load_pretrained(
                 f"model.pooling is {pooling!r}, but the heads of {name} were trained with {own!r}. Remove "
                 "the key, or start from that run's own starting point."
             )
-        return Pretrained(stock.tokenizer, encoder, *stored, is_a_run=True)
+        return Base(stock.tokenizer, encoder, *stored, is_a_run=True)
     return _from_stock(source, stock, encoder, pooler_name, pooling)
 
 
@@ -73,7 +73,7 @@ def _from_stock(
     encoder: Encoder,
     pooler_name: str,
     pooling: Pooling | Literal["auto"] | None,
-) -> Pretrained:
+) -> Base:
     """With as much of the model's own pooler and head as suits the pooling."""
     layout = encoder.stock_classifier or StockClassifier(dense=pooler_name)
     pooler = _pooler(stock, layout) or _pooler(stock, layout._replace(dense=pooler_name))
@@ -93,7 +93,7 @@ def _from_stock(
         classifier = None
     if design.pooling == "mean" and not (layout.can_average and pooler):  # no new layer comes between
         design, pooler = replace(design, on_sentences=False), None
-    return Pretrained(
+    return Base(
         stock.tokenizer, encoder, design, pooler, heads, classifier, embeds_sentences=as_sentences == "mean"
     )
 

@@ -11,9 +11,9 @@ from typing import Any
 from wcacl_fast.data.memory import is_path
 from wcacl_fast.data.sources import HubSource
 from wcacl_fast.engine.evaluation import Outputs, outputs_of, summarise
-from wcacl_fast.engine.run.folder import Results
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.run.folder import Results
 from wcacl_fast.tasks import Task, leaks_of_held_out, load_for_evaluation, load_tasks
 from wcacl_fast.tasks.appraisal import APPRAISAL
 from wcacl_fast.tasks.diagnosis import Diagnosis

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.errors import InputError, suggest
+from wcacl_fast.run.folder import Run
 from wcacl_fast.workflows.experts.mixture import Mixture
 from wcacl_fast.workflows.trained_model import TrainedModel
 
@@ -14,7 +14,7 @@ _BLENDS = ("soft", "hard")
 def open_run(path: Path, overrides: Sequence[str] = (), blend: str | None = None) -> TrainedModel:
     if blend not in (None, *_BLENDS):
         raise InputError(f"There is no blend {blend!r}. {suggest(str(blend), _BLENDS)}")
-    if "gate" in RunFolder(path).results():
+    if "gate" in Run(path).results():
         return Mixture(path, overrides, blend or "soft")
     if blend:
         raise InputError(f"{path} holds one model, and no experts to blend. Leave out --blend.")

@@ -8,13 +8,13 @@ from statistics import fmean, stdev
 from typing import Any
 
 from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.engine.run.folder import RESULTS_FORMAT, Results, RunFolder
+from wcacl_fast.run.folder import RESULTS_FORMAT, Results, Run
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.report import write_report
 
 
 def claimed(
-    prepared: Prepared, folder: RunFolder, resume: bool, command: str, **inputs: Any
+    prepared: Prepared, folder: Run, resume: bool, command: str, **inputs: Any
 ) -> AbstractContextManager[bool]:
     """Yields whether the folder is finished. An unfinished one is continued even without `resume`."""
     resume = resume or not prepared.ranks.everyones(folder.finished)[0]
@@ -26,12 +26,12 @@ def fit_part(prepared: Prepared, out: Path) -> Results:
     results = prepared.fit(out, resume=True)
     with prepared.ranks.together():
         if prepared.ranks.leads:
-            RunFolder(out).drop_checkpoints()
-    ensure_report(RunFolder(out), prepared.ranks)
+            Run(out).drop_checkpoints()
+    ensure_report(Run(out), prepared.ranks)
     return results
 
 
-def finish(folder: RunFolder, ranks: Ranks, results: Mapping[str, Any]) -> Results:
+def finish(folder: Run, ranks: Ranks, results: Mapping[str, Any]) -> Results:
     with ranks.together():
         if ranks.leads:
             folder.finish(dict(results))
@@ -40,7 +40,7 @@ def finish(folder: RunFolder, ranks: Ranks, results: Mapping[str, Any]) -> Resul
     return {"format": RESULTS_FORMAT, **results}
 
 
-def ensure_report(folder: RunFolder, ranks: Ranks) -> None:
+def ensure_report(folder: Run, ranks: Ranks) -> None:
     with ranks.together(), folder.writing():
         if ranks.leads and not (folder.path / "report.html").exists():
             write_report(folder.path)

@@ -8,7 +8,7 @@ from wcacl_fast.config.tasks import GLUE_TASKS
 from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.engine.run.folder import Results, RunFolder
+from wcacl_fast.run.folder import Results, Run
 from wcacl_fast.tasks import InMemory
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.parts import ensure_report
@@ -29,7 +29,7 @@ def train(
 ) -> Results:
     with ranks.together():  # before the data is read, which can take minutes
         if ranks.leads:
-            RunFolder(out).require_available(resume)
+            Run(out).require_available(resume)
     prepared = prepare(experiment, ranks, ds_config, in_memory, out, extensions=extensions)
     for task in prepared.tasks:
         for warning in task.label_warnings():
@@ -44,7 +44,7 @@ def train(
     for task_scores in results["tasks"].values():
         for warning in task_scores.get("warnings", ()):
             log.warning("%s", warning)
-    ensure_report(RunFolder(out), ranks)
+    ensure_report(Run(out), ranks)
     return results
 
 

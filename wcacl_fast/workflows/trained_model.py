@@ -16,13 +16,13 @@ from wcacl_fast.config.file import overridden_task, task_of
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sources import FileSource, Source
 from wcacl_fast.engine.predictor import Predictor
-from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.engine.start import trained_task
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.kinds.calibration import Calibration
-from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.base import Base
+from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.precision import lowered
-from wcacl_fast.model.pretrained import Pretrained
+from wcacl_fast.run.folder import Run
 from wcacl_fast.tasks import Trained, head_name
 from wcacl_fast.tasks.locations import sources_of
 from wcacl_fast.tasks.prediction import copied_columns, load_in_step, portions, require_no_text
@@ -42,7 +42,7 @@ class TrainedModel:
     """Several threads may use one at once."""
 
     def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
-        self.folder, self.overrides = RunFolder(path), overrides
+        self.folder, self.overrides = Run(path), overrides
         self.results = self.folder.results()
         if "tasks" not in self.results:
             raise InputError(f"{path} holds a comparison or a transfer, and no model. Name the run itself.")
@@ -60,7 +60,7 @@ class TrainedModel:
         self._trained: dict[str, Trained] = {}
 
     @property
-    def pretrained(self) -> Pretrained:
+    def pretrained(self) -> Base:
         with LOADING:
             return self._pretrained
 
@@ -70,14 +70,14 @@ class TrainedModel:
             return self._predictor
 
     @cached_property
-    def _pretrained(self) -> Pretrained:
-        return load_pretrained(str(self.folder.model))
+    def _pretrained(self) -> Base:
+        return load_base(str(self.folder.model))
 
     @cached_property
     def _predictor(self) -> Predictor:
         return self.predictor_of(self.pretrained)
 
-    def predictor_of(self, pretrained: Pretrained) -> Predictor:
+    def predictor_of(self, pretrained: Base) -> Predictor:
         """In the precision that [predict] asks for."""
         ranks, precision = single(), self.experiment.predict.precision
         if hardware.emulates(precision, ranks.device):

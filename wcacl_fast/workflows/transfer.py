@@ -13,9 +13,9 @@ from wcacl_fast.engine.evaluation import evaluate
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import read_versioned, write_versioned
+from wcacl_fast.run.folder import Results, Run
 from wcacl_fast.tasks import Task
 from wcacl_fast.training.course import count_steps
 from wcacl_fast.training.ranks import Ranks
@@ -34,7 +34,7 @@ def transfer(
 ) -> Results:
     """`run` takes the place of the experiment's encoder."""
     with ranks.together():
-        RunFolder(run).results()
+        Run(run).results()
     settings = experiment.transfer or TransferConfig()
     if not experiment.model.pretrained:
         log.warning("model.pretrained = false has no effect on a transfer, which starts from %s.", run)
@@ -50,7 +50,7 @@ def transfer(
     with ranks.together():
         require_heads(prepared.tasks, prepared.known_heads, settings)
     tasks = [replace(task, dev=task.test or task.dev) for task in prepared.tasks]
-    folder = RunFolder(out)
+    folder = Run(out)
     with claimed(prepared, folder, resume, "transfer") as finished:
         if finished:
             return ranks.everyones(folder.results() if ranks.leads else None)[0]
@@ -76,7 +76,7 @@ def require_heads(tasks: Sequence[Task], known: Mapping[str, Head], settings: Tr
 class _Trials:
     """Each is written down as it ends, so that an interruption costs one at most. No model is kept."""
 
-    def __init__(self, prepared: Prepared, folder: RunFolder) -> None:
+    def __init__(self, prepared: Prepared, folder: Run) -> None:
         self.prepared, self.folder, self.path = prepared, folder, folder.path / "trials.json"
         ranks = prepared.ranks
         with ranks.together():

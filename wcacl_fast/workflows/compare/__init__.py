@@ -7,9 +7,9 @@ from pathlib import Path
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import read_versioned, write_versioned
+from wcacl_fast.run.folder import Results, Run
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.compare.summary import summarise
 from wcacl_fast.workflows.compare.variants import (
@@ -43,7 +43,7 @@ def compare(
         if plan.jobs > 1 and ranks.size > 1:
             raise InputError("--jobs runs one process per job. Start it without a launcher, or leave it out.")
         variants = variants_of(experiment, plan.strategies, plan.vary)
-    prepared, folder = prepare(experiment, ranks, ds_config, out=out), RunFolder(out)
+    prepared, folder = prepare(experiment, ranks, ds_config, out=out), Run(out)
     with ranks.together():
         require_runnable(variants, prepared, plan.transfer)
     with claimed(prepared, folder, resume, "compare", seconds=plan.seconds):
@@ -62,7 +62,7 @@ def compare(
 
 
 def _fitted_into(
-    plan: Plan, variants: list[Variant], folder: RunFolder, ranks: Ranks, ds_config: Path | None
+    plan: Plan, variants: list[Variant], folder: Run, ranks: Ranks, ds_config: Path | None
 ) -> list[Variant]:
     """Schedules need the number of steps in advance, so each variant is timed first, once."""
     path = folder.path / "steps.json"

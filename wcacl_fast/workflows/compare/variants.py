@@ -12,8 +12,8 @@ from wcacl_fast.config.file import overridden
 from wcacl_fast.engine.evaluation import summarise
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.engine.run.folder import Results
 from wcacl_fast.errors import InputError, suggest
+from wcacl_fast.run.folder import Results
 from wcacl_fast.tasks import head_name
 from wcacl_fast.training.course import count_steps
 from wcacl_fast.training.ranks import Ranks

@@ -14,7 +14,7 @@ from torch import Tensor
 from wcacl_fast.batching.packing import Item
 from wcacl_fast.data.examples import Examples, Head, offsets_of
 from wcacl_fast.model.encoders import PACKED
-from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.network import Network
 
 _WORDS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz")
@@ -76,7 +76,7 @@ def write_encoder(
 
 def network_from(encoder: Path, dropout: float | None = None) -> Network:
     """With a head for sentences and one for tokens."""
-    return load_pretrained(str(encoder), dropout).network(_HEADS)
+    return load_base(str(encoder), dropout).network(_HEADS)
 
 
 def random_items(lengths: Sequence[int], every_token: bool, seed: int, weight: float) -> list[Item]:

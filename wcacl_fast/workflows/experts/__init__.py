@@ -11,10 +11,10 @@ import numpy as np
 from wcacl_fast.config import Experiment, ExpertsConfig, MetaConfig, SamplerConfig
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.blending import BLENDINGS
 from wcacl_fast.model.heads import LINEAR
+from wcacl_fast.run.folder import Results, Run
 from wcacl_fast.tasks import HELD_OUT, Task
 from wcacl_fast.tasks.holdout import Pool, divide, divide_alone
 from wcacl_fast.training.meta import inner_steps
@@ -34,7 +34,7 @@ def experts(experiment: Experiment, out: Path, ranks: Ranks, ds_config: Path | N
     with ranks.together():
         _require_alike(prepared.tasks)
         tasks = _holding_out(prepared) if settings.choose_on == "held-out" else prepared.tasks
-    folder = RunFolder(out)
+    folder = Run(out)
     with claimed(prepared, folder, resume, "experts") as finished:
         if finished:
             return ranks.everyones(folder.results() if ranks.leads else None)[0]

@@ -18,11 +18,11 @@ from wcacl_fast.config import ExpertsConfig
 from wcacl_fast.engine.evaluation import sampled
 from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.files import atomically
 from wcacl_fast.kinds.blending import BLENDINGS, Experts
 from wcacl_fast.model.gate import Gate, refit_gate, train_gate
 from wcacl_fast.model.storage import ENCODER_WEIGHTS
+from wcacl_fast.run.folder import Results, Run
 from wcacl_fast.tasks import Task
 from wcacl_fast.workflows.experts.mixture import GATE_FILE, load_predictor
 from wcacl_fast.workflows.experts.outputs import KeptOutputs
@@ -38,7 +38,7 @@ def gate_and_blend(
     prepared: Prepared,
     settings: ExpertsConfig,
     tasks: Sequence[Task],
-    folder: RunFolder,
+    folder: Run,
     runs: dict[str, Path],
 ) -> Results:
     """`tasks` have the rows to choose on as their dev rows; the experiment's own have those to report."""
@@ -145,10 +145,10 @@ def _best_temperature(gate: Gate, loss_of: Callable[[Gate], Tensor]) -> float:
     return min(_TEMPERATURES, key=loss)
 
 
-def _store_the_encoder_once(folder: RunFolder, runs: Sequence[Path]) -> None:
+def _store_the_encoder_once(folder: Run, runs: Sequence[Path]) -> None:
     """Experts on a frozen encoder have the base's own file. A hard link leaves each an ordinary run."""
     base = folder.model / ENCODER_WEIGHTS
-    for own in (RunFolder(folder.path / run).model / ENCODER_WEIGHTS for run in runs):
+    for own in (Run(folder.path / run).model / ENCODER_WEIGHTS for run in runs):
         with suppress(OSError):  # not every file system has links
             if not own.samefile(base) and have_same_content(own, base, shallow=False):
                 with atomically(own) as draft:

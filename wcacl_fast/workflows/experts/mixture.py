@@ -12,12 +12,12 @@ from torch import Tensor
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.engine.predictor import Predictor
-from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.kinds.blending import BLENDINGS, Experts
 from wcacl_fast.model.gate import Gate
-from wcacl_fast.model.loading import load_pretrained
+from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.storage import load_heads, require_intact
+from wcacl_fast.run.folder import Run
 from wcacl_fast.tasks import Trained
 from wcacl_fast.training.ranks import Ranks, single
 from wcacl_fast.workflows.parts import folder_name
@@ -33,7 +33,7 @@ def expert_folder(name: str) -> Path:
 
 def load_predictor(run: Path, train: TrainConfig, ranks: Ranks) -> Predictor:
     with ranks.together():
-        network = load_pretrained(str(RunFolder(run).model)).network()
+        network = load_base(str(Run(run).model)).network()
     return Predictor.of(network, train, ranks)
 
 
@@ -52,10 +52,10 @@ class Mixture(TrainedModel):
 
     def _load_expert(self, name: str) -> Predictor:
         """Experts on a frozen encoder share it in memory."""
-        folder = RunFolder(self.folder.path / expert_folder(name)).model
+        folder = Run(self.folder.path / expert_folder(name)).model
         with LOADING:
             if not self.experiment.model.frozen:
-                return self.predictor_of(load_pretrained(str(folder)))
+                return self.predictor_of(load_base(str(folder)))
             require_intact(folder)
             design, pooler, heads = load_heads(folder, self.pretrained.encoder)
             network = replace(self.pretrained, design=design, pooler=pooler, heads=heads).network()

@@ -6,15 +6,15 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from wcacl_fast.engine.run.folder import RunFolder
 from wcacl_fast.files import atomically
+from wcacl_fast.run.folder import Run
 from wcacl_fast.training.ranks import Ranks
 
 _FOLDER = "outputs-1"  # with the version of its format. What cannot be read is computed again
 
 
 class KeptOutputs:
-    def __init__(self, folder: RunFolder, ranks: Ranks) -> None:
+    def __init__(self, folder: Run, ranks: Ranks) -> None:
         self._run, self._ranks, self._path = folder, ranks, folder.path / _FOLDER
 
     def get(self, name: str, compute: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:

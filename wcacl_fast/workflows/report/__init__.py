@@ -6,9 +6,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import flatten
-from wcacl_fast.engine.run.folder import Results, RunFolder
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import write_text
+from wcacl_fast.run.folder import Results, Run
 from wcacl_fast.workflows.report.blocks import Cell, Page, Section, Table
 from wcacl_fast.workflows.report.history import History
 from wcacl_fast.workflows.report.run import run_page
@@ -27,7 +27,7 @@ _TEMPLATES = Environment(
 
 def write_report(folder: Path) -> Path:
     """The same files always give the same bytes."""
-    run, path = RunFolder(folder), folder / "report.html"
+    run, path = Run(folder), folder / "report.html"
     page, experiment = _page(run), run.experiment()
     sections = [section for section in page.sections if section.tables or section.plots]
     html = _TEMPLATES.get_template("page.html").render(
@@ -43,7 +43,7 @@ def write_report(folder: Path) -> Path:
     return path
 
 
-def _page(run: RunFolder) -> Page:
+def _page(run: Run) -> Page:
     results = run.results()
     try:
         if "systems" in results:
@@ -59,10 +59,10 @@ def _page(run: RunFolder) -> Page:
         raise InputError(f"{run.results_file} lacks the key {error}. Restore it from a copy.") from error
 
 
-def _histories(run: RunFolder, results: Results) -> dict[str, list[History]]:
+def _histories(run: Run, results: Results) -> dict[str, list[History]]:
     """Of a comparison's rows that are one run for each seed."""
     return {
-        name: [History(RunFolder(run.path / part).metrics, list(row["tasks"])) for part in row["runs"]]
+        name: [History(Run(run.path / part).metrics, list(row["tasks"])) for part in row["runs"]]
         for name, row in results["strategies"].items()
         if len(row.get("runs", ())) == row.get("seeds")
     }

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wcacl_fast.engine.run.folder import Results
+from wcacl_fast.run.folder import Results
 from wcacl_fast.workflows.report.blocks import Cell, Page, Plot, Section, Table, heat_map, number, score
 from wcacl_fast.workflows.report.history import History
 from wcacl_fast.workflows.report.plots import Curve, overlaid

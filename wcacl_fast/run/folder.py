@@ -15,11 +15,11 @@ from transformers import PreTrainedTokenizerBase
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import flatten, leaves, load_experiment, to_toml
-from wcacl_fast.engine.run.record import TaskRecord, as_read_in, decoded, encoded
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.files import atomically, read_versioned, write_text, write_versioned
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.storage import MODEL_FOLDER, save_model
+from wcacl_fast.run.record import TaskRecord, as_read_in, decoded, encoded
 from wcacl_fast.training.ranks import Ranks
 
 Results = dict[str, Any]
@@ -55,7 +55,7 @@ class Memory(NamedTuple):
     inherited: Sequence[TaskRecord]
 
 
-class RunFolder:
+class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / MODEL_FOLDER

@@ -26,7 +26,7 @@ _ONCE_COMPUTED = ("relative_key", "relative_key_query")  # by `transformers` 4, 
 
 
 @dataclass(frozen=True)
-class Pretrained:
+class Base:
     tokenizer: PreTrainedTokenizerBase
     encoder: Encoder
     design: PoolerDesign

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from wcacl_fast.engine.run.checkpoints import Checkpoint, newest_sound_checkpoint, save_checkpoint
-from wcacl_fast.engine.run.folder import RunFolder
+from wcacl_fast.run.checkpoints import Checkpoint, newest_sound_checkpoint, save_checkpoint
+from wcacl_fast.run.folder import Run
 from wcacl_fast.training.backends.base import WEIGHTS
 from wcacl_fast.training.loop import Loop
 
@@ -31,7 +31,7 @@ class Standing:
     evaluations_since_best: int = 0
 
 
-def save_state(folder: RunFolder, loop: Loop, standing: Standing, best: WeightsByName) -> None:
+def save_state(folder: Run, loop: Loop, standing: Standing, best: WeightsByName) -> None:
     backend, ranks = loop.backend, loop.backend.ranks
     state: dict[str, Any] = {
         "loop": loop.state_dict(),
@@ -45,7 +45,7 @@ def save_state(folder: RunFolder, loop: Loop, standing: Standing, best: WeightsB
             save_checkpoint(folder.checkpoints, loop.step, state, groups | {_BEST: best})
 
 
-def restore_state(folder: RunFolder, loop: Loop) -> tuple[Standing, WeightsByName]:
+def restore_state(folder: Run, loop: Loop) -> tuple[Standing, WeightsByName]:
     """Takes the loop and the log back to the last sound checkpoint, or to the start if there is none."""
     backend, ranks = loop.backend, loop.backend.ranks
     with ranks.together():

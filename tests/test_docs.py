@@ -19,7 +19,7 @@ from wcacl_fast.config.file import load_experiment
 from wcacl_fast.workflows.compare.variants import variants_of
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAUNCHED = {
     "wcacl": [],
     "wcacl_fast": [],
@@ -27,9 +27,9 @@ LAUNCHED = {
 }  # and the words that each implies
 
 
-def blocks(page):
+def blocks(text):
     """(the prose before it, language, code) of each fenced block."""
-    parts = re.split(r"^```(\w*)\n(.*?)^```$", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    parts = re.split(r"^```(\w*)\n(.*?)^```$", text, flags=re.DOTALL | re.MULTILINE)
     return list(zip(parts[:-1:3], parts[1::3], parts[2::3], strict=True))
 
 
@@ -38,9 +38,10 @@ def commands(code):
     return [words for words in lines if words]
 
 
-def follow(page, *flags):
-    """Does what a reader would. `flags` are added to the commands that train."""
-    for prose, language, code in blocks(ROOT / "docs" / page):
+def follow(page, *flags, heading=""):
+    """Does what a reader would, from `heading` on. `flags` are added to the commands that train."""
+    text = (ROOT / "docs" / page).read_text()
+    for prose, language, code in blocks(text[text.index(heading) :]):
         if language == "toml":
             Path(re.findall(r"Save this as `(.+?)`", prose)[-1]).write_text(code)
         elif language == "python":
@@ -64,18 +65,16 @@ def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, caps
     assert (
         Path("support.onnx").stat().st_size < Path("runs/support/model/model.safetensors").stat().st_size / 3
     )
-    follow("predict.md")
-    follow("export.md", "--set", "train.steps=25")
-    printed = capsys.readouterr().out
-    assert "['billing', 'delivery']" in printed and "'label': 'billing'" in printed
     follow("commands.md", "--set", "train.steps=2")
     follow("python.md")
-    follow("adding-a-task.md", "--set", "train.steps=5")
+    follow("model.md", "--set", "train.steps=5", heading="## Adding a task later")
     before, after = (
         list(map(json.loads, Path(name).read_text().splitlines())) for name in ("answers.jsonl", "both.jsonl")
     )
     assert [row["team"] for row in after] == nearly([row["team"] for row in before])
-    follow("calibration.md")
+    follow("answers.md", "--set", "train.steps=25")
+    printed = capsys.readouterr().out
+    assert "['billing', 'delivery']" in printed and "'label': 'billing'" in printed
 
 
 def each(name, find):
@@ -89,7 +88,7 @@ def each(name, find):
 
 
 def code_in(*languages):
-    return lambda page: [code for _, language, code in blocks(page) if language in languages]
+    return lambda page: [code for _, language, code in blocks(page.read_text()) if language in languages]
 
 
 def mentions(page):
@@ -199,7 +198,7 @@ def test_shipped_experiments_are_valid(path):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert set(PAGES[1:]) <= {linked for linked, _ in links(PAGES[0])}
 
 
 def test_the_configuration_reference_is_that_of_the_code():

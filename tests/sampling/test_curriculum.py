@@ -214,7 +214,7 @@ def test_the_version_is_the_package_s():
 
 
 def test_the_manual_s_example_favours_its_hardest_task():
-    example = (ROOT / "docs/sampler.md").read_text(encoding="utf-8").split("```python")[1].split("```")[0]
+    example = (ROOT / "docs/sampler.md").read_text(encoding="utf-8").split("```python")[-1].split("```")[0]
     names = {}
     exec(example, names)
     assert names["trained"].argmax() == names["difficulty"].argmax()

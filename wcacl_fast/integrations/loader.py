@@ -27,7 +27,7 @@ class CurriculumLoader:
         data: A loader per task, that is, any iterable of batches. With `batch_size`, a data set per task.
         loss: `loss(task, batch)` gives a batch's mean loss, for strategies that score batches.
         model: What is put in evaluation mode while batches are scored.
-        strategy: A name of docs/strategies.md, or a `Strategy` with the tasks in the order of `data`.
+        strategy: A name of docs/sampler.md, or a `Strategy` with the tasks in the order of `data`.
         batch_size: Examples per batch and rank.
         collate: Makes a batch from a list of a data set's examples.
         sizes: Each task's number of examples. Streams without it count as equally large.

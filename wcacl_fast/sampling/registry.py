@@ -38,7 +38,7 @@ def strategy_options(name: str) -> set[str]:
 
 
 def make_strategy(name: str, sizes: ArrayLike, **options: Any) -> Strategy:
-    """Builds a strategy of docs/strategies.md by its name, for tasks with `sizes` training rows each."""
+    """Builds a strategy of docs/sampler.md by its name, for tasks with `sizes` training rows each."""
     known = sorted(strategy_options(name))
     for option in options:
         if option not in known:

@@ -63,8 +63,9 @@ def fitted_heads(experiment: Experiment, tasks: Sequence[Task], start: Start, ra
         features = torch.from_numpy(predictor.logits(examples, feature_head))
         scales = _scales(feature_head.name, network)
         layer = torch.zeros(len(task.head.labels), len(scales) + 1)
-        if ranks.leads:  # other CPUs might round differently
-            layer[:] = best_layer(features, scales, examples, task.head)
+        with ranks.together():
+            if ranks.leads:  # other CPUs might round differently
+                layer[:] = best_layer(features, scales, examples, task.head)
         ranks.total(layer.numpy())
         weights[task.head] = {"weight": layer[:, :-1], "bias": layer[:, -1]}
     return FittedHeads(weights, ranks.everyones(perf_counter() - started)[0])

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.training.hardware import default_device
+from wcacl_fast.training.ranks.signs_of_life import reporting_progress
 
 
 @dataclass(frozen=True)
@@ -47,20 +48,32 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """A barrier after a block with no collective call in it. If it fails on one rank, it fails on all."""
+        """A barrier after a block with no collective call in it. If it fails on one rank, it fails on all.
+
+        The block may take any time, so long as it shows progress: each report restarts the others' timeout.
+        """
         failure: InputError | TrainingError | None = None
-        try:
-            yield
-        except (InputError, TrainingError) as error:
-            failure = error
+        with reporting_progress(lambda: self._count(working=True)) if self.size > 1 else nullcontext():
+            try:
+                yield
+            except (InputError, TrainingError) as error:
+                failure = error
+        working = 1
+        while working:
+            working, failed = self._count(failed=failure is not None)
+        if failed:
+            raise self._first_of(failure) from failure
+
+    def _count(self, working: bool = False, failed: bool = False) -> list[int]:
+        return self.total(np.array([working, failed], dtype=np.int64)).tolist()
+
+    def _first_of(self, failure: InputError | TrainingError | None) -> InputError | TrainingError:
+        """The failure of the lowest rank that has one."""
         reports = self.everyones(failure and [isinstance(failure, InputError), str(failure)])
-        if first := next(((rank, *report) for rank, report in enumerate(reports) if report), None):
-            rank, is_input, message = first
-            shared = (InputError if is_input else TrainingError)(
-                f"rank {rank}: {message}" if rank else message
-            )
-            shared.reported_by_another_rank = not self.leads
-            raise shared from failure
+        rank, is_input, message = next((rank, *report) for rank, report in enumerate(reports) if report)
+        shared = (InputError if is_input else TrainingError)(f"rank {rank}: {message}" if rank else message)
+        shared.reported_by_another_rank = not self.leads
+        return shared
 
 
 def single() -> Ranks:

@@ -187,7 +187,7 @@ def _connect_hosts(
             f"{os.environ.get(interfaces.VARIABLE)} of {socket.gethostname()} ({cause_of(error)}). Set "
             f"{interfaces.VARIABLE} to the interface that joins the nodes, and open all ports between them."
         ) from error
-    # `wait` was for arriving. From now on a rank may be long in coming, as when it tokenises for all.
+    # `wait` was for arriving. From now on, this is how long a rank may show no progress.
     connections: list[Any] = [store, hosts] if on_gpu else [store, hosts, dist.group.WORLD]
     for connection in connections:
         connection.set_timeout(default_pg_timeout)

@@ -68,18 +68,44 @@ def test_auto_on_the_hub():
     assert load_base("google/bert_uncased_L-2_H-128_A-2", pooling="auto").design.pooling == "first"
 
 
-def test_auto_does_not_guess_what_only_the_hub_knows(tmp_path, monkeypatch):
-    repository = tmp_path / "models--someone--encoder"
-    (repository / "refs").mkdir(parents=True)
-    (repository / "refs" / "main").write_text("0" * 40)
-    (repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Goes offline. cached(name) is the folder of that model's files in an empty cache of the hub."""
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(InputError, match=r"model\.pooling: how someone/encoder pools cannot be read"):
-        sentence_pooling("someone/encoder")
-    (absent := repository / ".no_exist" / ("0" * 40)).mkdir(parents=True)
-    (absent / "modules.json").touch()
-    assert sentence_pooling("someone/encoder") is None
+
+    def snapshot(name):
+        repository = tmp_path / f"models--{name.replace('/', '--')}"
+        (repository / "refs").mkdir(parents=True)
+        (repository / "refs" / "main").write_text("0" * 40)
+        save(random_model("bert"), repository / "snapshots" / ("0" * 40))
+        return repository / "snapshots" / ("0" * 40)
+
+    return snapshot
+
+
+def test_offline_a_cache_with_only_the_model_s_files_will_do(cached, caplog):
+    snapshot = cached("someone/encoder")
+    assert load_pretrained("someone/encoder", pooling="auto").design.pooling == "first"
+    assert "If it is one, set model.pooling" in caplog.text
+
+    caplog.clear()
+    (noted_as_absent := snapshot.parents[1] / ".no_exist" / snapshot.name).mkdir(parents=True)
+    (noted_as_absent / "modules.json").touch()
+    assert sentence_pooling("someone/encoder") is None and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "sign"),
+    [("sentence-transformers/small", "README.md"), ("someone/small", "sentence_bert_config.json")],
+)
+def test_offline_the_pooling_of_a_sentence_model_is_not_guessed(cached, name, sign):
+    snapshot = cached(name)
+    (snapshot / sign).write_text("{}")
+    with pytest.raises(InputError, match=rf"model\.pooling: how {name} pools cannot be read"):
+        sentence_pooling(name)
+    as_sentence_model(snapshot, pooling_mode="mean")
+    assert sentence_pooling(name) == "mean"
 
 
 def test_auto_refuses_a_pooling_that_is_not_offered(tmp_path):

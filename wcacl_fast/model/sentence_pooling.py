@@ -1,6 +1,7 @@
 """How a model of `sentence-transformers` was pooled in its training."""
 
 import json
+import logging
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,10 @@ from transformers.utils import cached_file
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.heads.pooling import Pooling
 
+log = logging.getLogger(__name__)
+
 _MODULES = "modules.json"
+_COMPANIONS = ("1_Pooling/config.json", "config_sentence_transformers.json", "sentence_bert_config.json")
 # Newer files name a mode, and older ones have a switch for each.
 _POOLINGS: dict[str, Pooling] = {"cls": "first", "cls_token": "first", "mean": "mean", "mean_tokens": "mean"}
 
@@ -41,7 +45,7 @@ def sentence_pooling(name: str) -> Pooling | None:
 
 
 def _is_sentence_model(name: str) -> bool:
-    """Raises if only the hub can tell, and it cannot be reached."""
+    """Offline, a list of modules that is not cached counts as absent, unless there is a sign of one."""
     if Path(name).is_dir():
         return Path(name, _MODULES).is_file()
     try:
@@ -52,7 +56,20 @@ def _is_sentence_model(name: str) -> bool:
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
         if status == HTTPStatus.NOT_FOUND or hub.try_to_load_from_cache(name, _MODULES):  # noted as absent
             return False
-        raise
+        if status or _has_signs_of_a_sentence_model(name):
+            raise
+    log.warning(
+        "model.pooling: the hub is out of reach, and no %s of %s is cached, so it is not taken for one of "
+        "sentence-transformers. If it is one, set model.pooling, or run `wcacl check` with a network first.",
+        _MODULES,
+        name,
+    )
+    return False
+
+
+def _has_signs_of_a_sentence_model(name: str) -> bool:
+    is_cached = (isinstance(hub.try_to_load_from_cache(name, file), str) for file in _COMPANIONS)
+    return name.startswith("sentence-transformers/") or any(is_cached)
 
 
 def _read(name: str, file: str) -> Any:

@@ -86,7 +86,7 @@ def cached(tmp_path, monkeypatch):
 
 def test_offline_a_cache_with_only_the_model_s_files_will_do(cached, caplog):
     snapshot = cached("someone/encoder")
-    assert load_pretrained("someone/encoder", pooling="auto").design.pooling == "first"
+    assert load_base("someone/encoder", pooling="auto").design.pooling == "first"
     assert "If it is one, set model.pooling" in caplog.text
 
     caplog.clear()
@@ -106,6 +106,22 @@ def test_offline_the_pooling_of_a_sentence_model_is_not_guessed(cached, name, si
         sentence_pooling(name)
     as_sentence_model(snapshot, pooling_mode="mean")
     assert sentence_pooling(name) == "mean"
+
+
+def test_a_login_node_checks_with_the_encoder_that_a_gpu_will_choose(cached, tmp_path, capsys):
+    cached("answerdotai/ModernBERT-base")
+    rows = [
+        f"this is the {mood} day of the week number {n},{mood}"
+        for n in range(20)
+        for mood in ("best", "worst")
+    ]
+    (tmp_path / "days.csv").write_text("\n".join(["text,label", *rows]))
+    experiment = tmp_path / "days.toml"
+    assert wcacl("init", tmp_path / "days.csv", "--out", experiment) == 0
+    assert wcacl("check", experiment, "--for-gpu") == 0
+    assert "max_length" not in capsys.readouterr().err  # a CPU's limit would leave other tokens in the cache
+    assert wcacl("check", experiment) == 2
+    assert "--for-gpu" in capsys.readouterr().err
 
 
 def test_auto_refuses_a_pooling_that_is_not_offered(tmp_path):

@@ -70,7 +70,7 @@ def check(arguments: Namespace) -> None:
     experiment = load_experiment(arguments.experiment, arguments.overrides)
     from wcacl_fast.workflows.check import check
 
-    _show(arguments, check(experiment), tables.data)
+    _show(arguments, check(experiment, arguments.for_gpu), tables.data)
 
 
 def evaluate(arguments: Namespace) -> None:

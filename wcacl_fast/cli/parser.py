@@ -37,7 +37,13 @@ def make_parser() -> Parser:
     _experiment(train, nargs="?")
     _training(train)
 
-    _experiment(command("check", "Read all data, and train nothing."))
+    check = command("check", "Read all data, and train nothing.")
+    _experiment(check)
+    check.add_argument(
+        "--for-gpu",
+        action="store_true",
+        help="fetch and tokenise what a run on a GPU would, as on a login node",
+    )
 
     evaluate = command("evaluate", "Score a saved model.")
     _run(evaluate)

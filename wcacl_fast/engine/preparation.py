@@ -33,10 +33,12 @@ def prepare(
     out: Path | None = None,
     is_part: bool = False,
     extensions: Extensions = NO_EXTENSIONS,
+    for_gpu: bool = False,
 ) -> Prepared:
     """`out` is the folder that the work is for. What was begun there goes on as it began.
 
     `is_part` says that the experiment is not that folder's own, but one of several within it.
+    `for_gpu` has the recipe choose the encoder and the length as on a GPU.
     """
     run_format, begun_as, finished = _beginning(out, ranks)
     begun_as, deepspeed = None if is_part else begun_as, None
@@ -45,7 +47,7 @@ def prepare(
         experiment = _exact_enough(experiment)
         if ds_config:
             experiment, deepspeed = read_ds_config(ds_config, experiment, ranks)
-        recipe = Recipe(experiment, ranks.device, begun_as, run_format)
+        recipe = Recipe(experiment, ranks.device, begun_as, run_format, for_gpu)
     for turn in (ranks.leads, not ranks.leads):  # one rank downloads and fills the cache for all
         with ranks.together(), naming_lost_variables():
             if turn:

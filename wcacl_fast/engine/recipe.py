@@ -52,6 +52,7 @@ class Recipe:
         device: torch.device,
         begun_as: Experiment | None,
         run_format: int = RECORD_FORMAT,
+        for_gpu: bool = False,
     ) -> None:
         """A run that is resumed keeps the choices that it was `begun_as`, on any hardware.
 
@@ -61,7 +62,8 @@ class Recipe:
         self._decides = experiment.train.recipe == "auto"
         if self._decides and experiment.meta:
             raise InputError('train.recipe = "auto" has no settings for [meta] or experts. Remove the key.')
-        self.experiment, self._on_gpu, self._begun_as = experiment, device.type == "cuda", begun_as
+        self.experiment, self._begun_as = experiment, begun_as
+        self._on_gpu = for_gpu or device.type == "cuda"
         self._device = device
 
     def choose_encoder(self, in_memory: InMemory | None) -> None:

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import transformers
+from huggingface_hub import is_offline_mode
 from huggingface_hub import utils as hub
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -66,10 +68,12 @@ def read_stock(
         _require_whole(model, missing, tokenizer)
     except Exception as error:  # the hub's client and the readers of each file share no base class
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise InputError(
-            f"model.encoder: cannot load {name!r}: {cause}. Check the name and the network, or give a folder "
-            "that holds an encoder and its tokeniser."
-        ) from error
+        remedy = "Check the name and the network, or give a folder that holds an encoder and its tokeniser."
+        if is_offline_mode() and not Path(name).is_dir():
+            remedy += (
+                " For a node with no network, `wcacl check` fetches it, with --for-gpu if that has a GPU."
+            )
+        raise InputError(f"model.encoder: cannot load {name!r}: {cause}. {remedy}") from error
     weights = {key: value for key, value in model.state_dict().items() if key not in missing}
     return StockModel(model, weights, purpose, tokenizer)
 

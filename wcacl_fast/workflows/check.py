@@ -12,9 +12,9 @@ from wcacl_fast.training.strategy import strategy_for
 log = logging.getLogger(__name__)
 
 
-def check(experiment: Experiment) -> dict[str, Any]:
+def check(experiment: Experiment, for_gpu: bool = False) -> dict[str, Any]:
     """It leaves the model and the tokens in their caches, where nodes with no network find them."""
-    prepared = prepare(experiment, single())
+    prepared = prepare(experiment, single(), for_gpu=for_gpu)
     prepared.require_trainable()
     tasks = prepared.tasks
     strategy_for(experiment, tasks)

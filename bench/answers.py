@@ -14,9 +14,8 @@ from scipy.special import logit
 from tokenizers import Tokenizer
 
 from bench.harness import interleave, print_table, spread, use_our_malloc_settings, write_report
-from wcacl_fast import api
+from wcacl_fast import api, hardware
 from wcacl_fast.tasks.prediction import unlabelled_source
-from wcacl_fast.training import hardware
 from wcacl_fast.workflows.export.quantised import quantise
 from wcacl_fast.workflows.trained_model import TrainedModel
 
@@ -97,7 +96,9 @@ def main() -> None:
     task = TrainedModel(arguments.run).task(arguments.task)
     rows = islice(unlabelled_source(task.config, arguments.file).rows(labelled=False), arguments.rows)
     texts = [cells[0] if len(cells) == 1 else tuple(cells) for _, cells in rows]
-    precisions = dict.fromkeys(["fp32", hardware.best_precision(hardware.default_device()), "int8"])
+    precisions = dict.fromkeys(
+        ["fp32", hardware.Machine.of(hardware.default_device()).best_precision, "int8"]
+    )
     with tempfile.TemporaryDirectory() as folder:
         graphs = {
             f"{ORT}, {precision}": Path(folder, f"{precision}.onnx")

@@ -17,9 +17,9 @@ from transformers import (
 )
 
 from bench.workload import MAX_LENGTH, Workload, documents, synthetic
+from wcacl_fast import hardware
 from wcacl_fast.config import Experiment
 from wcacl_fast.tasks import load_task
-from wcacl_fast.training import hardware
 
 BERT = "google-bert/bert-base-uncased"
 
@@ -78,7 +78,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def workload_of(name: str, arguments: argparse.Namespace) -> Workload:
-    case, precision = CASES[name], arguments.precision or hardware.best_precision(hardware.default_device())
+    case, precision = (
+        CASES[name],
+        arguments.precision or hardware.Machine.of(hardware.default_device()).best_precision,
+    )
     encoder = None if arguments.synthetic else arguments.encoder or case.encoder
     if encoder or arguments.encoder not in (None, case.encoder):
         config = AutoConfig.from_pretrained(encoder or arguments.encoder)

@@ -21,8 +21,8 @@ from sklearn.model_selection import GridSearchCV
 from torch import Tensor, nn
 
 from bench.suites import TEXTS
+from wcacl_fast import hardware
 from wcacl_fast.tasks import Task
-from wcacl_fast.training import hardware
 
 Rows = list[tuple[str, ...]]  # one text each, or two
 
@@ -166,7 +166,7 @@ def setfit(problem: Problem, rate: float) -> np.ndarray:
 
 
 def _has_bf16() -> bool:
-    return hardware.best_precision(hardware.default_device()) == "bf16"
+    return hardware.Machine.of(hardware.default_device()).best_precision == "bf16"
 
 
 class _Clock(transformers.TrainerCallback):

@@ -13,9 +13,9 @@ from transformers import BertConfig, BertTokenizer
 
 from bench.harness import interleave, print_table, spread, write_report
 from bench.workload import MAX_LENGTH, Workload
+from wcacl_fast import hardware
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.tasks import Task, load_task
-from wcacl_fast.training import hardware
 from wcacl_fast.training.multitask import MultiTaskLoop
 
 WORDS_PER_ROW, STEPS = 30, 20
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     sizes, results = (arguments.rows, 10 * arguments.rows), {}
-    precision = hardware.best_precision(hardware.default_device())
+    precision = hardware.Machine.of(hardware.default_device()).best_precision
     with tempfile.TemporaryDirectory() as name:
         configs = [write_task(Path(name), rows) for rows in sizes]
         cached = [partial(load, config, Path(name)) for config in configs]

@@ -14,7 +14,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from bench.harness import use_our_malloc_settings
 from bench.workload import BATCHES_PER_GROUP, DOCUMENTS, Rows, Workload
-from wcacl_fast.training import hardware
+from wcacl_fast import hardware
 
 StepDone = Callable[[int], None]  # takes the real tokens that the step trained on
 Example = tuple[int, int]  # a task's number and a row

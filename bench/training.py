@@ -25,8 +25,8 @@ from bench import cases
 from bench.harness import print_table, spread, use_our_malloc_settings, without_folders, write_report
 from bench.peers import StepDone, grouped_batches, long_run, padding, paper_recipe, tuned_trainer
 from bench.workload import DOCUMENTS, Workload
+from wcacl_fast import hardware
 from wcacl_fast.ops.product import product, weight_gradient
-from wcacl_fast.training import hardware
 
 Contender = Callable[[Workload, int, StepDone], None]
 PAPER, TRAINER, PRODUCTS = "paper's recipe", "tuned Trainer", "matrix products"

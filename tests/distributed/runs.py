@@ -14,8 +14,8 @@ from reptile_reference import distance
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.errors import Interrupted
+from wcacl_fast.hardware import DTYPES
 from wcacl_fast.training.backends.deepspeed.internals import import_deepspeed
-from wcacl_fast.training.hardware import DTYPES
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.training.ranks import Ranks
 

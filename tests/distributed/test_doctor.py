@@ -12,10 +12,10 @@ import torch
 
 from tests.distributed.forked import Job, as_torchrun
 from tests.distributed.launched import PATIENCE, ROOT, environment, launcher, process_tree
+from wcacl_fast.hardware import Machine
 from wcacl_fast.model.encoders import PACKED
 from wcacl_fast.ops import compiled, gelu, int8, int16, mode, reptile
 from wcacl_fast.training.backends.deepspeed import order
-from wcacl_fast.training.hardware import emulates
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.doctor import installation, kernels, specimens, speed, zero
 from wcacl_fast.workflows.doctor.check import Check, Finding, verdict_of_all
@@ -196,7 +196,7 @@ def test_a_wrong_kernel_outside_the_encoder(site, monkeypatch):
 
 
 def test_a_wrong_int8_product(site, monkeypatch):
-    if emulates("int8", site.ranks.device):
+    if Machine.of(site.ranks.device).emulates("int8"):
         pytest.skip("this CPU has no use for int8")
     multiply = int8.cpu.multiply
     monkeypatch.setattr(int8.cpu, "multiply", lambda *factors: multiply(*factors).mul_(1.02))
@@ -205,7 +205,7 @@ def test_a_wrong_int8_product(site, monkeypatch):
 
 
 def test_a_wrong_int16_product(site, monkeypatch):
-    if emulates("int16", site.ranks.device):
+    if Machine.of(site.ranks.device).emulates("int16"):
         pytest.skip("this CPU has no use for int16")
     multiply = int16.run_product
     monkeypatch.setattr(int16, "run_product", lambda kernel, a, *rest: multiply(kernel, 1.03 * a, *rest))

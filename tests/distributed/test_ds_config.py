@@ -7,9 +7,9 @@ import torch
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.errors import InputError
+from wcacl_fast.hardware import Machine
 from wcacl_fast.run.folder import Memory, Run
 from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
-from wcacl_fast.training.hardware import best_precision
 from wcacl_fast.training.ranks import Ranks
 
 ROOT = Path(__file__).parents[2]
@@ -43,7 +43,7 @@ def scheduler(name, **params):
 def test_shipped_files_change_nothing_but_the_precision(read, name, ranks):
     train, settings = read((ROOT / name).read_text(), ranks)
     defaults = Experiment.model_validate({"glue": {}}).train
-    assert train.model_dump() == defaults.replace(precision=best_precision(CPU)).model_dump()
+    assert train.model_dump() == defaults.replace(precision=Machine.of(CPU).best_precision).model_dump()
     assert settings.identity == {}
     assert settings.config["bf16"]["enabled"] == (train.precision == "bf16")
 
@@ -83,7 +83,7 @@ def test_explicit_batch_sizes_are_honoured(read, config, train, expected):
         ({"bf16": {"enabled": False}}, "fp32"),
         ({"bfloat16": {"enabled": True}}, "bf16"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": "auto"}}, "fp16"),
-        ({"fp16": {"enabled": False}}, best_precision(CPU)),
+        ({"fp16": {"enabled": False}}, Machine.of(CPU).best_precision),
     ],
 )
 def test_precision(read, config, precision):

@@ -14,8 +14,8 @@ from transformers import AutoModel
 from tests.distributed.runs import ALONE, allowing_fp16, assert_same_run, run
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.hardware import Machine
 from wcacl_fast.run.checkpoints import Checkpoint
-from wcacl_fast.training.hardware import has_bf16
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.workflows.train import train
 
@@ -106,7 +106,9 @@ def test_integers_on_ranks_stay_near_floats_and_resume_bit_for_bit(
     toy_run.assert_same_run(on_ranks(run, floats.file, tmp_path / "stopped", **settings), whole)
     ours, start, end = map(toy_run.weights, (whole, floats.start, floats.end))
     least, most = (
-        (1e-3, 0.2) if precision == "int8" else (1e-5, 0.05 if has_bf16(torch.device("cpu")) else 1e-3)
+        (1e-3, 0.2)
+        if precision == "int8"
+        else (1e-5, 0.05 if "bf16" in Machine.of(torch.device("cpu")).precisions else 1e-3)
     )
     assert least < distance(ours, end) / distance(start, end) < most
 

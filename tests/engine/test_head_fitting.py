@@ -13,6 +13,7 @@ from wcacl_fast import api
 from wcacl_fast.config.file import load_experiment, overridden
 from wcacl_fast.engine import head_fitting, prepared
 from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.hardware import Machine
 from wcacl_fast.training.ranks import single
 
 ONLY_FITTED = ("train.fit_heads=true", "train.steps=0")
@@ -144,7 +145,7 @@ def test_a_resumed_run_does_not_fit_again(toy, tmp_path, capsys):
 def test_few_minutes_afford_fewer_rows(toy, tmp_path, monkeypatch, capsys):
     own = loaded(toy)
     flops = own._start.flops_per_token * sum(len(task.train.tokens) for task in own.tasks[:2])
-    monkeypatch.setattr(head_fitting.hardware, "flops_in_an_hour", lambda _: 60 * flops)
+    monkeypatch.setattr(Machine, "flops_in_an_hour", 60 * flops)
     train(toy, tmp_path / "run", *ONLY_FITTED, "train.minutes=1")
     assert f"'alike' on {-(-own.tasks[0].train.n_rows // 2)} rows" in capsys.readouterr().err
 

@@ -7,7 +7,7 @@ import torch
 import toy_models
 from toy_models import assert_same, backend, network, random_batches, random_model, save
 
-from wcacl_fast.training import hardware
+from wcacl_fast import hardware
 from wcacl_fast.training.backends.base import WEIGHTS
 from wcacl_fast.training.feeder import Feeder
 
@@ -136,4 +136,4 @@ def test_auto_never_picks_emulated_bf16(monkeypatch, capabilities, limit, precis
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
-    assert hardware.best_precision(torch.device("cpu")) == precision
+    assert hardware.Machine.of(torch.device("cpu")).best_precision == precision

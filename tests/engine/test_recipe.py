@@ -4,7 +4,6 @@ import json
 from unittest import mock
 
 import pytest
-import torch
 from toy_run import (
     assert_same_run,
     lines,
@@ -21,6 +20,7 @@ from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.engine import recipe
 from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.hardware import A_GPU, Machine
 from wcacl_fast.run import folder
 from wcacl_fast.training.ranks import single
 
@@ -82,14 +82,14 @@ TEXTS = {
 }
 
 
-def chosen(tmp_path, texts, device="cpu", **model):
+def chosen(tmp_path, texts, machine, **model):
     tasks = [{"name": f"t{n}", "train": str(tmp_path / f"{n}.jsonl")} for n in range(len(texts))]
     for n, text in enumerate(texts):
         (tmp_path / f"{n}.jsonl").write_text(json.dumps({"text": text, "label": "a"}))
     experiment = Experiment.model_validate(
         {"train": {"recipe": "auto"}, "model": model, "glue": {}, "task": tasks}
     )
-    (own := recipe.Recipe(experiment, torch.device(device), None)).choose_encoder(None)
+    (own := recipe.Recipe(experiment, machine, None)).choose_encoder(None)
     return own.experiment
 
 
@@ -97,16 +97,18 @@ def chosen(tmp_path, texts, device="cpu", **model):
 def test_one_task_in_another_language_calls_for_a_multilingual_encoder(tmp_path, language):
     encoders = [
         chosen(tmp_path, [TEXTS["English"], TEXTS[language]], where).model.encoder
-        for where in ("cpu", "cuda")
+        for where in (Machine(), A_GPU)
     ]
     assert ("multilingual" in encoders[0]) == ("xlm" in encoders[1]) == (language != "English")
 
 
 def test_e5_gets_its_prefix_on_every_task(tmp_path):
-    assert {task.prefix for task in chosen(tmp_path, ["a"], encoder="intfloat/e5-small-v2").tasks} == {
-        "query: "
+    assert {
+        task.prefix for task in chosen(tmp_path, ["a"], Machine(), encoder="intfloat/e5-small-v2").tasks
+    } == {"query: "}
+    assert {task.prefix for task in chosen(tmp_path, ["a"], Machine(), encoder="runs/e5-small").tasks} == {
+        None
     }
-    assert {task.prefix for task in chosen(tmp_path, ["a"], encoder="runs/e5-small").tasks} == {None}
 
 
 def test_only_the_papers_untouched_recipe_points_to_auto(tmp_path, capsys):
@@ -142,7 +144,7 @@ def with_targets(glue, begun_as=None, name="auto"):
         {"name": "raw", "preset": "sts-b", "standardise": False},
     ]
     experiment = Experiment.model_validate({"train": {"recipe": name}, "glue": glue, "task": tasks})
-    (chooser := recipe.Recipe(experiment, torch.device("cpu"), begun_as)).choose_targets()
+    (chooser := recipe.Recipe(experiment, Machine(), begun_as)).choose_targets()
     return chooser.experiment
 
 
@@ -173,7 +175,7 @@ def test_a_run_on_glue_resumes_with_its_targets_and_finds_its_files_elsewhere(re
 
 
 def test_a_comparison_of_format_2_gains_seeds_without_the_newer_choices(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(recipe.hardware, "gains_from_int8", lambda _: True)
+    monkeypatch.setattr(Machine, "of", lambda _: Machine(faster_integers=("int8",)))
     (open_precision := toy.with_name("open.toml")).write_text(
         toy.read_text().replace('precision = "fp32"', "")
     )
@@ -195,8 +197,7 @@ def test_a_comparison_of_format_2_gains_seeds_without_the_newer_choices(toy, tmp
 def test_a_comparison_gains_seeds_with_the_choices_of_its_format(
     tmp_path, monkeypatch, run_format, head_type, precision
 ):
-    for name, answer in {"gains_from_int8": False, "has_bf16": False, "gains_from_int16": True}.items():
-        monkeypatch.setattr(recipe.hardware, name, lambda _, answer=answer: answer)
+    monkeypatch.setattr(Machine, "of", lambda _: Machine(faster_integers=("int16",)))
     monkeypatch.setattr(recipe.Start, "embeds_sentences", True)
     toy = write_pairs(tmp_path)
     toy.write_text(toy.read_text().replace('precision = "fp32"', 'recipe = "auto"'))

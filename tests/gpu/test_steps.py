@@ -21,9 +21,9 @@ from toy_models import (
 from transformers import BertConfig
 
 from bench import workload
+from wcacl_fast import hardware
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.errors import InputError
-from wcacl_fast.training import hardware
 from wcacl_fast.training.backends.graphs import GraphedBackend
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.feeder import Feeder
@@ -170,7 +170,7 @@ def test_a_round_waits_for_the_device_once(monkeypatch, device, graphs, scoring)
     config = BertConfig(
         vocab_size=50, hidden_size=32, num_hidden_layers=2, num_attention_heads=1, intermediate_size=40
     )
-    work = workload.synthetic(config, hardware.best_precision(device), rows=workload.BATCH_SIZE)
+    work = workload.synthetic(config, hardware.Machine.of(device).best_precision, rows=workload.BATCH_SIZE)
     loop = work.loop(100, scoring, graphs)  # each task has one batch, so the first round captures every graph
     for _ in range(workload.STEPS_PER_ROUND):
         loop.advance()

@@ -29,7 +29,6 @@ from wcacl_fast.model.network import Network, OwnWeights
 from wcacl_fast.model.precision import lowered, train_in
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.holdout import units_of
-from wcacl_fast.training import hardware
 from wcacl_fast.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -93,7 +92,7 @@ def _affordable_rows(
     if not (minutes := experiment.train.minutes):
         return samples
     needed = start.flops_per_token * sum(len(examples.tokens) for examples in samples)
-    part = _OF_THE_MINUTES * minutes / 60 * hardware.flops_in_an_hour(ranks.device) / needed
+    part = _OF_THE_MINUTES * minutes / 60 * ranks.machine().flops_in_an_hour / needed
     return [each.sample_rows(math.ceil(part * each.n_rows), experiment.seed) for each in samples]
 
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
+from wcacl_fast import hardware
 from wcacl_fast.config import Experiment, TrainConfig
 from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.model.network import Network
+from wcacl_fast.plan import card
 from wcacl_fast.tasks import Task
-from wcacl_fast.training import hardware
 from wcacl_fast.training.backends.base import Backend
 from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings
 from wcacl_fast.training.backends.graphs import GraphedBackend
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Placement:
     ranks: Ranks
+    machine: hardware.Machine
     deepspeed: DeepSpeedSettings | None = None
     extensions: Extensions = NO_EXTENSIONS
 
@@ -44,6 +46,16 @@ class Placement:
         return self.deepspeed.identity if self.deepspeed else {}
 
     def loop(self, experiment: Experiment, tasks: Sequence[Task], network: Network) -> Loop:
+        longest = max(int(task.train.lengths.max()) for task in tasks)
+        stage = self.deepspeed.stage if self.deepspeed else 0
+        tokens, reason = card.max_tokens(self.machine, network, experiment.train, longest, stage)
+        if self.machine.on_gpu:
+            log.info("train.max_tokens = %d: %s", tokens, reason)
+        loop = self._loop(experiment, tasks, network)
+        loop.feeder.max_tokens = tokens  # not in the experiment, which is stored and may resume elsewhere
+        return loop
+
+    def _loop(self, experiment: Experiment, tasks: Sequence[Task], network: Network) -> Loop:
         strategy = strategy_for(experiment, tasks, self.extensions.strategy)
         if (
             experiment.meta and experiment.meta.algorithm == "maml"
@@ -72,7 +84,7 @@ class Placement:
             raise InputError("train.tensorboard needs TensorBoard. Run `pip install tensorboard`.")
         if train.precision == "fp16" and not on_gpu:
             raise InputError('train.precision is "fp16", which needs a GPU. Set it to "auto".')
-        if hardware.emulates(train.precision, self.ranks.device):
+        if self.machine.emulates(train.precision):
             log.warning(
                 'This hardware only emulates %s: train.precision = "auto" would be faster.', train.precision
             )
@@ -86,9 +98,8 @@ class Placement:
                 raise
             device = self.ranks.device
             raise TrainingError(
-                f"{device} ran out of memory. Lower train.max_tokens, now "
-                f"{hardware.max_tokens(train, device)}, or set train.activation_checkpointing; then continue "
-                "with --resume."
+                f"{device} ran out of memory. Lower train.max_tokens, or set "
+                "train.activation_checkpointing; then continue with --resume."
             ) from error
 
     def _backend(self, train: TrainConfig, tasks: Sequence[Task], network: Network) -> Backend:

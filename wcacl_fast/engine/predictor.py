@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wcacl_fast import hardware
 from wcacl_fast.batching.packing import Item, Wanted
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head, offsets_of
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.network import Network
-from wcacl_fast.training import hardware
 from wcacl_fast.training.backends.base import Inference
 from wcacl_fast.training.feeder import Feeder
 from wcacl_fast.training.ranks import Ranks

@@ -12,9 +12,10 @@ from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.engine.recipe import Recipe
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
+from wcacl_fast.hardware import A_GPU, DTYPES
+from wcacl_fast.plan import card
 from wcacl_fast.run.folder import RECORD_FORMAT, Run
 from wcacl_fast.tasks import InMemory, Task
-from wcacl_fast.training import hardware
 from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.training.course import is_timed, plans_in_force
 from wcacl_fast.training.ranks import Ranks
@@ -42,12 +43,16 @@ def prepare(
     """
     run_format, begun_as, finished = _beginning(out, ranks)
     begun_as, deepspeed = None if is_part else begun_as, None
+    machine = A_GPU if for_gpu else ranks.machine()
+    precision = card.precision(machine).value
+    if begun_as and begun_as.train.precision in DTYPES:
+        precision = begun_as.train.precision
     with ranks.together():
         extensions.require_fitting([task.name for task in experiment.tasks])
         experiment = _exact_enough(experiment)
         if ds_config:
-            experiment, deepspeed = read_ds_config(ds_config, experiment, ranks)
-        recipe = Recipe(experiment, ranks.device, begun_as, run_format, for_gpu)
+            experiment, deepspeed = read_ds_config(ds_config, experiment, ranks, precision)
+        recipe = Recipe(experiment, machine, begun_as, run_format)
     for turn in (ranks.leads, not ranks.leads):  # one rank downloads and fills the cache for all
         with ranks.together(), naming_lost_variables():
             if turn:
@@ -62,10 +67,12 @@ def prepare(
     _require_same_data(tasks, ranks)
     tasks = recipe.with_head_types(start, tasks)
     recipe.choose_training(start, tasks, own_optimizer=bool(deepspeed and deepspeed.optimizer))
-    experiment = _filled_in(recipe.experiment, start, tasks, ranks)
+    experiment = _filled_in(recipe.experiment, start, tasks, precision)
     experiment = experiment.replace(train=_planned_as_begun(experiment.train, begun_as, finished))
     deepspeed = deepspeed and replace(deepspeed, train=experiment.train)
-    return Prepared(experiment, extensions.attached_to(tasks), start, Placement(ranks, deepspeed, extensions))
+    return Prepared(
+        experiment, extensions.attached_to(tasks), start, Placement(ranks, machine, deepspeed, extensions)
+    )
 
 
 def _beginning(out: Path | None, ranks: Ranks) -> tuple[int, Experiment | None, bool]:
@@ -110,10 +117,10 @@ def _require_same_data(tasks: Sequence[Task], ranks: Ranks) -> None:
             )
 
 
-def _filled_in(experiment: Experiment, start: Start, tasks: Sequence[Task], ranks: Ranks) -> Experiment:
+def _filled_in(experiment: Experiment, start: Start, tasks: Sequence[Task], precision: str) -> Experiment:
     train = experiment.train
     if train.precision == "auto":
-        train = train.replace(precision=hardware.best_precision(ranks.device))
+        train = train.replace(precision=precision)
     if experiment.meta:
         if train.share_rows:
             raise InputError(

@@ -7,19 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import ALIGNED, COMPARING_HEADS, SIAMESE
 from wcacl_fast.engine.head_fitting import suited_tasks
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
+from wcacl_fast.hardware import Machine
+from wcacl_fast.plan import card
 from wcacl_fast.run.folder import RECORD_FORMAT
 from wcacl_fast.tasks import InMemory, Task, head_name, resolved
 from wcacl_fast.tasks.language import is_english
 from wcacl_fast.tasks.settings import labels_pairs, preset_of
 from wcacl_fast.tasks.sharing import distinct_shares, shared_rows
-from wcacl_fast.training import hardware
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +35,6 @@ _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
 _HEAD_FACTOR, _GENTLER = 10.0, 4
 _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
 _SINCE_FORMAT_3 = ("model.frozen", "model.adapter", "train.precision", "train.calibrate", "task.head_type")
-_LEAST_STEPS = 60
 _ROWS_TO_READ_PAIRS_JOINTLY = 2500
 
 
@@ -49,10 +47,9 @@ class Recipe:
     def __init__(
         self,
         experiment: Experiment,
-        device: torch.device,
+        machine: Machine,
         begun_as: Experiment | None,
         run_format: int = RECORD_FORMAT,
-        for_gpu: bool = False,
     ) -> None:
         """A run that is resumed keeps the choices that it was `begun_as`, on any hardware.
 
@@ -62,9 +59,8 @@ class Recipe:
         self._decides = experiment.train.recipe == "auto"
         if self._decides and experiment.meta:
             raise InputError('train.recipe = "auto" has no settings for [meta] or experts. Remove the key.')
-        self.experiment, self._begun_as = experiment, begun_as
-        self._on_gpu = for_gpu or device.type == "cuda"
-        self._device = device
+        self.experiment, self._on_gpu, self._begun_as = experiment, machine.on_gpu, begun_as
+        self._machine = machine
 
     def choose_encoder(self, in_memory: InMemory | None) -> None:
         if self._is_open("model.encoder"):
@@ -138,9 +134,15 @@ class Recipe:
         """`own_optimizer` says that ds.json names one."""
         if not self._decides:
             return
+        can_share = self._is_open("train.share_rows") and not start.has_adapters(self.experiment)
+        if can_share and (self._begun_as or shared_rows(tasks)):
+            self._choose("train.share_rows", True, "several tasks label the same rows")
+        workload = self._workload(start, tasks, self.experiment.train.share_rows)
+        rows_a_step = self._choose_batch(workload)
+        factor, for_the_rows = card.rate_factor(self._machine, rows_a_step)
         width, depth = start.config.hidden_size, start.config.num_hidden_layers
-        rate = min(_RATE * (_RATE_AT_WIDTH / width) ** 1.5, _HIGHEST_RATE)
-        reason, head_factor = f"for AdamW and a width of {width}", _HEAD_FACTOR
+        rate = min(_RATE * (_RATE_AT_WIDTH / width) ** 1.5 * factor, _HIGHEST_RATE)
+        reason, head_factor = f"for AdamW and a width of {width}{for_the_rows}", _HEAD_FACTOR
         compared = sum(len(task.train) for task in tasks if task.config.head_type in COMPARING_HEADS)
         if 2 * compared >= sum(len(task.train) for task in tasks) and self._is_open("train.lr"):
             rate, head_factor = rate / _GENTLER, head_factor * _GENTLER
@@ -159,11 +161,10 @@ class Recipe:
         self._choose("sampler.strategy", "robust", "it needs no scoring pass, and starves no task")
         if (integers := self._integers(start)) or self._begun_as:
             self._choose("train.precision", integers, "on this CPU it is faster than fp32")
-        can_share = self._is_open("train.share_rows") and not start.has_adapters(self.experiment)
-        if can_share and (self._begun_as or shared_rows(tasks)):
-            self._choose("train.share_rows", True, "several tasks label the same rows")
+        elif self._on_gpu:
+            self._choose("train.precision", *card.precision(self._machine))
         if all(map(self._is_open, ("train.epochs", "train.minutes"))):
-            self._choose("train.steps", *self._steps(tasks, flops_per_token=3 * start.flops_per_token))
+            self._choose("train.steps", *card.steps(self._machine, workload, rows_a_step))
         self._choose("train.calibrate", True, "so that probabilities can be trusted")
         if self._is_open("train.keep_best"):
             self._choose("train.eval_every", 0, "the last step is kept, so the dev rows choose nothing")
@@ -173,30 +174,24 @@ class Recipe:
         if not start.packed:
             return None
         is_known_in_int8 = start.config.model_type == "bert"  # ModernBERT lost points in it
-        if is_known_in_int8 and hardware.gains_from_int8(self._device):
+        if is_known_in_int8 and "int8" in self._machine.faster_integers:
             return "int8"
-        return "int16" if self._format >= 4 and hardware.gains_from_int16(self._device) else None
+        return "int16" if self._format >= 4 and "int16" in self._machine.faster_integers else None
 
-    def _steps(self, tasks: Sequence[Task], flops_per_token: float) -> tuple[int, str]:
-        """Ten passes over a thousand rows, falling to two over a million."""
-        train = self.experiment.train
-        parts = list(zip(tasks, distinct_shares(tasks, train.share_rows), strict=True))
-        rows, per_step = (
-            sum(len(task.train) * share for task, share in parts),
-            train.batch_size * train.accumulation,
-        )
-        passes = min(max(10 * (1000 / rows) ** 0.25, 2), 10)
-        wanted = max(round(passes * rows / per_step), _LEAST_STEPS)
+    def _workload(self, start: Start, tasks: Sequence[Task], share_rows: bool) -> card.Workload:
+        parts = list(zip(tasks, distinct_shares(tasks, share_rows), strict=True))
+        rows = sum(len(task.train) * share for task, share in parts)
         length = sum(len(task.train.tokens) * share for task, share in parts) / rows
-        affordable = max(
-            round(hardware.flops_in_an_hour(self._device) / (flops_per_token * length * per_step)),
-            _LEAST_STEPS,
-        )
-        steps = min(wanted, affordable)
-        reason = f"{steps * per_step / rows:.2g} passes over {rows:,.0f} examples"
-        return steps, reason + ", and more would take long here: set train.minutes for that" * (
-            steps < wanted
-        )
+        return card.Workload(rows, length, len(tasks), 3 * start.flops_per_token)
+
+    def _choose_batch(self, workload: card.Workload) -> int:
+        """Returns the rows of a step. One key that is set stands for the whole batch."""
+        keys = "train.batch_size", "train.accumulation"
+        if (self._on_gpu or self._begun_as) and all(map(self._is_open, keys)):
+            values, reason = card.batch(self._machine, workload)
+            for key, value in zip(keys, values, strict=True):
+                self._choose(key, value, reason)
+        return self.experiment.train.batch_size * self.experiment.train.accumulation
 
     def _choose_for_tasks(
         self, key: str, value: Any, reason: str, suits: Callable[[TaskConfig], bool]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from wcacl_fast import hardware
 from wcacl_fast.batching.order import BatchOrder
 from wcacl_fast.batching.packing import Item
 from wcacl_fast.config import Experiment
@@ -16,7 +17,6 @@ from wcacl_fast.sampling import Strategy
 from wcacl_fast.sampling.driver import Driver
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.sharing import shared_rows
-from wcacl_fast.training import hardware
 from wcacl_fast.training.backends.base import Backend
 from wcacl_fast.training.course import Course
 from wcacl_fast.training.feeder import Feeder, Losses

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from wcacl_fast import hardware
 from wcacl_fast.data import eviction
 from wcacl_fast.data.cache import cache_folder
 from wcacl_fast.ops import mode, native
-from wcacl_fast.training import hardware
 
 _PACKAGES = ("wcacl-fast", "torch", "transformers", "deepspeed", "datasets")
 
@@ -27,7 +27,7 @@ def info() -> dict[str, Any]:
         "cuda_kernels": native.has_cuda(),
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         "device": str(device),
-        "precision": hardware.best_precision(device),
+        "precision": hardware.Machine.of(device).best_precision,
         "threads": torch.get_num_threads(),
         "cache": str(cache_folder()),
         "cache_bytes": eviction.size_of(cache_folder()),

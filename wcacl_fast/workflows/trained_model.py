@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from wcacl_fast import hardware
 from wcacl_fast.config.file import overridden_task, task_of
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sources import FileSource, Source
@@ -26,7 +27,6 @@ from wcacl_fast.run.folder import Run
 from wcacl_fast.tasks import Trained, head_name
 from wcacl_fast.tasks.locations import sources_of
 from wcacl_fast.tasks.prediction import copied_columns, load_in_step, portions, require_no_text
-from wcacl_fast.training import hardware
 from wcacl_fast.training.ranks import single
 
 log = logging.getLogger(__name__)
@@ -80,8 +80,8 @@ class TrainedModel:
     def predictor_of(self, pretrained: Base) -> Predictor:
         """In the precision that [predict] asks for."""
         ranks, precision = single(), self.experiment.predict.precision
-        if hardware.emulates(precision, ranks.device):
-            faster = hardware.best_precision(ranks.device)
+        if hardware.Machine.of(ranks.device).emulates(precision):
+            faster = hardware.Machine.of(ranks.device).best_precision
             log.warning(
                 'This hardware only emulates %s: predict.precision = "%s" is faster.', precision, faster
             )

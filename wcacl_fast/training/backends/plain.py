@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from wcacl_fast.batching.packing import Batch, Shape, pack
 from wcacl_fast.config import TrainConfig
+from wcacl_fast.hardware import DTYPES, floats_of
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import Treatment, parameter_groups
 from wcacl_fast.ops import dispatch
 from wcacl_fast.ops.in_place import gradients_in_place
 from wcacl_fast.ops.optimizer import optimizer_step, squared_norm
 from wcacl_fast.training.backends.base import WEIGHTS, Backend, Shard, rule_of
-from wcacl_fast.training.hardware import DTYPES, floats_of
 from wcacl_fast.training.ranks import Ranks
 
 _ALIGNMENT = 64  # elements: every parameter starts on a cache line, and as tensor cores like it

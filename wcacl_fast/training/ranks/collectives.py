@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from wcacl_fast.errors import InputError, TrainingError
-from wcacl_fast.training.hardware import default_device
+from wcacl_fast.hardware import Machine, default_device
 from wcacl_fast.training.ranks.signs_of_life import reporting_progress
 
 
@@ -45,6 +45,10 @@ class Ranks:
         texts = np.zeros((self.size, lengths.max()), dtype=np.uint8)
         texts[self.rank, : len(text)] = np.frombuffer(text, dtype=np.uint8)
         return [json.loads(row.tobytes().rstrip(b"\0")) for row in self.total(texts)]
+
+    def machine(self) -> Machine:
+        """The same on every rank."""
+        return Machine.joining([Machine(**each) for each in self.everyones(asdict(Machine.of(self.device)))])
 
     @contextmanager
     def together(self) -> Iterator[None]:

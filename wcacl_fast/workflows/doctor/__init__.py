@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from wcacl_fast.errors import Failure, InputError
-from wcacl_fast.training.hardware import default_device
+from wcacl_fast.hardware import default_device
 from wcacl_fast.training.ranks.meeting import keeping_contact, meet
 from wcacl_fast.workflows.doctor import cluster, installation, kernels, speed, zero
 from wcacl_fast.workflows.doctor.check import Check, Verdict, verdict_of_all, verdict_of_error

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wcacl_fast.errors import Failure
+from wcacl_fast.hardware import is_out_of_memory
 from wcacl_fast.ops import dispatch
-from wcacl_fast.training.hardware import is_out_of_memory
 from wcacl_fast.training.ranks.faults import cause_of
 from wcacl_fast.workflows.doctor.site import Site
 

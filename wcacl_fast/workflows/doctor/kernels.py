@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from wcacl_fast import ops
 from wcacl_fast.batching.packing import Wanted, pack
+from wcacl_fast.hardware import DTYPES, Machine, floats_of
 from wcacl_fast.model.precision import INTEGER_PRODUCTS
 from wcacl_fast.ops import dispatch, mode, native
-from wcacl_fast.training.hardware import DTYPES, best_precision, emulates
 from wcacl_fast.workflows.doctor.check import WAY_OUT, Finding
 from wcacl_fast.workflows.doctor.site import Site
 from wcacl_fast.workflows.doctor.specimens import families, network_from, random_items, write_encoder
@@ -29,8 +29,8 @@ def kernels(site: Site) -> str:
     device, precision = site.ranks.device, site.train.precision
     paths = _check_paths(device, DTYPES[precision])
     for integers in INTEGER_PRODUCTS if device.type == "cpu" else ["int8"]:
-        if not emulates(integers, device):
-            _check_products(integers, device, DTYPES[best_precision(device)])
+        if not Machine.of(device).emulates(integers):
+            _check_products(integers, device, DTYPES[floats_of(integers, device)])
             paths.append(f"{integers} products")
     # Rounding to 16 bits hides a fault of a few percent. A CPU's kernels are the same code in fp32.
     if precision != "fp32" and not dispatch.takes_gpu_paths(device):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from wcacl_fast.config import Experiment, TaskConfig, TrainConfig
 from wcacl_fast.errors import InputError
+from wcacl_fast.hardware import Machine
 from wcacl_fast.model.network import Network
 from wcacl_fast.training.backends.base import Backend
 from wcacl_fast.training.backends.deepspeed.backend import ZeroBackend
@@ -14,7 +15,6 @@ from wcacl_fast.training.backends.deepspeed.file import Table
 from wcacl_fast.training.backends.deepspeed.internals import import_deepspeed
 from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings, read_ds_config
 from wcacl_fast.training.backends.plain import PlainBackend
-from wcacl_fast.training.hardware import best_precision
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.training.ranks.faults import cause_of
 
@@ -58,7 +58,11 @@ def site_of(ranks: Ranks, ds_config: Path | None, folder: Path) -> Site:
                 fault = f"{type(error).__name__}: {cause_of(error)}"
         elif ranks.size > 1:
             raise InputError("several ranks need DeepSpeed. Run: pip install 'wcacl-fast[deepspeed]'")
-    train = settings.train if settings else TrainConfig().replace(precision=best_precision(ranks.device))
+    train = (
+        settings.train
+        if settings
+        else TrainConfig().replace(precision=Machine.of(ranks.device).best_precision)
+    )
     return Site(ranks, folder, train, settings, ds_config is not None or ranks.size > 1, fault)
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from wcacl_fast.hardware import max_tokens
 from wcacl_fast.training.feeder import Feeder
-from wcacl_fast.training.hardware import max_tokens
 from wcacl_fast.workflows.doctor.check import WAY_OUT, Finding
 from wcacl_fast.workflows.doctor.site import Site
 from wcacl_fast.workflows.doctor.specimens import network_from, random_items, write_encoder

@@ -11,10 +11,10 @@ from pydantic import ValidationError
 
 from wcacl_fast.config import Experiment, TrainConfig
 from wcacl_fast.errors import InputError, suggest
+from wcacl_fast.hardware import Machine
 from wcacl_fast.model.precision import INTEGER_PRODUCTS
 from wcacl_fast.training.backends.deepspeed.file import ACCUMULATION, MICRO, TOTAL, DsFile, Table
 from wcacl_fast.training.backends.deepspeed.schedule import scheduled_rates
-from wcacl_fast.training.hardware import best_precision
 from wcacl_fast.training.ranks import Ranks
 
 _BUCKET = 4_000_000  # elements. DeepSpeed's default holds a whole encoder, so that nothing could overlap
@@ -68,12 +68,17 @@ class DeepSpeedSettings:
         return scheduled_rates(self.path, self.scheduler, self.train, steps).__getitem__
 
 
-def read_ds_config(path: Path, experiment: Experiment, ranks: Ranks) -> tuple[Experiment, DeepSpeedSettings]:
-    """The file's explicit values go into the experiment, which fills in whatever is absent or "auto"."""
+def read_ds_config(
+    path: Path, experiment: Experiment, ranks: Ranks, usual_precision: str | None = None
+) -> tuple[Experiment, DeepSpeedSettings]:
+    """The file's explicit values go into the experiment, which fills in whatever is absent or "auto".
+
+    `usual_precision` is taken if neither names one. By default it is the best of this rank's device.
+    """
     merge = _Merge(DsFile(path), experiment.train)
     merge.batch(ranks.size)
     merge.take("gradient_clipping", "max_grad_norm")
-    merge.precision(ranks.device)
+    merge.precision(usual_precision or Machine.of(ranks.device).best_precision)
     optimizer, scheduler = merge.optimizer(), merge.scheduler()
     settings = DeepSpeedSettings(path, merge.for_deepspeed(), optimizer, scheduler, merge.train)
     return experiment.replace(train=merge.train), settings
@@ -123,7 +128,7 @@ class _Merge:
             raise self.file.error(TOTAL, f"that is no multiple of {factor}. Change one of the two")
         self.take(TOTAL, free, quotient, f", which makes train.{free} {quotient}")
 
-    def precision(self, device: torch.device) -> None:
+    def precision(self, usual: str) -> None:
         keys = {"bf16.enabled": "bf16", "bfloat16.enabled": "bf16", "fp16.enabled": "fp16"}
         in_integers = self.train.precision in INTEGER_PRODUCTS  # then the file chooses between bf16 and fp32
         for key, name in keys.items():
@@ -136,7 +141,8 @@ class _Merge:
             raise self.conflict(turned_off[self.train.precision], "precision")
         self.floats: str = self.train.precision
         if self.floats == "auto" or in_integers:
-            self.floats = "fp32" if "bf16" in turned_off else best_precision(device)
+            is_ruled_out = usual in turned_off or (in_integers and usual == "fp16")
+            self.floats = "fp32" if is_ruled_out else usual
         if in_integers and any(map(self.file.get, keys)):
             self.floats = "bf16"
         if not in_integers:

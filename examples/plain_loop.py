@@ -1,4 +1,4 @@
-"""The curriculum in a plain PyTorch loop. Three regression tasks share a network; one is harder."""
+"""The sampler in a plain PyTorch loop. Three regression tasks share a network; one is harder."""
 
 import torch
 from torch import nn

@@ -1,4 +1,4 @@
-"""The curriculum in Lightning. Three regression tasks share a network; one is harder."""
+"""The sampler in Lightning. Three regression tasks share a network; one is harder."""
 
 import lightning
 import torch

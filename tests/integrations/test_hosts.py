@@ -71,11 +71,20 @@ def test_lightning_resumes_in_the_middle_of_an_accumulation(strategy, streamed, 
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_checkpoint_of_the_paper_s_curriculum_resumes_where_no_strategy_is_named(host, tmp_path):
+    whole = HOSTS[host](tasks(), tmp_path, {"strategy": "worst-case"})
+    assert HOSTS[host](tasks(), tmp_path, {}, resume=True).rows == whole.rows[SAVE_AT:]
+
+
+@pytest.mark.parametrize("strategy", [None, "worst-case"])
 @pytest.mark.parametrize("early", [False, True], ids=["opened late", "opened early"])
-def test_lightning_resumes_on_generators(early, tmp_path):
+def test_lightning_resumes_on_generators(early, strategy, tmp_path):
     def run(resume):
         data = {task: cycle(rows) for task, rows in tasks().items()}
-        return hosts.lightning(data, tmp_path, {}, resume=resume, early=early, max_epochs=1).rows
+        return hosts.lightning(
+            data, tmp_path, {"strategy": strategy}, resume=resume, early=early, max_epochs=1
+        ).rows
 
     assert run(False)[SAVE_AT:] == run(True)
 
@@ -109,7 +118,7 @@ def test_lightning_s_limit_on_batches_sets_the_epoch(streamed, tmp_path):
 def test_lightning_scores_in_the_precision_of_training(tmp_path, monkeypatch):
     kinds, loss = set(), hosts.Line.loss
     monkeypatch.setattr(hosts.Line, "loss", lambda *call: kinds.add(call[2]["x"].dtype) or loss(*call))
-    run = hosts.lightning(tasks(), tmp_path, {}, precision="64-true")
+    run = hosts.lightning(tasks(), tmp_path, STRATEGIES["fresh"], precision="64-true")
     assert run.model.scored and kinds == {torch.float64}
 
 

@@ -17,6 +17,7 @@ from wcacl_fast.integrations import CurriculumLoader
 from wcacl_fast.sampling.registry import STRATEGIES
 
 LOSSES = {"easy": 1.0, "hard": 4.0}
+PAPER = {"strategy": "worst-case"}  # which scores batches, and holds them in queues
 
 
 def loss_of(task, batch):
@@ -53,6 +54,61 @@ def test_every_strategy_runs_and_resumes_on_streams(name):
 def test_a_strategy_can_be_passed_ready_made():
     strategy = make_strategy("fixed", [1, 1], probabilities=[0, 1])
     assert train(CurriculumLoader(counters(), strategy=strategy), 2) == [("hard", 0), ("hard", 1)]
+
+
+def name_of(loader):
+    return loader.state_dict()["strategy"]["strategy"]
+
+
+def test_by_default_a_task_with_a_huge_loss_does_not_take_over():
+    loader = CurriculumLoader(counters())
+    for task, _ in islice(loader, 1000):
+        loader.observe({"easy": 1.0, "hard": 1e6}[task])
+    assert loader.shares == pytest.approx({"easy": 0.5, "hard": 0.5}, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({}, "robust"),
+        ({"task_weights": [1, 2], "initial_losses": [1, 4]}, "robust"),
+        ({"patience": 5}, "robust"),
+        ({"phi": 0.8}, "worst-case"),
+        ({"scoring": "reuse", "task_weights": [1, 2], "initial_losses": [1, 4]}, "worst-case"),
+        ({"probabilities": [1, 2]}, "fixed"),
+        ({"eta": 0.1}, "exp3s"),
+    ],
+)
+def test_a_strategy_s_own_option_selects_it(options, name):
+    implied, named = (CurriculumLoader(counters(), loss_of, strategy=x, **options) for x in (None, name))
+    assert name_of(implied) == name and train(implied, 40) == train(named, 40)
+
+
+@pytest.mark.parametrize("opened", [False, True])
+@pytest.mark.parametrize("options", [{}, {"task_weights": [5, 1]}])
+@pytest.mark.parametrize("name", ["worst-case", "exp3s", "robust"])
+def test_a_saved_state_selects_its_strategy(name, options, opened):
+    whole, resumed = (CurriculumLoader(counters(), loss_of, strategy=x, **options) for x in (name, None))
+    train(whole, 25)
+    if opened:  # as Lightning may do before it restores
+        next(iter(resumed))
+    resumed.load_state_dict(whole.state_dict())
+    assert train(resumed, 60) == train(whole, 60) and resumed.state_dict() == whole.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": loss_of, "strategy": "robust"}, "its strategy is 'worst-case'"),
+        ({"loss": loss_of, "patience": 5}, "'worst-case' has no option 'patience'"),
+        ({}, "pass loss"),
+    ],
+)
+def test_a_saved_state_does_not_overrule_the_arguments(options, message):
+    loader = CurriculumLoader(counters(), **options)
+    with pytest.raises(InputError, match=f"Cannot load the state.*{message}"):
+        loader.load_state_dict(CurriculumLoader(counters(), loss_of, phi=0.5).state_dict())
+    assert name_of(loader) == "robust"
 
 
 def test_only_waiting_batches_stay_in_memory():
@@ -118,7 +174,7 @@ class Augmented(Dataset):
     ids=["data set", "loader", "own generator", "and workers", "batch sampler", "persistent workers"],
 )
 def test_shuffled_and_augmented_data_resumes_and_leaves_the_host_s_generator_alone(data):
-    whole, resumed = (CurriculumLoader({"easy": data()}, loss_of, batch_size=2) for _ in range(2))
+    whole, resumed = (CurriculumLoader({"easy": data()}, loss_of, batch_size=2, **PAPER) for _ in range(2))
     state = torch.get_rng_state()
     early = train(whole, 20)
     assert torch.equal(torch.get_rng_state(), state)
@@ -130,7 +186,7 @@ def test_shuffled_and_augmented_data_resumes_and_leaves_the_host_s_generator_alo
 
 
 def test_waiting_batches_of_workers_keep_no_files_open():
-    loader = CurriculumLoader({"easy": DataLoader(range(8), 2, num_workers=1)}, loss_of)
+    loader = CurriculumLoader({"easy": DataLoader(range(8), 2, num_workers=1)}, loss_of, **PAPER)
     assert not any(batch.is_shared() for _, batch in train(loader, 3))
 
 
@@ -145,15 +201,15 @@ def test_batches_taken_ahead_are_handed_out_again():
 def test_scoring_leaves_frozen_parts_frozen():
     model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Dropout().eval())
     modes = set()
-    train(CurriculumLoader(counters(), lambda *_: modes.add(model[0].training) or 1.0, model), 3)
+    train(CurriculumLoader(counters(), lambda *_: modes.add(model[0].training) or 1.0, model, **PAPER), 3)
     assert modes == {False} and [part.training for part in model] == [True, False]
 
 
 def test_a_round_with_a_non_finite_score_is_skipped_but_not_for_ever():
-    loader = CurriculumLoader(counters(), lambda _, number: 1.0 if number else math.inf)
+    loader = CurriculumLoader(counters(), lambda _, number: 1.0 if number else math.inf, **PAPER)
     assert all(number for _, number in train(loader, 20))
     with pytest.raises(TrainingError, match="task 'hard' is nan"):
-        train(CurriculumLoader(counters(), lambda task, _: math.nan if task == "hard" else 1.0), 1)
+        train(CurriculumLoader(counters(), lambda task, _: math.nan if task == "hard" else 1.0, **PAPER), 1)
 
 
 def test_a_non_finite_training_loss_is_ignored_with_one_warning(caplog):
@@ -181,14 +237,19 @@ def test_a_negative_training_loss_is_refused_by_its_task_s_name():
         ({"easy": []}, {}, "'easy' is empty"),
         ({"easy": TensorDataset(torch.ones(2))}, {}, "give a batch_size"),
         ({"easy": datasets.Dataset.from_dict({"x": [1]})}, {}, "give a batch_size"),
-        ({"easy": [1]}, {"loss": lambda *_: -1.0}, "task 'easy' is -1.0.*Add a constant"),
+        ({"easy": [1]}, {"loss": lambda *_: -1.0, **PAPER}, "task 'easy' is -1.0.*Add a constant"),
         ({"easy": iter([1, 2])}, {"strategy": "uniform"}, "'easy' ran out after 2 batches"),
         ({"easy": hosts.Streamed("easy")}, {"strategy": "sqrt"}, "'easy' has no length.*Give sizes"),
         ({"easy": [1]}, {"sizes": [1, 2]}, "one entry per task"),
-        ({"easy": [1]}, {"loss": None}, "pass loss"),
+        ({"easy": [1]}, {"loss": None, **PAPER}, "pass loss"),
         ({"easy": [1]}, {"loss": 16}, r"a function of \(task, batch\), not 16"),
-        ({"easy": [1]}, {"loss": lambda *_: torch.ones(4)}, r"one number, not shape \[4\]"),
+        ({"easy": [1]}, {"loss": lambda *_: torch.ones(4), **PAPER}, r"one number, not shape \[4\]"),
         ({"easy": [1]}, {"scorring": "reuse"}, "Did you mean 'scoring'"),
+        (
+            {"easy": [1]},
+            {"phi": 1, "scoring": "reuse", "patience": 5},
+            "'worst-case' has no option 'patience'",
+        ),
         ({"easy": [1]}, {"strategy": make_strategy("uniform", [1, 1])}, "a Strategy of 1 tasks"),
     ],
 )

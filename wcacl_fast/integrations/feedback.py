@@ -8,7 +8,7 @@ import torch
 
 from wcacl_fast.integrations import ranks
 from wcacl_fast.integrations.scoring import Scorer, usable
-from wcacl_fast.sampling import Strategy
+from wcacl_fast.sampling.driver import Driver
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ class _Accumulated(NamedTuple):
 class Feedback:
     """Losses stay on their device until `deliver`, so that the host seldom waits for a GPU."""
 
-    def __init__(self, strategy: Strategy, names: list[str], score: Scorer) -> None:
-        self._strategy, self._names, self._score = strategy, names, score
+    def __init__(self, driver: Driver, names: list[str], score: Scorer) -> None:
+        self._driver, self._names, self._score = driver, names, score
         self._undelivered: list[tuple[int, torch.Tensor]] = []  # a task, and what `Strategy.observe` takes
         self._before = torch.empty(0)  # the score of the batch that is trained next
         self._in_step: list[_Accumulated] = []
@@ -34,15 +34,15 @@ class Feedback:
 
     def before_training(self, task: int, batch: Any) -> None:
         """For the batch that is trained next. One that is further ahead would be scored on older weights."""
-        if self._strategy.needs == "trained":
+        if self._driver.strategy.needs == "trained":
             self._before = self._score([(self._names[task], batch)])[0]
 
     def after_training(self, id_: int, task: int, batch: Any, loss: torch.Tensor, stepped: bool) -> None:
-        if self._strategy.needs == "trained":
+        if self._driver.strategy.needs == "trained":
             self._in_step.append(_Accumulated(id_, task, batch, self._before))
             if stepped:
                 self._finish_step()
-        elif self._strategy.observes:
+        elif self._driver.strategy.observes:
             self._undelivered.append((task, ranks.mean(loss)))
 
     def deliver(self) -> None:
@@ -51,7 +51,7 @@ class Feedback:
         for task, tensor in undelivered:
             name, losses = self._names[task], tensor.tolist()
             if all(usable(name, loss) for loss in losses):
-                self._strategy.observe(task, *losses)
+                self._driver.strategy.observe(task, *losses)
             elif not self._warned:
                 self._warned = True
                 log.warning("Task %r had a missing or non-finite loss. Such losses are ignored.", name)

@@ -16,6 +16,8 @@ from wcacl_fast.integrations.rounds import Rounds
 from wcacl_fast.integrations.scoring import Loss, Scorer, scalar
 from wcacl_fast.integrations.streams import Collate, source_for
 from wcacl_fast.sampling import Strategy, checks, make_strategy, strategy_options
+from wcacl_fast.sampling.driver import Driver
+from wcacl_fast.sampling.registry import implied_strategy
 
 _BY_SIZE_ALONE = ("proportional", "sqrt", "annealed")
 
@@ -28,6 +30,7 @@ class CurriculumLoader:
         loss: `loss(task, batch)` gives a batch's mean loss, for strategies that score batches.
         model: What is put in evaluation mode while batches are scored.
         strategy: A name of docs/sampler.md, or a `Strategy` with the tasks in the order of `data`.
+            By default `robust`, unless `options` or a loaded state belong to another strategy.
         batch_size: Examples per batch and rank.
         collate: Makes a batch from a list of a data set's examples.
         sizes: Each task's number of examples. Streams without it count as equally large.
@@ -43,7 +46,7 @@ class CurriculumLoader:
         loss: Loss | None = None,
         model: torch.nn.Module | None = None,
         *,
-        strategy: str | Strategy = "worst-case",
+        strategy: str | Strategy | None = None,
         batch_size: int | None = None,
         collate: Collate = default_collate,
         sizes: Sequence[int] | None = None,
@@ -66,15 +69,15 @@ class CurriculumLoader:
             source_for(name, data[name], (self._seed, task), batch_size, collate)
             for task, name in enumerate(data)
         ]
-        self.strategy = self._make_strategy(strategy, sizes, options)
-        if loss is None and self.strategy.needs != "nothing":
-            raise InputError('This strategy scores batches: pass loss(task, batch), or use scoring="reuse".')
+        self._sizes, self._options, self._is_implied = sizes, options, strategy is None
+        self._scorer = Scorer(loss, model)
+        chosen = self._make_strategy(implied_strategy(options) if strategy is None else strategy)
+        self._driver = Driver(chosen, len(data))
         guesses_losses = options.get("scoring") == "reuse" and options.get("initial_losses") is None
         self._measures_initial_losses = guesses_losses and loss is not None
 
-        self._scorer = Scorer(loss, model)
-        self._rounds = Rounds(self.strategy, self._names, self._sources, self._scorer)
-        self._feedback = Feedback(self.strategy, self._names, self._scorer)
+        self._rounds = Rounds(self._driver, self._names, self._sources, self._scorer)
+        self._feedback = Feedback(self._driver, self._names, self._scorer)
         self._trained, self._strategy_epoch = [0] * len(data), 0
         self._due: deque[int] = deque()  # the ids of batches that are chosen
         self._out: deque[int] = deque()  # handed out, and not observed yet
@@ -108,6 +111,10 @@ class CurriculumLoader:
             self._feedback.before_training(*self._rounds.hold(self._out[0]))
 
     @property
+    def strategy(self) -> Strategy:
+        return self._driver.strategy
+
+    @property
     def epoch(self) -> int:
         """The number of finished epochs."""
         return sum(self._trained) // length if (length := self._length()) else 0
@@ -124,7 +131,7 @@ class CurriculumLoader:
         return {
             "format": checks.STATE_FORMAT,
             "tasks": self._names[:],
-            "drawn": self._rounds.driver.drawn[:],
+            "drawn": self._driver.drawn[:],
             "trained": self._trained[:],
             "epoch": self._strategy_epoch,
             "held": sorted(self._rounds.held),
@@ -143,30 +150,38 @@ class CurriculumLoader:
             held, due = (checks.integers(key, state[key]) for key in ("held", "due"))
             epoch = checks.integer("epoch", state["epoch"])
             in_step = dict(map(_id_and_score, checks.entries("in_step", state.get("in_step", []))))
-            self.strategy.load_state_dict(state["strategy"])
-        self._rounds.restore(drawn, sorted([*held, *in_step]))
+            strategy = self.strategy
+            if self._is_implied:
+                strategy = self._make_strategy(checks.mapping("strategy", state["strategy"])["strategy"])
+            strategy.load_state_dict(state["strategy"])
+        self._driver.strategy, self._driver.drawn = strategy, drawn
+        self._rounds.restore(sorted([*held, *in_step]))
         self._feedback.restore((id_, *self._rounds.release(id_), score) for id_, score in in_step.items())
         self._trained, self._strategy_epoch = trained, epoch
         self._due, self._out, self._ranks_compared = deque(due), deque(), False
 
-    def _make_strategy(self, strategy: str | Strategy, sizes: Any, options: dict[str, Any]) -> Strategy:
-        if not isinstance(strategy, str):
-            if options or len(getattr(strategy, "policy", ())) != len(self._names):
-                raise InputError(
-                    f"strategy must be a name, or a Strategy of {len(self._names)} tasks with no options."
-                )
-            return strategy
-        if sizes is None:
-            sizes = [source.size for source in self._sources]
-            if None in sizes:
-                if strategy in _BY_SIZE_ALONE:
-                    name = self._names[sizes.index(None)]
-                    raise InputError(f"Task {name!r} has no length, and {strategy!r} needs one. Give sizes.")
-                sizes = [1] * len(sizes)
-        if "task_names" in strategy_options(strategy):
-            options = {"task_names": self._names, **options}
-        sizes = checks.entries("sizes", sizes, len(self._names))
-        return make_strategy(strategy, sizes, seed=self._seed, **options)
+    def _make_strategy(self, strategy: str | Strategy) -> Strategy:
+        if isinstance(strategy, str):
+            names = {"task_names": self._names} if "task_names" in strategy_options(strategy) else {}
+            strategy = make_strategy(
+                strategy, self._sizes_for(strategy), seed=self._seed, **names | self._options
+            )
+        elif self._options or len(getattr(strategy, "policy", ())) != len(self._names):
+            raise InputError(
+                f"strategy must be a name, or a Strategy of {len(self._names)} tasks with no options."
+            )
+        if self._scorer.loss is None and strategy.needs != "nothing":
+            raise InputError('This strategy scores batches: pass loss(task, batch), or use scoring="reuse".')
+        return strategy
+
+    def _sizes_for(self, strategy: str) -> Sequence[Any]:
+        if self._sizes is not None:
+            return checks.entries("sizes", self._sizes, len(self._names))
+        sizes = [source.size for source in self._sources]
+        if None in sizes and strategy in _BY_SIZE_ALONE:
+            name = self._names[sizes.index(None)]
+            raise InputError(f"Task {name!r} has no length, and {strategy!r} needs one. Give sizes.")
+        return [1] * len(sizes) if None in sizes else sizes
 
     def _length(self) -> int | None:
         if self._batches_per_epoch is None:
@@ -182,7 +197,7 @@ class CurriculumLoader:
             )
         if not self._ranks_compared:
             self._compare_ranks()
-        if self._measures_initial_losses and not any(self._rounds.driver.drawn):
+        if self._measures_initial_losses and not any(self._driver.drawn):
             self._rounds.measure_initial_losses()
         length = self._length()
         if length and (sum(self._trained) + len(self._out)) // length > self._strategy_epoch:

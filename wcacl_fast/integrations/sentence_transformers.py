@@ -18,14 +18,10 @@ __all__ = ["CurriculumSentenceTransformerTrainer"]
 class CurriculumSentenceTransformerTrainer(CurriculumTrainer, SentenceTransformerTrainer):
     """A `SentenceTransformerTrainer` whose data sets are mixed by a strategy, each with its own loss.
 
-    `curriculum` is as for `CurriculumTrainer`. The strategy is by default `robust`, since these losses differ
-    in scale. It takes the place of `multi_dataset_batch_sampler`.
+    `curriculum` is as for `CurriculumTrainer`, and takes the place of `multi_dataset_batch_sampler`.
     """
 
     accum_loss_components: dict[str, dict[str, torch.Tensor]]
-
-    def __init__(self, *args: Any, curriculum: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, curriculum={"strategy": "robust", **(curriculum or {})}, **kwargs)
 
     def _training_data(self) -> tuple[Any, Any]:
         if not isinstance(self.train_dataset, Mapping):

@@ -1,6 +1,6 @@
 """The strategies by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from inspect import signature
 from typing import Any
 
@@ -35,6 +35,16 @@ def strategy_options(name: str) -> set[str]:
     if not isinstance(name, str) or name not in STRATEGIES:
         raise InputError(f"Unknown strategy {name!r}. {suggest(str(name), STRATEGIES)}")
     return set(signature(STRATEGIES[name]).parameters) - {"sizes"}
+
+
+def implied_strategy(options: Collection[str]) -> str:
+    """Names the strategy that takes the most of these options. A tie goes to `robust`, the default."""
+    taken = {name: strategy_options(name) for name in (Robust.name, *STRATEGIES)}
+    known = sorted(set().union(*taken.values()))
+    for option in options:
+        if option not in known:
+            raise InputError(f"No strategy has the option {option!r}. {suggest(option, known)}")
+    return max(taken, key=lambda name: len(taken[name].intersection(options)))
 
 
 def make_strategy(name: str, sizes: ArrayLike, **options: Any) -> Strategy:

@@ -8,8 +8,8 @@ from toy_run import train, write_experiment
 
 from wcacl_fast import api
 from wcacl_fast.kinds.classification import classes_of
-from wcacl_fast.tasks.appraisal import _margin, appraised
-from wcacl_fast.tasks.baselines import baselines
+from wcacl_fast.scoring.appraisal import _margin, appraised
+from wcacl_fast.scoring.baselines import baselines
 
 
 def answers(task, wrong):

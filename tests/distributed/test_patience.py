@@ -9,7 +9,8 @@ import pytest
 from tests.distributed.forked import as_torchrun, forked
 from tests.distributed.launched import PATIENCE
 from wcacl_fast.errors import InputError, TrainingError
-from wcacl_fast.training.ranks import meeting, signs_of_life
+from wcacl_fast.hardware import signs_of_life
+from wcacl_fast.training.ranks import meeting
 
 TIMEOUT = 2  # seconds, for PyTorch's half hour
 

@@ -7,8 +7,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.inference.network import Predictor
 from wcacl_fast.training.multitask import linear_schedule
 from wcacl_fast.training.ranks import single
 

@@ -12,10 +12,10 @@ from toy_models import random_model, save
 from wcacl_fast import api
 from wcacl_fast.config import TaskConfig, TrainConfig
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.evaluation import evaluate
-from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.inference.network import Predictor
 from wcacl_fast.model.loading import load_base
+from wcacl_fast.scoring.evaluation import evaluate
 from wcacl_fast.tasks import load_task
 from wcacl_fast.training.ranks import single
 from wcacl_fast.workflows import evaluate as saved

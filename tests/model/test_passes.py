@@ -21,8 +21,8 @@ from toy_models import (
 
 from wcacl_fast.batching.packing import Shape, Wanted, pack, round_shape
 from wcacl_fast.batching.passes import plan_passes
-from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.errors import InputError
+from wcacl_fast.inference.network import Predictor
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.ops.mode import using_kernels
 from wcacl_fast.training.backends.base import Inference

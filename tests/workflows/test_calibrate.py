@@ -10,8 +10,8 @@ from toy_data import load, question, squad
 from toy_run import contents, results, train, wcacl, write_experiment
 
 from wcacl_fast import api
-from wcacl_fast.tasks.calibration import calibrate
-from wcacl_fast.tasks.diagnosis import calibration_error
+from wcacl_fast.scoring.calibration import calibrate
+from wcacl_fast.scoring.diagnosis import calibration_error
 
 
 def with_labels(folder, dev, test, **keys):

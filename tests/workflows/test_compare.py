@@ -4,7 +4,7 @@ from statistics import fmean, stdev
 import pytest
 from toy_run import assert_same_run, contents, results, signal_after, train, wcacl, write_experiment
 
-from wcacl_fast.tasks.appraisal import APPRAISAL
+from wcacl_fast.scoring.appraisal import APPRAISAL
 from wcacl_fast.workflows.compare.summary import p_value, summarise, verdict
 from wcacl_fast.workflows.parts import folder_name
 

@@ -6,7 +6,7 @@ import torch
 from toy_models import random_model, save
 from toy_run import contents, lines, results, signal_after, train, wcacl, weights, write_experiment
 
-from wcacl_fast.engine.predictor import Predictor
+from wcacl_fast.inference.network import Predictor
 from wcacl_fast.model.gate import train_gate
 from wcacl_fast.workflows.experts.table import bootstrap
 

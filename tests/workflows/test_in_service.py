@@ -20,7 +20,7 @@ from toy_kinds import nearly, quick_run, write_tasks
 from toy_run import assert_same_run, results, train, wcacl, write_experiment
 
 from wcacl_fast import api
-from wcacl_fast.engine import evaluation
+from wcacl_fast.scoring import evaluation
 from wcacl_fast.workflows.destinations import file_at
 from wcacl_fast.workflows.evaluate import with_dev_rows
 from wcacl_fast.workflows.export.quantised import Graph

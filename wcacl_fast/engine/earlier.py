@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from wcacl_fast.config import Experiment
-from wcacl_fast.engine.evaluation import Logits, evaluate
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.storage import MODEL_FOLDER
 from wcacl_fast.run.folder import Run
 from wcacl_fast.run.record import TaskRecord
+from wcacl_fast.scoring.evaluation import Logits, evaluate
 from wcacl_fast.tasks import Task, Trained, load_for_evaluation
 
 log = logging.getLogger(__name__)

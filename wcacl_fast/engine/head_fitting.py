@@ -18,8 +18,8 @@ from wcacl_fast.batching.packing import pack_all
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.examples import Examples, Head, fixed_order
-from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.start import Start
+from wcacl_fast.inference.network import Predictor
 from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.model.heads import HEAD_TYPES
 from wcacl_fast.model.heads.base import HeadWeights

@@ -11,11 +11,11 @@ from wcacl_fast.data.examples import Head
 from wcacl_fast.engine.budget import TRIAL_STEPS, seconds_per_step
 from wcacl_fast.engine.head_fitting import FittedHeads, fitted_heads, suited_tasks
 from wcacl_fast.engine.placement import Placement
-from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.review import Review
 from wcacl_fast.engine.start import Start
 from wcacl_fast.engine.training import Training
 from wcacl_fast.errors import InputError
+from wcacl_fast.inference.network import Predictor
 from wcacl_fast.model.network import Network
 from wcacl_fast.run.checkpoints import newest_sound_checkpoint
 from wcacl_fast.run.folder import GIVEN, Memory, Results, Run

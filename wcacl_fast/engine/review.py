@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from wcacl_fast.config import Experiment
-from wcacl_fast.engine.calibrating import calibrations
 from wcacl_fast.engine.earlier import source_of
-from wcacl_fast.engine.evaluation import Logits, Outputs, Scores, summarise
-from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.start import Start
 from wcacl_fast.errors import InputError
+from wcacl_fast.inference.network import Predictor
 from wcacl_fast.model.network import Network
 from wcacl_fast.run.folder import Run
+from wcacl_fast.scoring.appraisal import appraised
+from wcacl_fast.scoring.calibrating import calibrations
+from wcacl_fast.scoring.diagnosis import Diagnosis
+from wcacl_fast.scoring.evaluation import Logits, Outputs, Scores, summarise
 from wcacl_fast.tasks import Task
-from wcacl_fast.tasks.appraisal import appraised
-from wcacl_fast.tasks.diagnosis import Diagnosis
 from wcacl_fast.training.ranks import Ranks
 
 log = logging.getLogger(__name__)

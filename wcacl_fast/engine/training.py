@@ -13,15 +13,15 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from wcacl_fast.engine.budget import Pacer
-from wcacl_fast.engine.evaluation import Outputs, Scores, evaluate, outputs_of, summarise
-from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.review import Review
 from wcacl_fast.errors import Interrupted
+from wcacl_fast.inference.network import Predictor
 from wcacl_fast.model.network import Network
 from wcacl_fast.run.folder import RESULTS_FORMAT, Results, Run
 from wcacl_fast.run.progress import meter
 from wcacl_fast.run.state import Standing, WeightsByName, restore_state, save_state
 from wcacl_fast.run.tensorboard import mirror
+from wcacl_fast.scoring.evaluation import Outputs, Scores, evaluate, outputs_of, summarise
 from wcacl_fast.tasks import HELD_OUT, Task
 from wcacl_fast.training.course import is_timed
 from wcacl_fast.training.loop import Loop

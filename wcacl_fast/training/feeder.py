@@ -11,9 +11,9 @@ from torch import Tensor
 from wcacl_fast import hardware
 from wcacl_fast.batching.packing import Batch, Item, Rounding, Wanted, pack
 from wcacl_fast.batching.passes import Pass, plan_passes
+from wcacl_fast.hardware.process import keep_freed_memory
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.training.backends.base import Backend, Inference
-from wcacl_fast.training.process import keep_freed_memory
 
 
 class Losses(NamedTuple):

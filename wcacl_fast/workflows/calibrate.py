@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from wcacl_fast.engine.calibrating import calibrations, has_probabilities
 from wcacl_fast.errors import InputError, TrainingError
+from wcacl_fast.scoring.calibrating import calibrations, has_probabilities
 from wcacl_fast.workflows.evaluate import with_data, with_dev_rows
 from wcacl_fast.workflows.experts.mixture import Mixture
 from wcacl_fast.workflows.report import write_report

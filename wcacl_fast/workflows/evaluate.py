@@ -10,13 +10,13 @@ from typing import Any
 
 from wcacl_fast.data.memory import is_path
 from wcacl_fast.data.sources import HubSource
-from wcacl_fast.engine.evaluation import Outputs, outputs_of, summarise
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.run.folder import Results
+from wcacl_fast.scoring.appraisal import APPRAISAL
+from wcacl_fast.scoring.diagnosis import Diagnosis
+from wcacl_fast.scoring.evaluation import Outputs, outputs_of, summarise
 from wcacl_fast.tasks import Task, leaks_of_held_out, load_for_evaluation, load_tasks
-from wcacl_fast.tasks.appraisal import APPRAISAL
-from wcacl_fast.tasks.diagnosis import Diagnosis
 from wcacl_fast.tasks.leaks import rows_trained_on
 from wcacl_fast.tasks.loading import load_with_training_rows
 from wcacl_fast.tasks.locations import sources_of

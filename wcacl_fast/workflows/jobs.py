@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from wcacl_fast.errors import Failure, Interrupted, TrainingError
+from wcacl_fast.hardware.process import own_the_process
 from wcacl_fast.run.signals import deferred_signals
-from wcacl_fast.training.process import own_the_process
 from wcacl_fast.training.ranks import Ranks, join
 
 log = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ from typing import Any
 
 from wcacl_fast.config import Experiment, SamplerConfig, TransferConfig
 from wcacl_fast.data.examples import Head
-from wcacl_fast.engine.evaluation import evaluate
-from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import read_versioned, write_versioned
+from wcacl_fast.inference.network import Predictor
 from wcacl_fast.run.folder import Results, Run
+from wcacl_fast.scoring.evaluation import evaluate
 from wcacl_fast.tasks import Task
 from wcacl_fast.training.course import count_steps
 from wcacl_fast.training.ranks import Ranks

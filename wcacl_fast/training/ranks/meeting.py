@@ -17,8 +17,8 @@ from torch.distributed.constants import default_pg_timeout
 
 from wcacl_fast.errors import Failure, InputError, TrainingError
 from wcacl_fast.hardware import default_device
+from wcacl_fast.hardware.ranks import Ranks, single
 from wcacl_fast.training.ranks import interfaces, launchers, variables
-from wcacl_fast.training.ranks.collectives import Ranks, single
 from wcacl_fast.training.ranks.faults import cause_of, network_fault
 from wcacl_fast.training.wheel import require_fitting_wheel
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.hardware.ranks import Ranks
 from wcacl_fast.training.ranks import launchers
-from wcacl_fast.training.ranks.collectives import Ranks
 
 _NAMES = ("HF_HOME", "HF_HUB_OFFLINE", "WCACL_CACHE", "WCACL_KERNELS")
 _REMEDY = "as NAME=VALUE lines in .deepspeed_env, or with mpirun's -x NAME"

@@ -9,11 +9,11 @@ from typing import Any, get_args
 
 from wcacl_fast.config import Experiment, SamplerConfig, TransferConfig
 from wcacl_fast.config.file import overridden
-from wcacl_fast.engine.evaluation import summarise
 from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.run.folder import Results
+from wcacl_fast.scoring.evaluation import summarise
 from wcacl_fast.tasks import head_name
 from wcacl_fast.training.course import count_steps
 from wcacl_fast.training.ranks import Ranks

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from wcacl_fast.config import ExpertsConfig
-from wcacl_fast.engine.evaluation import sampled
-from wcacl_fast.engine.predictor import Predictor
 from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.files import atomically
+from wcacl_fast.inference.network import Predictor
 from wcacl_fast.kinds.blending import BLENDINGS, Experts
 from wcacl_fast.model.gate import Gate, refit_gate, train_gate
 from wcacl_fast.model.storage import ENCODER_WEIGHTS
 from wcacl_fast.run.folder import Results, Run
+from wcacl_fast.scoring.evaluation import sampled
 from wcacl_fast.tasks import Task
 from wcacl_fast.workflows.experts.mixture import GATE_FILE, load_predictor
 from wcacl_fast.workflows.experts.outputs import KeptOutputs

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.engine.predictor import Predictor
+from wcacl_fast.inference.network import Predictor
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.kinds.blending import BLENDINGS, Experts
 from wcacl_fast.model.gate import Gate

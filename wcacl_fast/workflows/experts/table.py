@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.engine.evaluation import summarise
 from wcacl_fast.kinds.blending import BLENDINGS
+from wcacl_fast.scoring.evaluation import summarise
 from wcacl_fast.tasks import Task
 
 BASE, FINE_TUNED, LEARNT = "base", "fine-tuned", "learnt blend"

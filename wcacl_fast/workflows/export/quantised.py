@@ -13,8 +13,8 @@ import numpy as np
 
 from wcacl_fast.batching.passes import plan_passes
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.engine.evaluation import evaluate
 from wcacl_fast.errors import InputError
+from wcacl_fast.scoring.evaluation import evaluate
 from wcacl_fast.tasks import Task, Trained
 from wcacl_fast.workflows.evaluate import with_dev_rows
 from wcacl_fast.workflows.export.onnx_file import output_of, write_onnx

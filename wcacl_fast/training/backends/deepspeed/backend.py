@@ -15,6 +15,7 @@ from wcacl_fast.batching.packing import Batch, pack
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.errors import InputError
 from wcacl_fast.hardware import DTYPES
+from wcacl_fast.hardware.process import keep_freed_memory
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import parameter_groups
 from wcacl_fast.ops import dispatch
@@ -24,7 +25,6 @@ from wcacl_fast.training.backends.deepspeed import internals
 from wcacl_fast.training.backends.deepspeed.internals import import_deepspeed
 from wcacl_fast.training.backends.deepspeed.order import FixedOrder, OrderGuard
 from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings
-from wcacl_fast.training.process import keep_freed_memory
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.training.ranks.faults import cause_of, network_fault
 

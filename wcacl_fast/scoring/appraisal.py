@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from wcacl_fast.data.examples import Examples, fixed_order
-from wcacl_fast.tasks.baselines import baselines
+from wcacl_fast.scoring.baselines import baselines
 from wcacl_fast.tasks.holdout import units_of
 from wcacl_fast.tasks.task import Task
 

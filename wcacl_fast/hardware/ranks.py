@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.hardware import Machine, default_device
-from wcacl_fast.training.ranks.signs_of_life import reporting_progress
+from wcacl_fast.hardware.signs_of_life import reporting_progress
 
 
 @dataclass(frozen=True)

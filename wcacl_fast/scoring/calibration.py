@@ -12,8 +12,8 @@ from wcacl_fast.batching.packing import pack_all
 from wcacl_fast.data.examples import Examples, fixed_order
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.thresholds import LEAST_OF_EACH
-from wcacl_fast.tasks.appraisal import take_rows
-from wcacl_fast.tasks.diagnosis import calibration_error, reliability
+from wcacl_fast.scoring.appraisal import take_rows
+from wcacl_fast.scoring.diagnosis import calibration_error, reliability
 from wcacl_fast.tasks.holdout import units_of
 from wcacl_fast.tasks.task import Task
 

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from wcacl_fast.engine.evaluation import Logits, Outputs, rows_that_fit, sampled
 from wcacl_fast.kinds.classes import is_gist
+from wcacl_fast.scoring.calibration import calibrate
+from wcacl_fast.scoring.evaluation import Logits, Outputs, rows_that_fit, sampled
 from wcacl_fast.tasks import Task
-from wcacl_fast.tasks.calibration import calibrate
 
 log = logging.getLogger(__name__)
 

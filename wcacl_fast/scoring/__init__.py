@@ -1,0 +1,1 @@
+"""What a model's logits are worth: metrics, intervals, baselines, calibration and mistakes."""

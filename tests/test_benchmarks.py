@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from toy_run import train, wcacl, write_experiment
 
 from bench import answers, breakdown, cases, gradients, harness, memory, peers, training, workload
-from wcacl_fast.training import process
+from wcacl_fast.hardware import process
 
 FAMILIES = ["bert", "modernbert", "deberta", "mpnet"]
 TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 1, "intermediate_size": 24}

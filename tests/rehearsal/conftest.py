@@ -5,6 +5,8 @@ import os
 import pytest
 
 from tests.distributed.conftest import ds_config, launch  # noqa: F401
+from tests.rehearsal.pretend import H100
+from tests.rehearsal.pretend.workers import Workers
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +19,12 @@ def require():
             stop(f"this rehearsal needs {tool}")
 
     return check
+
+
+@pytest.fixture(scope="session")
+def on_cards():
+    """on_cards(size, card)(function, ...) runs the function on that many ranks, each with a pretend card."""
+    pools = {}
+    yield lambda size=1, card=H100: pools.setdefault((size, card), Workers(size, card))
+    for pool in pools.values():
+        pool.stop()

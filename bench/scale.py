@@ -23,7 +23,7 @@ import torch
 
 from bench.harness import device_flag, print_table, without_folders, write_report
 from wcacl_fast.config import Experiment
-from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.fitting import make_plan, trainer_for
 from wcacl_fast.training.ranks import join
 
 ROOT = Path(__file__).parents[1]
@@ -44,8 +44,8 @@ def measure(options: argparse.Namespace) -> None:
     """One rank of one candidate."""
     tables = {"model": {"encoder": options.encoder}, "glue": {"path": str(options.glue)}}
     with join(deepspeed=options.ds_config is not None) as ranks:
-        prepared = prepare(Experiment.model_validate(tables), ranks, options.ds_config)
-        loop = prepared.loop()
+        plan = make_plan(Experiment.model_validate(tables), ranks, options.ds_config)
+        loop = trainer_for(plan, ranks).loop
         feeder, ids, on_gpu = loop.feeder, count(), ranks.device.type == "cuda"
 
         def now() -> float:
@@ -65,7 +65,7 @@ def measure(options: argparse.Namespace) -> None:
             feeder.fetch([feeder.score(scored)])
             between = now()
             losses = feeder.learn(trained, 0, step)
-            loop.backend.step(prepared.experiment.train.lr)
+            loop.backend.step(plan.settings.train.lr)
             feeder.fetch([losses])
             tokens = sum(item.length for items in trained for item in items)
             steps.append({"tokens": tokens, "scoring": between - started, "training": now() - between})
@@ -74,7 +74,7 @@ def measure(options: argparse.Namespace) -> None:
         if ranks.leads:
             facts = {
                 "ranks": ranks.size,
-                "precision": prepared.experiment.train.precision,
+                "precision": plan.settings.train.precision,
                 "peak_bytes": max(peaks),
             }
             options.report.write_text(json.dumps(facts | {"steps": steps[1:]}))

@@ -4,6 +4,7 @@ import copy
 from itertools import count
 
 import torch
+from toy_run import loop_of
 
 from wcacl_fast.batching.order import BatchOrder
 from wcacl_fast.batching.packing import Item, Wanted, pack
@@ -12,22 +13,21 @@ from wcacl_fast.model.parameters import parameter_groups
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "adamax": torch.optim.Adamax}
 
 
-def meta_train(prepared, drawn):
+def meta_train(plan, drawn):
     """The fp32 weights after one meta-step per list of (task, queued batches) in `drawn`, with no dropout.
 
     In bf16 the gradients come from a rounded copy. Weight decay has to be 0 for `adamax`, where PyTorch
     does not decouple it.
     """
-    train, meta, network = prepared.experiment.train, prepared.experiment.meta, prepared.network()
+    train, meta, network = plan.settings.train, plan.settings.meta, plan.network()
     orders = [
-        BatchOrder(prepared.experiment.seed, n, len(t.train), train.batch_size)
-        for n, t in enumerate(prepared.tasks)
+        BatchOrder(plan.settings.seed, n, len(t.train), train.batch_size) for n, t in enumerate(plan.tasks)
     ]
-    numbers = [count() for _ in prepared.tasks]
+    numbers = [count() for _ in plan.tasks]
     rates = {name: own.rate for own, names in parameter_groups(network, train).items() for name in names}
 
     def backward(model, number, queued):
-        task, head = prepared.tasks[number], model.heads.index(prepared.tasks[number].head.name)
+        task, head = plan.tasks[number], model.heads.index(plan.tasks[number].head.name)
         working = copy.deepcopy(model).to(torch.bfloat16 if train.precision == "bf16" else torch.float32)
         working.zero_grad()
         for _ in range(train.accumulation):
@@ -73,9 +73,9 @@ def meta_train(prepared, drawn):
     return {name: parameter.detach() for name, parameter in network.named_parameters()}
 
 
-def run_meta_loop(prepared):
+def run_meta_loop(plan, ranks=None):
     """The loop's own weights before and after, and the tasks that it drew in each meta-step."""
-    loop, drawn = prepared.loop(), []
+    loop, drawn = loop_of(plan, ranks), []
     start = {name: weights.clone() for name, weights in loop.backend.gather().items()}
     choose = loop._choose_tasks
 

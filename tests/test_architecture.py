@@ -14,12 +14,12 @@ BELOW = {
     "train": ["cli"],
     "cli": ["workflows"],
     "api": ["workflows"],
-    "workflows": ["engine"],
-    "engine": ["run", "plan", "scoring"],
+    "workflows": ["fitting"],
+    "fitting": ["run", "scoring"],
     "scoring": ["inference"],
     "inference": ["training"],
-    "run": ["training"],
-    "plan": ["hardware", "tasks"],
+    "run": ["plan"],
+    "plan": ["training"],
     "training": ["hardware", "tasks", "sampling"],
     "hardware": ["model"],
     "model": ["kinds", "files"],
@@ -57,8 +57,15 @@ def test_each_part_imports_only_those_below_it(modules):
         f"{path} imports {name[1]}"
         for path, tree in modules.items()
         for name in imported(ast.walk(tree))
-        if name[0] == "wcacl_fast" and name[1] not in allowed(Path(path.parts[0]).stem)
+        if name[0] == "wcacl_fast"
+        and name[1:] != ["run", "migrate"]
+        and name[1] not in allowed(Path(path.parts[0]).stem)
     ]
+
+
+def test_migrations_import_nothing_that_imports_them(modules):
+    used = {name[1] for name in imported(modules[Path("run/migrate.py")].body) if name[0] == "wcacl_fast"}
+    assert used == {"errors", "files"}
 
 
 def test_code_that_computes_losses_imports_nothing_that_reads_files(modules):

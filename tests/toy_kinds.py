@@ -7,10 +7,10 @@ import pytest
 import tomli_w
 from toy_data import question, squad
 from toy_models import random_model, save
-from toy_run import write_encoder
+from toy_run import planned, write_encoder
 
-from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.fitting import fit_into
+from wcacl_fast.run.folder import Run
 from wcacl_fast.training.ranks import single
 
 
@@ -77,7 +77,7 @@ def quick_run(folder, tasks, family="bert", tokenizer=None, pooling="first", **s
         "task": tasks,
     }
     (folder / "quick.toml").write_text(tomli_w.dumps(experiment))
-    prepare(load_experiment(folder / "quick.toml"), single()).fit(folder / "run", False)
+    fit_into(Run(folder / "run"), planned(folder / "quick.toml"), single())
     return folder / "run"
 
 

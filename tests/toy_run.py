@@ -15,7 +15,13 @@ from toy_data import LETTERS, question, squad
 from transformers import AutoConfig, AutoModel
 
 from wcacl_fast.cli import main
+from wcacl_fast.config.file import load_experiment
+from wcacl_fast.fitting import make_plan, trainer_for
+from wcacl_fast.plan.plan import Conventions
+from wcacl_fast.run import migrate
+from wcacl_fast.run.folder import Run
 from wcacl_fast.training.loop import Loop
+from wcacl_fast.training.ranks import single
 
 
 def write_encoder(folder, model_type="bert", **sizes):
@@ -164,6 +170,25 @@ def train(experiment, out, *overrides, resume=False, command="train"):
     flags = [part for override in overrides for part in ("--set", override)] + ["--resume"] * resume
     assert wcacl(command, experiment, "--out", out, *flags) == 0
     return results(out)
+
+
+def planned(experiment, *overrides):
+    return make_plan(load_experiment(experiment, overrides), single())
+
+
+def loop_of(plan, ranks=None):
+    return trainer_for(plan, ranks or single()).loop
+
+
+@contextmanager
+def in_format(version):
+    """Within it, runs read their rows and mark their records as those of that format did."""
+    decisions, conventions = Run.decisions, Conventions(**migrate.conventions_of(version))
+    with (
+        patch.dict(migrate.FORMATS, {"run.json": version}),
+        patch.object(Run, "decisions", lambda *given: decisions(*given)._replace(conventions=conventions)),
+    ):
+        yield
 
 
 def results(run):

@@ -21,9 +21,9 @@ from wcacl_fast.config import (
     file,
 )
 from wcacl_fast.config.section import listed
-from wcacl_fast.engine.extensions import Extensions
 from wcacl_fast.errors import InputError, Interrupted, TrainingError, suggest
 from wcacl_fast.kinds.base import Loss
+from wcacl_fast.plan.extensions import Extensions
 from wcacl_fast.run import folder
 from wcacl_fast.sampling.custom import TaskProgress, Weigh
 from wcacl_fast.tasks import IN_MEMORY
@@ -171,7 +171,9 @@ def train(
             raise InputError(f"data: the experiment has no task {name!r}. {suggest(name, names)}")
         if not isinstance(splits, Mapping):
             raise InputError(f'data[{name!r}] should name its splits: write {{"train": dataset}}.')
-    data = {name: {split: _kept(rows) for split, rows in own.items()} for name, own in (data or {}).items()}
+    data = {
+        name: {split: _kept(rows) for split, rows in splits.items()} for name, splits in (data or {}).items()
+    }
     tasks = [task.replace(**dict.fromkeys(data.get(task.name, ()), IN_MEMORY)) for task in experiment.task]
     experiment = file.overridden(experiment.replace(task=tasks))
     with _as_a_guest(), join(deepspeed=ds_config is not None) as ranks:

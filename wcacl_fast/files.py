@@ -1,15 +1,11 @@
 """Writing so that a kill or a full disk leaves the old file or the new one, never a part of either."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
-
-from wcacl_fast.errors import InputError
 
 
 @contextmanager
@@ -36,28 +32,6 @@ def atomically(path: Path, contested: bool = False) -> Iterator[Path]:
 def write_text(path: Path, text: str, contested: bool = False) -> None:
     with atomically(path, contested) as draft:
         draft.write_text(text, encoding="utf-8")
-
-
-def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format": version} | content, indent=2, ensure_ascii=False) + "\n")
-
-
-def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-        found = content["format"]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} cannot be read ({error}). Restore it from a copy.") from error
-    require_format(path, found, version)
-    return content
-
-
-def require_format(path: Path, found: object, version: int) -> None:
-    """`version` is the newest. A reader takes all earlier ones too."""
-    if found not in range(1, version + 1):
-        raise InputError(
-            f"{path} has format {found}, and this release reads up to {version}. Upgrade wcacl-fast."
-        )
 
 
 def _flush(path: Path) -> None:

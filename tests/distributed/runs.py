@@ -12,9 +12,10 @@ import toy_run
 from reptile_reference import distance
 
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.errors import Interrupted
+from wcacl_fast.fitting import fit_into, make_plan
 from wcacl_fast.hardware import DTYPES
+from wcacl_fast.run.folder import Run
 from wcacl_fast.training.backends.deepspeed.internals import import_deepspeed
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.training.ranks import Ranks
@@ -33,7 +34,7 @@ def allowing_fp16(function):
         with (
             mock.patch.object(cpu, "is_fp16_supported", lambda: True),
             mock.patch.object(cpu, "supported_dtypes", lambda: list(DTYPES.values())),
-            mock.patch("wcacl_fast.engine.placement.Placement.require_resources"),
+            mock.patch("wcacl_fast.fitting.planning.require_runnable_here"),
         ):
             return function(ranks, *arguments, **options)
 
@@ -49,12 +50,12 @@ def run(ranks, experiment, out, config=None, overrides=(), stop_at=None):
         if loop.step == stop_at and ranks.rank == ranks.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    prepared = prepare(load_experiment(experiment, overrides), ranks, config, out=out)
+    plan = make_plan(load_experiment(experiment, overrides), ranks, config, Run(out).decisions(ranks))
     with (
         mock.patch.object(Loop, "advance", advance_and_signal),
         pytest.raises(Interrupted) if stop_at else nullcontext(),
     ):
-        prepared.fit(out, resume=True)
+        fit_into(Run(out), plan, ranks, resume=True)
     return out
 
 

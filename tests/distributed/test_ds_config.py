@@ -1,14 +1,16 @@
 import json
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from toy_run import planned, write_experiment
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.errors import InputError
 from wcacl_fast.hardware import Machine
-from wcacl_fast.run.folder import Memory, Run
+from wcacl_fast.run.folder import Run
 from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.training.ranks import Ranks
 
@@ -127,10 +129,10 @@ def test_a_scheduler_block_gives_the_rates(read, config, rates):
 def test_the_saved_experiment_repeats_the_run(read, tmp_path):
     config = {MICRO: 2, GAS: 3} | optimizer("RMSprop", lr=0.1) | scheduler("WarmupLR", warmup_num_steps=7)
     train, settings = read(config, 2)
-    folder, experiment = Run(tmp_path / "run"), Experiment.model_validate({"glue": {}})
-    inputs = {"ds_config": settings.identity}
-    with folder.claimed(Ranks(CPU), False, experiment.replace(train=train), inputs, Memory({}, [])):
-        again, repeated = read(config, 2, **tomllib.loads(folder.experiment_file.read_text())["train"])
+    run, plan = Run(tmp_path / "run"), planned(write_experiment(tmp_path, ("moods",)))
+    plan = replace(plan, settings=plan.settings.replace(train=train), deepspeed=settings)
+    with run.claimed(plan, Ranks(CPU), resume=False):
+        again, repeated = read(config, 2, **tomllib.loads(run.experiment_file.read_text())["train"])
     assert (again.model_dump(), repeated.identity) == (train.model_dump(), settings.identity)
     assert repeated.schedule(100)(3) == settings.schedule(100)(3)
 

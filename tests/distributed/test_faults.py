@@ -10,7 +10,7 @@ import torch
 import toy_run
 
 from tests.distributed.forked import Job, as_torchrun
-from wcacl_fast.engine import start as starting
+from wcacl_fast.plan import reading
 from wcacl_fast.run import checkpoints
 from wcacl_fast.training.backends.deepspeed.backend import ZeroBackend
 
@@ -63,9 +63,9 @@ def test_the_others_notice_a_dead_rank(tmp_path, start, stage, victim):
 
 def spoil_the_second_ranks_file(path, rank):
     """As if that node had a copy of its own."""
-    load_tasks = starting.load_tasks
+    load_tasks = reading.load_tasks
     if rank == 1:
-        starting.load_tasks = lambda configs, *rest: load_tasks(
+        reading.load_tasks = lambda configs, *rest: load_tasks(
             [own.replace(train=str(path)) if own.name == "colours" else own for own in configs], *rest
         )
 

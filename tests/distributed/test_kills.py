@@ -15,16 +15,15 @@ import pytest
 import toy_run
 
 from tests.distributed.forked import Job, as_torchrun
-from wcacl_fast.engine.start import Start
-from wcacl_fast.run import checkpoints, folder
-from wcacl_fast.run import state as run_state
+from wcacl_fast.model.base import Base
+from wcacl_fast.run import checkpoints, folder, keeping
 from wcacl_fast.training.loop import Loop
 
 KILLS = int(os.environ.get("WCACL_KILLS", 4))
 # A moment -> the function that has just returned, at most how often, and at most how many calls follow
 LANDMARKS = {
-    "starting": (Start, "checksum", 1, 5000),
-    "restoring": (run_state, "newest_sound_checkpoint", 1, 500),
+    "starting": (Base, "checksum", 1, 5000),
+    "restoring": (keeping, "newest_sound_checkpoint", 1, 500),
     "training": (Loop, "advance", 4, 10_000),
     "writing": (checkpoints, "save_file", 2, 1),
     "committing": (checkpoints, "save_file", 2, 150),  # flushing, renaming and pruning

@@ -13,10 +13,11 @@ from transformers import AutoModel
 
 from tests.distributed.runs import ALONE, allowing_fp16, assert_same_run, run
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.fitting import make_plan
 from wcacl_fast.hardware import Machine
 from wcacl_fast.run.checkpoints import Checkpoint
 from wcacl_fast.training.loop import Loop
+from wcacl_fast.training.trial import TRIAL_STEPS
 from wcacl_fast.workflows.train import train
 
 ROOT = Path(__file__).parents[2]
@@ -138,7 +139,7 @@ def test_ranks_that_fit_heads_equal_one_plain_process(on_ranks, ds_config, tmp_p
 
 
 def meta_loop(ranks, experiment, config):
-    return run_meta_loop(prepare(experiment, ranks, config))
+    return run_meta_loop(make_plan(experiment, ranks, config), ranks)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,7 @@ def test_the_meta_loop_equals_a_few_lines_of_pytorch(
 ):
     experiment = load_experiment(plain(name).file, [f"train.precision={precision}", "train.weight_decay=0.0"])
     start, actual, drawn = on_ranks(meta_loop, experiment, ds_config(stage, offload))
-    expected = meta_train(prepare(experiment, ALONE), drawn)
+    expected = meta_train(make_plan(experiment, ALONE), drawn)
     assert distance(actual, expected) < (1e-3 if precision == "fp32" else 0.05) * distance(start, expected)
 
 
@@ -195,12 +196,12 @@ def run_by_clocks_that_disagree(ranks, experiment, out, config):
 
     def timed(loop):
         advance(loop)
-        times.append(0.1 if not (out / "run.json").exists() else 0.2 if ranks.leads else 0.02)
+        times.append(0.1 if loop.steps == TRIAL_STEPS else 0.2 if ranks.leads else 0.02)
 
     with (
         mock.patch.object(Loop, "advance", timed),
-        mock.patch("wcacl_fast.engine.budget.perf_counter", lambda: sum(times)),
-        mock.patch("wcacl_fast.engine.training.perf_counter", lambda: sum(times)),
+        mock.patch("wcacl_fast.training.trial.perf_counter", lambda: sum(times)),
+        mock.patch("wcacl_fast.training.trainer.perf_counter", lambda: sum(times)),
     ):
         return train(load_experiment(experiment), out, ranks, config)["train"]["steps"]
 

@@ -4,12 +4,9 @@ from collections import defaultdict
 
 import pytest
 import torch
-from toy_run import train, weights, write_experiment
+from toy_run import loop_of, planned, train, weights, write_experiment
 
-from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.training.loop import Loop
-from wcacl_fast.training.ranks import single
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +16,7 @@ def toy(tmp_path_factory):
 
 def test_under_reuse_no_batch_is_skipped(toy, monkeypatch):
     loop, numbers = (
-        prepare(load_experiment(toy, ["sampler.scoring=reuse"]), single()).loop(),
+        loop_of(planned(toy, "sampler.scoring=reuse")),
         defaultdict(list),
     )
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
-from toy_run import results, signal_after, train, wcacl, weights, write_pairs
+from toy_run import planned, results, signal_after, train, wcacl, weights, write_pairs
 
-from wcacl_fast import api
-from wcacl_fast.config.file import load_experiment, overridden
-from wcacl_fast.engine import head_fitting, prepared
-from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.config.file import load_experiment
+from wcacl_fast.fitting import heads as head_fitting
+from wcacl_fast.fitting import stages
 from wcacl_fast.hardware import Machine
+from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.training.ranks import single
 
 ONLY_FITTED = ("train.fit_heads=true", "train.steps=0")
@@ -30,10 +30,6 @@ def relabel(toy, label_of):
     header, *rows = (line.split(",") for line in table.read_text().splitlines())
     rows = [[*row[:2], label_of(row[2] == "True"), row[3], str(n // 6)] for n, row in enumerate(rows)]
     table.write_text("".join(",".join(row) + "\n" for row in [[*header, "query"], *rows]))
-
-
-def loaded(toy, *keys):
-    return prepare(overridden(api.load_experiment(toy), keys), single())
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int16", "int8"])
@@ -64,7 +60,7 @@ def test_every_kind_of_pair_is_fitted(toy, tmp_path, labels, keys):
 @pytest.mark.parametrize("kind", ["classification", "regression"])
 def test_it_equals_scikit_learn(toy, monkeypatch, kind):
     relabel(toy, lambda alike: str(int(alike)))
-    task, penalty = loaded(toy, f"task.alike.kind={kind}").tasks[0], 0.3
+    task, penalty = planned(toy, f"task.alike.kind={kind}").tasks[0], 0.3
     monkeypatch.setattr(head_fitting, "_PENALTIES", (penalty,))
     targets, scales = task.train.targets[:, 0], np.linspace(0.5, 2, 20)
     features = np.random.default_rng(0).normal(3, 1, (len(targets), 20)) + 0.3 * targets[:, None]
@@ -83,7 +79,7 @@ def test_random_labels_are_not_learnt_by_heart_even_if_rows_repeat(toy):
     relabel(toy, lambda _: rng.choice("ab"))
     header, *rows = table.read_text().splitlines(keepends=True)
     table.write_text(header + "".join(rows * 3))
-    task = loaded(toy).tasks[0]
+    task = planned(toy).tasks[0]
     seeds = head_fitting.units_of(task.train)
     features = 0.01 * torch.randn(seeds.max() + 1, 500, generator=torch.Generator().manual_seed(0))[seeds]
     layer = head_fitting.best_layer(features, torch.ones(500), task.train, task.head)
@@ -105,7 +101,7 @@ def test_a_new_head_is_fitted_beside_those_of_an_earlier_run(toy, tmp_path):
 
 def test_the_fit_sees_the_encoder_in_the_precision_of_training(toy):
     exact, rounded = (
-        loaded(toy, *ONLY_FITTED, f"train.precision={own}")._fitted_heads().weights
+        head_fitting.solve_heads(planned(toy, *ONLY_FITTED, f"train.precision={own}"), single()).weights
         for own in ("fp32", "int16")
     )
     assert not any(exact[head]["weight"].equal(rounded[head]["weight"]) for head in exact)
@@ -122,10 +118,10 @@ def test_with_an_adapter_on_a_frozen_encoder(toy, tmp_path):
 
 
 def test_a_shared_head_is_fitted_to_its_largest_task_unless_one_has_its_own_loss(toy):
-    own = loaded(toy, "task.alike.max_rows=20", "task.late.head=alike")
-    assert [task.name for task in head_fitting.suited_tasks(own.tasks, own._start)] == ["late"]
+    own = planned(toy, "task.alike.max_rows=20", "task.late.head=alike")
+    assert [task.name for task in heads_to_solve(own.tasks, own.base)] == ["late"]
     tasks = [replace(own.tasks[0], own_loss=torch.sub), *own.tasks[1:]]
-    assert not head_fitting.suited_tasks(tasks, own._start)
+    assert not heads_to_solve(tasks, own.base)
 
 
 def test_the_fitted_start_competes_for_the_best(toy, tmp_path):
@@ -143,8 +139,8 @@ def test_a_resumed_run_does_not_fit_again(toy, tmp_path, capsys):
 
 
 def test_few_minutes_afford_fewer_rows(toy, tmp_path, monkeypatch, capsys):
-    own = loaded(toy)
-    flops = own._start.flops_per_token * sum(len(task.train.tokens) for task in own.tasks[:2])
+    own = planned(toy)
+    flops = own.base.flops_per_token * sum(len(task.train.tokens) for task in own.tasks[:2])
     monkeypatch.setattr(Machine, "flops_in_an_hour", 60 * flops)
     train(toy, tmp_path / "run", *ONLY_FITTED, "train.minutes=1")
     assert f"'alike' on {-(-own.tasks[0].train.n_rows // 2)} rows" in capsys.readouterr().err
@@ -152,7 +148,7 @@ def test_few_minutes_afford_fewer_rows(toy, tmp_path, monkeypatch, capsys):
 
 def test_it_is_done_once_and_counts_towards_the_minutes(toy, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(head_fitting, "perf_counter", iter([0, 54]).__next__)
-    monkeypatch.setattr(prepared, "seconds_per_step", lambda *_: 2.0)
+    monkeypatch.setattr(stages, "seconds_per_step", lambda *_: 2.0)
     toy.write_text(toy.read_text().replace("steps = 60", "minutes = 1"))
     train(toy, tmp_path / "run", "train.fit_heads=true")
     assert load_experiment(tmp_path / "run" / "experiment.toml").train.plans[0] == [0, 3]

@@ -5,13 +5,10 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch.func import functional_call
-from toy_run import assert_same_run, signal_after, train, wcacl, write_experiment
+from toy_run import assert_same_run, loop_of, planned, signal_after, train, wcacl, write_experiment
 
 from wcacl_fast.batching.packing import pack
-from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.training.maml import meta_gradient
-from wcacl_fast.training.ranks import single
 
 K, RATE = 3, 0.5
 META = {"algorithm": "maml", "steps": 1, "tasks_per_step": 1, "inner_steps": K, "beta": 1.0}
@@ -39,7 +36,7 @@ def case(tmp_path_factory):
     folder = tmp_path_factory.mktemp("maml")
     settings = {"steps": None, "lr": RATE, "max_grad_norm": 0.0, "accumulation": 1}
     toy = write_experiment(folder, ("colours",), model={"dropout": 0.0}, train=settings, meta=META)
-    loop = prepare(load_experiment(toy), single()).loop()
+    loop = loop_of(planned(toy))
     network = loop.backend.network
 
     def as_stock(weights):
@@ -100,7 +97,7 @@ def test_a_replay_has_the_same_dropout_and_counts_for_nothing(tmp_path, monkeypa
         return first
 
     monkeypatch.setattr("wcacl_fast.training.meta.meta_gradient", replaying)
-    loop = prepare(load_experiment(toy), single()).loop()
+    loop = loop_of(planned(toy))
     loop.advance()
     assert (loop.updates, loop.total("trained")) == (2, 2 * loop.experiment.train.accumulation)
 

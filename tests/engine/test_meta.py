@@ -1,13 +1,10 @@
 import numpy as np
 import pytest
 from reptile_reference import distance, meta_train, run_meta_loop
-from toy_run import lines, train, write_experiment
+from toy_run import lines, loop_of, planned, train, write_experiment
 
 from wcacl_fast.config import MetaConfig
-from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.training.meta import inner_steps
-from wcacl_fast.training.ranks import single
 
 
 @pytest.fixture(scope="module")
@@ -19,10 +16,6 @@ def toy(tmp_path_factory):
         train={"steps": None, "optimizer": "sgd", "lr": 0.05, "accumulation": 2},
         meta={"steps": 3, "inner_steps": 2, "inner_growth": 1.3, "beta": 0.8, "beta_decay": 0.5},
     )
-
-
-def setup_of(toy, *overrides):
-    return prepare(load_experiment(toy, overrides), single())
 
 
 @pytest.mark.parametrize(
@@ -38,8 +31,8 @@ def setup_of(toy, *overrides):
     ids=str,
 )
 def test_it_equals_plain_pytorch(toy, overrides, tolerance):
-    start, ours, drawn = run_meta_loop(setup_of(toy, *overrides))
-    expected = meta_train(setup_of(toy, *overrides), drawn)
+    start, ours, drawn = run_meta_loop(planned(toy, *overrides))
+    expected = meta_train(planned(toy, *overrides), drawn)
     assert len({task for tasks in drawn for task, _ in tasks}) > 1
     assert distance(ours, expected) < tolerance * distance(expected, start)
 
@@ -57,10 +50,10 @@ def test_the_log_follows_the_papers_schedules(toy, tmp_path):
 
 
 def test_tasks_are_drawn_with_the_chances_that_are_logged(toy):
-    setup = setup_of(toy, "meta.distribution=proportional", "meta.focus=shares", "meta.tasks_per_step=4000")
-    loop = setup.loop()
+    plan = planned(toy, "meta.distribution=proportional", "meta.focus=shares", "meta.tasks_per_step=4000")
+    loop = loop_of(plan)
     loop.step = 10
-    expected = np.array([len(task.train) for task in setup.tasks]) * [1, 1.1**10, 1]
+    expected = np.array([len(task.train) for task in plan.tasks]) * [1, 1.1**10, 1]
     drawn = np.bincount([task for task, _ in loop._choose_tasks()])
     assert drawn / 4000 == pytest.approx(expected / expected.sum(), abs=0.025)
 

@@ -2,16 +2,15 @@
 
 import json
 import random
-from unittest import mock
 
 import pytest
 from toy_run import assert_same_run, lines, signal_after, train, wcacl, write_experiment
 
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine import budget, training
-from wcacl_fast.training.course import Course
+from wcacl_fast.run.checkpoints import Checkpoint
+from wcacl_fast.training import trainer, trial
 from wcacl_fast.training.loop import Loop
-from wcacl_fast.training.ranks import single
+from wcacl_fast.training.schedule import Schedule
 
 SECONDS, RATE = 36, 3e-3
 
@@ -36,7 +35,7 @@ def clock(monkeypatch):
         clock.steps.append((0.05 + (loop.total("tokens") - before) / 2000) * clock.slowness(clock.now()))
 
     monkeypatch.setattr(Loop, "advance", timed)
-    for module in (budget, training):
+    for module in (trial, trainer):
         monkeypatch.setattr(module, "perf_counter", clock.now)
     return clock
 
@@ -95,25 +94,24 @@ def test_a_resumed_run_keeps_its_time_and_equals_its_repetition(toy, tmp_path, c
 )
 def test_the_time_is_kept_in_short_slices_and_on_another_machine(slowness, cut_every):
     """The speed changes at half time."""
-    loop = mock.Mock(Loop, step=0, course=Course([[0, 3000]]), backend=mock.Mock(ranks=single()))
-    type(loop).steps = Loop.steps
-    pacer, spent, cuts, looks = budget.Pacer(loop, 1), 0, 0, 0
-    while loop.step < loop.steps:
-        loop.step, spent = loop.step + 1, spent + (slowness if spent >= 0.5 else 1) / 3000
-        if pacer.is_due():
-            pacer.revise(spent)
+    schedule, step, spent, cuts, looks = Schedule([[0, 3000]], 1), 0, 0, 0, 0
+    while step < schedule.steps:
+        step, spent = step + 1, spent + (slowness if spent >= 0.5 else 1) / 3000
+        if schedule.wants_the_time(step):
+            schedule.revise(step, spent)
             looks += 1
         if spent // cut_every > cuts and spent < 0.99:
-            pacer, cuts = budget.Pacer(loop, 1), cuts + 1
+            schedule, cuts = Schedule(schedule.plans, 1), cuts + 1
     assert spent == pytest.approx(1, rel=0.03)
-    assert loop.course.position(loop.step - 1) > 0.97 * 3000
+    assert schedule.position(step - 1) > 0.97 * 3000
     assert looks < 55 + 20 * (cuts + 1)
 
 
 def test_steps_cannot_be_given_to_a_timed_run_that_is_resumed(toy, tmp_path, clock, capsys):
     with signal_after(20):
         assert wcacl("train", toy, "--out", tmp_path) == 143
-    steps = f"train.steps={plans(tmp_path)[0][1]}"
+    [checkpoint] = (tmp_path / "checkpoints").iterdir()
+    steps = f"train.steps={Checkpoint(checkpoint).state['loop']['plans'][0][1]}"
     assert wcacl("train", tmp_path / "experiment.toml", "--out", tmp_path, "--resume", "--set", steps) == 2
     assert "train.steps" in capsys.readouterr().err.splitlines()[-1]
 
@@ -136,6 +134,22 @@ def test_a_run_that_began_before_there_were_plans_keeps_its_steps(toy, tmp_path,
     assert train(toy, tmp_path / "cut", resume=True)["train"]["steps"] == 9
 
 
+def test_a_timed_run_that_recorded_its_first_plan_goes_on(toy, tmp_path, clock):
+    with signal_after(30):
+        assert wcacl("train", toy, "--out", tmp_path) == 143
+    record = json.loads((tmp_path / "run.json").read_text()) | {"format": 4}
+    record["experiment"]["train"]["plans"] = [[0, 170]]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    assert train(toy, tmp_path, resume=True)["train"]["seconds"] == pytest.approx(SECONDS, rel=0.05)
+
+
+def test_meta_steps_keep_the_time_too_and_can_be_repeated(toy, tmp_path, clock):
+    timed = train(toy, tmp_path / "timed", "meta.inner_steps=1", "meta.tasks_per_step=2", "train.minutes=0.2")
+    assert timed["train"]["seconds"] == pytest.approx(12, rel=0.1)
+    train(tmp_path / "timed" / "experiment.toml", tmp_path / "again")
+    assert_same_run(tmp_path / "again", tmp_path / "timed")
+
+
 @pytest.mark.parametrize("wrong", ["[[1,9]]", "[[0,9],[9,12]]", "[[0,9],[4,4]]", "[[0,9],[4,8],[3,9]]"])
 def test_impossible_plans_are_refused(toy, capsys, wrong):
     assert wcacl("check", toy, "--set", f"train.plans={wrong}") == 2
@@ -145,11 +159,11 @@ def test_impossible_plans_are_refused(toy, capsys, wrong):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_new_plan_leaves_the_past_alone_and_ends_the_schedules(seed):
     rng = random.Random(seed)
-    course, walked = Course([[0, first := rng.randint(1, 60)]]), []
-    assert list(map(course.position, range(first + 1))) == list(range(first + 1))
-    while (step := len(walked)) < course.steps:
+    schedule, walked = Schedule([[0, first := rng.randint(1, 60)]]), []
+    assert list(map(schedule.position, range(first + 1))) == list(range(first + 1))
+    while (step := len(walked)) < schedule.steps:
         if step and rng.random() < 0.1:
-            course.plans.append([step, step + rng.randint(1, 30)])
-        walked.append(course.position(step))
-    assert list(map(course.position, range(step + 1))) == [*walked, first]
+            schedule.plans.append([step, step + rng.randint(1, 30)])
+        walked.append(schedule.position(step))
+    assert list(map(schedule.position, range(step + 1))) == [*walked, first]
     assert walked == sorted(walked) and walked[-1] < first

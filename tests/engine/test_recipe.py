@@ -7,22 +7,22 @@ import pytest
 from toy_run import (
     assert_same_run,
     lines,
+    planned,
     signal_after,
     train,
     wcacl,
     write_columns,
     write_experiment,
-    write_pairs,
 )
 
 from wcacl_fast import api
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine import recipe
-from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.fitting import planning
 from wcacl_fast.hardware import A_GPU, Machine
-from wcacl_fast.run import folder
-from wcacl_fast.training.ranks import single
+from wcacl_fast.kinds import KINDS
+from wcacl_fast.plan import recipe
+from wcacl_fast.plan.rules import Facts
 
 OPEN = dict.fromkeys(("steps", "epochs", "optimizer", "lr"))
 
@@ -48,7 +48,7 @@ def test_each_choice_is_logged_and_written_and_repeats_the_run(toy, tmp_path, ca
 
 def test_keys_that_are_given_stay_even_at_their_default(toy):
     given = "train.lr=5e-5", "sampler.strategy=worst-case", "train.epochs=5", "train.keep_best=average"
-    decided = prepare(load_experiment(toy, given), single()).experiment
+    decided = planned(toy, *given).settings
     assert (decided.train.lr, decided.sampler.strategy) == (5e-5, "worst-case")
     assert decided.train.steps is None and decided.train.eval_every is None
     assert decided.train.optimizer == "adamw"
@@ -70,7 +70,7 @@ def test_layers_that_share_their_weights_get_no_decay(tmp_path):
 
 def test_columns_of_one_table_share_their_rows(tmp_path):
     toy = write_columns(tmp_path, share_rows=None, recipe="auto")
-    assert prepare(load_experiment(toy), single()).experiment.train.share_rows
+    assert planned(toy).settings.train.share_rows
 
 
 TEXTS = {
@@ -89,8 +89,9 @@ def chosen(tmp_path, texts, machine, **model):
     experiment = Experiment.model_validate(
         {"train": {"recipe": "auto"}, "model": model, "glue": {}, "task": tasks}
     )
-    (own := recipe.Recipe(experiment, machine, None)).choose_encoder(None)
-    return own.experiment
+    return recipe.LOADING.decide(
+        Facts(experiment, {}, machine, planning._foreign_task(experiment, None))
+    ).settings
 
 
 @pytest.mark.parametrize("language", TEXTS)
@@ -122,10 +123,6 @@ def test_only_the_papers_untouched_recipe_points_to_auto(tmp_path, capsys):
     ("command", "words"),
     [
         (["compare", "--strategies", "sqrt", "--set", "train.minutes=1"], "`compare` has --seconds"),
-        (
-            ["train", "--set", "train.minutes=1", "--set", "meta.steps=1", "--set", "train.recipe=paper"],
-            "train.minutes",
-        ),
         (["experts"], "no settings for [meta] or experts"),
     ],
 )
@@ -144,8 +141,9 @@ def with_targets(glue, begun_as=None, name="auto"):
         {"name": "raw", "preset": "sts-b", "standardise": False},
     ]
     experiment = Experiment.model_validate({"train": {"recipe": name}, "glue": glue, "task": tasks})
-    (chooser := recipe.Recipe(experiment, Machine(), begun_as)).choose_targets()
-    return chooser.experiment
+    if begun_as:
+        return recipe.with_choices_of(begun_as, experiment)
+    return recipe.LOADING.decide(Facts(experiment, {}, Machine(), None)).settings
 
 
 def test_targets_are_scaled_and_weighted_to_suit_their_metric():
@@ -174,39 +172,31 @@ def test_a_run_on_glue_resumes_with_its_targets_and_finds_its_files_elsewhere(re
     assert moved.evaluate()["average"] == pytest.approx(average)
 
 
-def test_a_comparison_of_format_2_gains_seeds_without_the_newer_choices(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(Machine, "of", lambda _: Machine(faster_integers=("int8",)))
+@pytest.mark.parametrize("row", ["uniform", "single-task"])
+def test_a_row_of_a_comparison_gains_seeds_with_the_choices_of_its_first(toy, tmp_path, monkeypatch, row):
     (open_precision := toy.with_name("open.toml")).write_text(
         toy.read_text().replace('precision = "fp32"', "")
     )
-    command = "compare", open_precision, "--strategies", "uniform", "--set", "train.steps=1", "--out"
-    with mock.patch.object(folder, "RECORD_FORMAT", 2), mock.patch.object(folder.Run, "format", 2):
-        assert wcacl(*command, tmp_path / "old", "--seeds", 1) == 0
+    command = "compare", open_precision, "--strategies", row, "--set", "train.steps=1", "--out"
+
+    def precisions(name):
+        files = (tmp_path / name / row).glob("seed-*/**/experiment.toml")
+        return {load_experiment(file).train.precision for file in files}
+
+    monkeypatch.setattr(Machine, "of", lambda _: Machine())
+    assert wcacl(*command, tmp_path / "old", "--seeds", 1) == 0
+    monkeypatch.setattr(Machine, "of", lambda _: Machine(faster_integers=("int8",)))
     assert wcacl(*command, tmp_path / "old", "--seeds", 2, "--resume") == 0
     assert wcacl(*command, tmp_path / "new", "--seeds", 1) == 0
-    old, new = (
-        load_experiment(tmp_path / name / "experiment.toml").train
-        for name in ("old/uniform/seed-1", "new/uniform/seed-0")
-    )
-    assert (new.precision, new.calibrate) == ("int8", True) and old.precision != "int8" and not old.calibrate
+    assert (tmp_path / "old" / row / "seed-1").is_dir()
+    assert (precisions("old"), precisions("new")) == ({"fp32"}, {"int8"})
 
 
-@pytest.mark.parametrize(
-    ("run_format", "head_type", "precision"), [(3, "siamese", "fp32"), (4, "aligned", "int16")]
-)
-def test_a_comparison_gains_seeds_with_the_choices_of_its_format(
-    tmp_path, monkeypatch, run_format, head_type, precision
-):
-    monkeypatch.setattr(Machine, "of", lambda _: Machine(faster_integers=("int16",)))
-    monkeypatch.setattr(recipe.Start, "embeds_sentences", True)
-    toy = write_pairs(tmp_path)
-    toy.write_text(toy.read_text().replace('precision = "fp32"', 'recipe = "auto"'))
-    command = "compare", toy, "--strategies", "uniform", "--set", "train.steps=1", "--out", tmp_path / "all"
-    with (
-        mock.patch.object(folder, "RECORD_FORMAT", run_format),
-        mock.patch.object(folder.Run, "format", run_format),
-    ):
-        assert wcacl(*command, "--seeds", 1) == 0
-    assert wcacl(*command, "--seeds", 2, "--resume") == 0
-    added = load_experiment(tmp_path / "all/uniform/seed-1/experiment.toml")
-    assert (added.task[2].head_type, added.train.precision) == (head_type, precision)
+def test_a_resumed_run_of_passages_keeps_their_own_length(tmp_path):
+    tables = {"train": {"recipe": "auto", "steps": 2}, "model": {"max_length": None}}
+    toy = write_experiment(tmp_path, ("moods", "early"), **tables)
+    with mock.patch.object(type(KINDS["qa"]), "default_max_length", 48):
+        with signal_after(1):
+            assert wcacl("train", toy, "--out", tmp_path / "run") == 143
+        train(toy, tmp_path / "run", resume=True)
+    assert [task.max_length for task in load_experiment(tmp_path / "run/experiment.toml").task] == [64, 48]

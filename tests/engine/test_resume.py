@@ -20,8 +20,7 @@ from toy_run import (
     write_experiment,
 )
 
-from wcacl_fast.engine.training import Training
-from wcacl_fast.run import checkpoints
+from wcacl_fast.run import checkpoints, keeping
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.feeder import Feeder
 
@@ -210,14 +209,14 @@ def test_a_loss_that_is_not_finite_names_its_task_and_keeps_the_checkpoint(
 
 def test_tensorboard_shows_each_line_once_also_after_a_crash(tmp_path):
     toy = write_experiment(tmp_path, train={"tensorboard": True, "log_every": 1, "checkpoint_every": 4})
-    save = Training._save
+    save = keeping.save
 
-    def crash_at_step_8(run):
-        if run.loop.step == 8:
+    def crash_at_step_8(run, trainer):
+        if trainer.step == 8:
             raise SystemExit
-        save(run)
+        save(run, trainer)
 
-    with patch.object(Training, "_save", crash_at_step_8), pytest.raises(SystemExit):
+    with patch.object(keeping, "save", crash_at_step_8), pytest.raises(SystemExit):
         train(toy, tmp_path / "run")
     train(toy, tmp_path / "run", resume=True)
     board, logged = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload(), lines(tmp_path / "run")

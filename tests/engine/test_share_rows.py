@@ -2,13 +2,10 @@
 
 import pytest
 from toy_models import assert_same, gradients
-from toy_run import assert_same_run, signal_after, train, wcacl, write_columns
+from toy_run import assert_same_run, loop_of, planned, signal_after, train, wcacl, write_columns
 
 from wcacl_fast.batching.packing import pack
-from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.tasks.sharing import shared_rows
-from wcacl_fast.training.ranks import single
 
 
 @pytest.fixture(scope="module")
@@ -16,19 +13,15 @@ def toy(tmp_path_factory):
     return write_columns(tmp_path_factory.mktemp("toy"))
 
 
-def prepared(toy, *overrides):
-    return prepare(load_experiment(toy, overrides), single())
-
-
 def test_the_gradient_is_that_of_a_pass_for_each_label(toy):
-    loop = prepared(toy, "model.dropout=0.0", "train.max_tokens=60").loop()
+    loop = loop_of(planned(toy, "model.dropout=0.0", "train.max_tokens=60"))
     tasks, batches = loop._batches([loop.driver.draw(task) for task in (0, 2, 4)])
     shared = [loop._with_other_labels(*pair) for pair in zip(tasks, batches, strict=True)]
     assert {len(item.others) for items in shared for item in items} == {0, 2, 3}
     losses = loop.feeder.fetch([loop.feeder.learn(shared, seed=0, step=0)])
     assert losses == pytest.approx(loop.feeder.fetch([loop.feeder.score(batches)]), rel=1e-5)
 
-    plain = prepared(toy, "model.dropout=0.0").network()
+    plain = planned(toy, "model.dropout=0.0").network()
     for items in shared:
         for item in items:
             apart = pack([item._replace(others=()), *item.others])
@@ -37,7 +30,7 @@ def test_the_gradient_is_that_of_a_pass_for_each_label(toy):
 
 
 def test_every_label_is_matched_once_and_with_its_own_text(toy):
-    tasks = prepared(toy).tasks
+    tasks = planned(toy).tasks
     shared = shared_rows(tasks)
     assert list(shared) == [0, 1, 2, 3]
 
@@ -62,11 +55,11 @@ def test_a_task_that_is_never_drawn_learns_from_the_others_rows(toy, tmp_path):
 
 
 def test_an_epoch_passes_over_the_table_once(toy, tmp_path):
-    steps = [prepared(toy, f"train.share_rows={flag}").loop().steps for flag in ("true", "false")]
+    steps = [loop_of(planned(toy, f"train.share_rows={flag}")).steps for flag in ("true", "false")]
     assert steps[0] < steps[1] / 3
     sparse = [f"task.{name}.max_rows=10" for name in ("mood", "share", "marks")]
-    own = prepared(toy, "train.epochs=1", "train.accumulation=1", "train.batch_size=1", *sparse)
-    assert own.loop().steps == pytest.approx(len(own.tasks[0].train) + len(own.tasks[4].train), abs=3)
+    own = planned(toy, "train.epochs=1", "train.accumulation=1", "train.batch_size=1", *sparse)
+    assert loop_of(own).steps == pytest.approx(len(own.tasks[0].train) + len(own.tasks[4].train), abs=3)
 
 
 def test_it_resumes_bit_for_bit(toy, tmp_path):

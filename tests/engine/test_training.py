@@ -2,14 +2,12 @@ import tomllib
 
 import pytest
 import torch
-from toy_run import assert_same_run, lines, results, train, weights, write_experiment
+from toy_run import assert_same_run, lines, loop_of, planned, results, train, weights, write_experiment
 from transformers import AutoModel, AutoTokenizer
 
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.inference.network import Predictor
-from wcacl_fast.training.multitask import linear_schedule
+from wcacl_fast.training.multitask import linear_rates
 from wcacl_fast.training.ranks import single
 
 
@@ -22,11 +20,6 @@ def toy(tmp_path_factory):
 def run(toy):
     train(toy, toy.parent / "run", "train.steps=80", "train.lr=1e-2")
     return toy.parent / "run"
-
-
-def loop_of(toy, *overrides):
-    prepared = prepare(load_experiment(toy, overrides), single())
-    return prepared.loop()
 
 
 def test_it_learns_every_task(run):
@@ -96,7 +89,7 @@ def test_only_fresh_scoring_scores(toy, tmp_path, setting):
 
 
 def test_a_round_is_one_scoring_pass_and_a_step_one_training_pass(toy):
-    loop, passes = loop_of(toy), []
+    loop, passes = loop_of(planned(toy)), []
     loop.backend.network.register_forward_pre_hook(lambda _, given: passes.append(torch.is_grad_enabled()))
     while loop.step < loop.steps:
         loop.advance()
@@ -110,7 +103,7 @@ def test_a_heavy_task_is_trained_more(toy, tmp_path):
 
 
 def test_phi_is_annealed_and_queues_are_emptied_by_the_epoch(toy):
-    loop = loop_of(toy, "sampler.phi=0", "sampler.phi_step=0.15", "train.epochs=4")
+    loop = loop_of(planned(toy, "sampler.phi=0", "sampler.phi_step=0.15", "train.epochs=4"))
     phis = []
     while loop.step < loop.steps:
         loop.advance()
@@ -119,25 +112,25 @@ def test_phi_is_annealed_and_queues_are_emptied_by_the_epoch(toy):
 
 
 def test_an_epoch_is_as_many_batches_as_the_tasks_have(tmp_path):
-    assert loop_of(write_experiment(tmp_path, train={"steps": None, "epochs": 4})).steps == 8 + 4 + 6
+    assert loop_of(planned(write_experiment(tmp_path, train={"steps": None, "epochs": 4}))).steps == 8 + 4 + 6
 
 
 def test_the_rate_rises_for_a_tenth_and_then_falls():
-    rates = list(map(linear_schedule(TrainConfig(lr=18.0), 20), range(20)))
+    rates = list(map(linear_rates(TrainConfig(lr=18.0), 20), range(20)))
     assert rates == pytest.approx([9, 18, *range(18, 0, -1)])
 
 
 def scripted_scores(monkeypatch, averages):
     """Evaluations are real, but each one's average is replaced by the next of these."""
-    from wcacl_fast.engine import training
+    from wcacl_fast.fitting import stages
 
-    evaluate, remaining = training.evaluate, list(averages)
+    evaluate, remaining = stages.evaluate, list(averages)
 
     def scripted(*arguments, **options):
         scores = evaluate(*arguments, **options)
         return scores | {"average": remaining.pop(0)} if remaining else scores
 
-    monkeypatch.setattr(training, "evaluate", scripted)
+    monkeypatch.setattr(stages, "evaluate", scripted)
 
 
 def test_the_best_step_is_saved_and_patience_stops_the_run(toy, tmp_path, monkeypatch):
@@ -145,7 +138,7 @@ def test_the_best_step_is_saved_and_patience_stops_the_run(toy, tmp_path, monkey
     settings = "train.keep_best=average", "train.patience=2", "train.eval_every=2"
     kept = train(toy, tmp_path, *settings)
     assert (kept["train"]["best_step"], kept["train"]["steps"]) == (4, 8)
-    loop = loop_of(toy)
+    loop = loop_of(planned(toy))
     for _ in range(4):
         loop.advance()
     assert torch.equal(weights(tmp_path)["pooler.weight"], loop.backend.gather()["heads.pooler.weight"])

@@ -25,8 +25,8 @@ from transformers import AutoConfig, RobertaTokenizer
 from wcacl_fast import api
 from wcacl_fast.config import Experiment, ModelConfig, TaskConfig
 from wcacl_fast.data.cache import cache_folder
-from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.errors import InputError
+from wcacl_fast.fitting import make_plan
 from wcacl_fast.tasks import (
     Trained,
     load_task,
@@ -199,7 +199,7 @@ def test_exports_name_it(run, tmp_path, caplog):
 def test_a_task_that_forgets_the_prefix_of_an_earlier_runs_head_is_warned(run, caplog, prefix, warns):
     data = {"train": str(run.parent / "rows.jsonl"), "label": "classification"}
     new = TaskConfig(name="new", head="classification", prefix=prefix, **data)
-    prepare(Experiment(model=ModelConfig(encoder=str(run)), task=[new]), single())
+    make_plan(Experiment(model=ModelConfig(encoder=str(run)), task=[new]), single())
     assert ("'new' has no `prefix`, but its head 'classification' is trained with" in caplog.text) == warns
 
 
@@ -209,7 +209,7 @@ def test_a_runs_model_folder_serves_with_or_without_its_experiment(run, tmp_path
     new = TaskConfig(name="classification", train=str(run.parent / "rows.jsonl"), label="classification")
     for encoder in kept, kept / "model":
         caplog.clear()
-        prepare(Experiment(model=ModelConfig(encoder=str(encoder)), task=[new]), single())
+        make_plan(Experiment(model=ModelConfig(encoder=str(encoder)), task=[new]), single())
         assert ("has no `prefix`" in caplog.text) == warns
 
 

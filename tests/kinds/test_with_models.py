@@ -8,13 +8,14 @@ import transformers
 from toy_data import LETTERS, load, table, to_answer, to_evaluate
 from toy_kinds import assert_none_is_starved, nearly, quick_run, write_robust_experiment, write_tasks
 from toy_models import random_model, save
+from toy_run import planned
 
 from wcacl_fast import api
 from wcacl_fast.config import TaskConfig, TrainConfig
-from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.fitting import fit_into
 from wcacl_fast.inference.network import Predictor
 from wcacl_fast.model.loading import load_base
+from wcacl_fast.run.folder import Run
 from wcacl_fast.scoring.evaluation import evaluate
 from wcacl_fast.tasks import load_task
 from wcacl_fast.training.ranks import single
@@ -89,7 +90,7 @@ def test_a_hub_models_classifier_answers_as_it_did(tmp_path, config, labels, set
 
 
 def test_one_run_learns_every_kind_and_a_later_one_adds_a_label(tmp_path):
-    results = prepare(load_experiment(write_robust_experiment(tmp_path)), single()).fit(tmp_path / "run")
+    results = fit_into(Run(tmp_path / "run"), planned(write_robust_experiment(tmp_path)), single())
     assert_none_is_starved(results)
 
     run = TrainedModel(tmp_path / "run")

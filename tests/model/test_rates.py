@@ -6,12 +6,9 @@ import pytest
 import torch
 from reptile_reference import run_meta_loop
 from toy_models import backend, gradients, random_batches, random_model, save
-from toy_run import assert_same_run, signal_after, train, wcacl, weights, write_experiment
+from toy_run import assert_same_run, planned, signal_after, train, wcacl, weights, write_experiment
 
-from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.training.feeder import Feeder
-from wcacl_fast.training.ranks import single
 
 
 def expected_rate(name):
@@ -51,7 +48,7 @@ def test_first_order_maml_moves_each_parameter_at_its_own_rate(tmp_path):
     toy = write_experiment(tmp_path, ("moods",), train={"steps": None, "lr": 1e-12}, meta=meta)
 
     def moves(*overrides):
-        start, end, _ = run_meta_loop(prepare(load_experiment(toy, overrides), single()))
+        start, end, _ = run_meta_loop(planned(toy, *overrides))
         return {name: end[name] - start[name] for name in start}
 
     even, graded = moves(), moves("train.layer_decay=0.5", "train.head_lr_factor=10")

@@ -8,12 +8,11 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 from toy_models import HEADS, losses, network, random_items, random_model, save
-from toy_run import signal_after, wcacl, write_experiment
+from toy_run import planned, signal_after, wcacl, write_experiment
 
 from wcacl_fast import hardware
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.engine.preparation import prepare
 from wcacl_fast.hardware import GIB, Machine
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.encoders.modernbert import ModernBert
@@ -166,7 +165,7 @@ def fast_card(monkeypatch):
     [((), (128, 4)), (("train.batch_size=5",), (5, 4)), (("train.accumulation=4",), (8, 4))],
 )
 def test_either_key_of_a_batch_keeps_both(toy, fast_card, given, batch):
-    train = prepare(load_experiment(toy, given), single()).experiment.train
+    train = planned(toy, *given).settings.train
     assert (train.batch_size, train.accumulation) == batch
 
 

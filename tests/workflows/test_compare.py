@@ -4,9 +4,9 @@ from statistics import fmean, stdev
 import pytest
 from toy_run import assert_same_run, contents, results, signal_after, train, wcacl, write_experiment
 
+from wcacl_fast.run.parts import folder_name
 from wcacl_fast.scoring.appraisal import APPRAISAL
 from wcacl_fast.workflows.compare.summary import p_value, summarise, verdict
-from wcacl_fast.workflows.parts import folder_name
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +67,13 @@ def test_a_failed_job_stops_the_comparison_with_its_own_message(toy, tmp_path, c
 
 def test_equal_time_becomes_as_many_steps_as_fit(toy, tmp_path, monkeypatch):
     with signal_after(-1) as taken:  # on this clock a step takes half a second
-        monkeypatch.setattr("wcacl_fast.engine.budget.perf_counter", lambda: len(taken) * 0.5)
-        rows = compare(toy, tmp_path, "--strategies", "uniform", "--seeds", "1", "--seconds", "10")
-    assert rows["uniform"]["steps"] == 20
+        for module in ("trial", "trainer"):
+            monkeypatch.setattr(f"wcacl_fast.training.{module}.perf_counter", lambda: len(taken) * 0.5)
+        flags = "--strategies", "uniform,single-task", "--seeds", "1", "--seconds", "10"
+        rows = compare(toy, tmp_path, *flags)
+    assert [(row["steps"], row["seconds"]) for row in rows.values()] == [(20, 10)] * 2
+    (tmp_path / "results.json").unlink()
+    assert compare(toy, tmp_path, *flags) == rows
 
 
 def test_finished_runs_are_kept_and_seeds_can_be_added(toy, tmp_path):

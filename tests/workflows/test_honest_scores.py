@@ -5,10 +5,9 @@ import random
 
 import pytest
 import tomli_w
-from toy_run import signal_after, train, wcacl, write_encoder
+from toy_run import in_format, signal_after, train, wcacl, write_encoder
 
 from wcacl_fast import api
-from wcacl_fast.run import folder as run_folder
 
 WORDS = [a + b for a in "abcdefghijklmnop" for b in "abcdefghijklmnop"]
 CHANCE = 75  # at most, on some fifty coins. A model that has seen the rows gets them all
@@ -60,24 +59,12 @@ ARRANGEMENTS = {
 }
 
 
-@pytest.fixture
-def as_release_1(monkeypatch):
-    """Within it, new runs divide their rows and record them as that release did."""
-
-    def begin():
-        monkeypatch.setattr(run_folder.Run, "format", 1)
-        monkeypatch.setattr(run_folder, "RECORD_FORMAT", 1)
-        return monkeypatch
-
-    return begin
-
-
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
-def test_coins_score_at_chance_where_they_once_scored_high(tmp_path, as_release_1, arrangement):
+def test_coins_score_at_chance_where_they_once_scored_high(tmp_path, arrangement):
     toy = experiment(tmp_path, *ARRANGEMENTS[arrangement])
     assert max(task["score"] for task in train(toy, tmp_path / "new")["tasks"].values()) < CHANCE
-    as_release_1()
-    assert train(toy, tmp_path / "old")["average"] > CHANCE
+    with in_format(1):
+        assert train(toy, tmp_path / "old")["average"] > CHANCE
 
 
 def test_a_run_finds_its_rows_in_a_file_that_has_changed(tmp_path, caplog):
@@ -143,10 +130,8 @@ def test_a_new_tenth_warns_if_the_earlier_run_may_have_seen_it(
     assert ("the earlier run's 't0' may have trained on" in caplog.text) == warns
 
 
-def test_a_run_from_a_run_that_an_old_release_began_keeps_its_tenth(tmp_path, monkeypatch, caplog):
-    with monkeypatch.context() as patches:
-        patches.setattr(run_folder.Run, "format", 3)
-        patches.setattr(run_folder, "RECORD_FORMAT", 3)
+def test_a_run_from_a_run_that_an_old_release_began_keeps_its_tenth(tmp_path, caplog):
+    with in_format(3):
         train(experiment(tmp_path, {"a.csv": (HEADER, ROWS)}, {}), tmp_path / "first")
         old = going_on(tmp_path / "first", tmp_path, ROWS[::-1], {})
     caplog.clear()
@@ -154,13 +139,12 @@ def test_a_run_from_a_run_that_an_old_release_began_keeps_its_tenth(tmp_path, mo
     assert old["t0"]["score"] > CHANCE and "may have trained on" in caplog.text
 
 
-def test_a_run_of_the_first_release_keeps_its_split_and_says_what_is_wrong(tmp_path, as_release_1, caplog):
+def test_a_run_of_the_first_release_keeps_its_split_and_says_what_is_wrong(tmp_path, caplog):
     toy = experiment(tmp_path, *ARRANGEMENTS["two files"], steps=4)
-    patches = as_release_1()
-    whole = train(toy, tmp_path / "whole")
-    with signal_after(2):
-        assert wcacl("train", toy, "--out", tmp_path / "old") == 143
-    patches.undo()
+    with in_format(1):
+        whole = train(toy, tmp_path / "whole")
+        with signal_after(2):
+            assert wcacl("train", toy, "--out", tmp_path / "old") == 143
     caplog.clear()
     assert train(toy, tmp_path / "old", resume=True)["tasks"] == whole["tasks"]
     assert "held-out rows are training rows of 't1'" in caplog.text

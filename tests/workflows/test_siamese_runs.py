@@ -6,14 +6,11 @@ import numpy as np
 import onnxruntime
 import pytest
 import tomli_w
-from toy_run import PAIR, assert_same_run, signal_after, train, wcacl, write_pairs
+from toy_run import PAIR, assert_same_run, planned, signal_after, train, wcacl, write_pairs
 
 from wcacl_fast import api
-from wcacl_fast.config.file import overridden
-from wcacl_fast.engine import recipe
-from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.plan import recipe
 from wcacl_fast.tasks.sharing import shared_rows
-from wcacl_fast.training.ranks import single
 from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.export.quantised import quantise
 from wcacl_fast.workflows.trained_model import TrainedModel
@@ -88,8 +85,8 @@ def test_only_an_aligned_head_tells_from_few_rows_whether_a_text_adds_a_word(tmp
 
 
 def test_siamese_and_aligned_heads_share_rows_but_not_with_a_linear_one(toy):
-    prepared = prepare(overridden(api.load_experiment(toy), ["task.late.head_type=aligned"]), single())
-    assert list(shared_rows(prepared.tasks)) == [0, 1]
+    plan = planned(toy, "task.late.head_type=aligned")
+    assert list(shared_rows(plan.tasks)) == [0, 1]
 
 
 def test_what_cannot_work_is_refused(toy, tmp_path, capsys):
@@ -109,9 +106,9 @@ def test_the_recipe_takes_it_for_few_pairs_on_a_sentence_encoder(toy, monkeypatc
     toy.write_text(tomli_w.dumps({"model": {"encoder": MINILM}, "train": {"recipe": "auto"}, "task": tasks}))
 
     def chosen(*keys):
-        prepared = prepare(overridden(api.load_experiment(toy), keys), single())
-        assert [task.config for task in prepared.tasks] == prepared.experiment.task
-        own, types = prepared.experiment.train, [task.head_type for task in prepared.experiment.task]
+        plan = planned(toy, *keys)
+        assert [task.config for task in plan.tasks] == plan.settings.task
+        own, types = plan.settings.train, [task.head_type for task in plan.settings.task]
         assert own.fit_heads == ("aligned" in types)
         return [*types, own.lr, own.head_lr_factor]
 

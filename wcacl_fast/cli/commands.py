@@ -46,10 +46,10 @@ def experts(arguments: Namespace) -> None:
 
 
 def compare(arguments: Namespace) -> None:
-    from wcacl_fast.workflows.compare import Plan, compare
+    from wcacl_fast.workflows.compare import Comparison, compare
 
     targets = arguments.transfer and load_experiment(arguments.transfer)
-    plan = Plan(
+    asked = Comparison(
         ",".join(arguments.strategies),
         arguments.vary,
         arguments.seeds,
@@ -57,7 +57,7 @@ def compare(arguments: Namespace) -> None:
         targets,
         arguments.jobs,
     )
-    _on_all_ranks(arguments, partial(compare, plan=plan), tables.comparison)
+    _on_all_ranks(arguments, partial(compare, asked=asked), tables.comparison)
 
 
 def report(arguments: Namespace) -> None:
@@ -153,9 +153,9 @@ def _experiment_file(arguments: Namespace) -> Path:
     if (
         arguments.experiment is None
         and arguments.resume
-        and (own := arguments.out / "experiment.toml").exists()
+        and (stored := arguments.out / "experiment.toml").exists()
     ):
-        return own
+        return stored
     return arguments.experiment or DEMO
 
 

@@ -31,20 +31,20 @@ def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
 
 
 def overridden(experiment: Experiment, overrides: Sequence[str] = ()) -> Experiment:
-    """With its paths made absolute, too."""
+    """It also makes the experiment's paths absolute."""
     return validated(experiment.model_dump(exclude_unset=True), "the experiment", overrides)
 
 
 def task_of(override: str) -> str | None:
-    """The NAME in task.NAME.KEY=VALUE."""
+    """Finds the NAME in task.NAME.KEY=VALUE."""
     table, *rest = override.partition("=")[0].strip().split(".")
     return ".".join(rest[:-1]) if table == "task" else None
 
 
 def overridden_task(task: TaskConfig, overrides: Sequence[str]) -> TaskConfig:
-    """For one that is in no experiment. Overrides of anything else are passed over."""
-    own = [override for override in overrides if task_of(override) == task.name]
-    return overridden(Experiment(task=[task]), own).task[0] if own else task
+    """Serves a task that is in no experiment. Overrides of anything else are passed over."""
+    of_task = [override for override in overrides if task_of(override) == task.name]
+    return overridden(Experiment(task=[task]), of_task).task[0] if of_task else task
 
 
 def validated(table: Table, path: str, overrides: Sequence[str] = ()) -> Experiment:

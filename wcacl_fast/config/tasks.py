@@ -71,13 +71,13 @@ class GlueConfig(Section):
     """The `head_type` of the five tasks that classify pairs: MRPC, QQP, MNLI, QNLI and RTE."""
 
     def task(self, name: str) -> "TaskConfig":
-        own: dict[str, dict[str, Any]] = {
+        keys: dict[str, dict[str, Any]] = {
             "CoLA": {"class_weights": self.class_weights},
             "STS-B": {"standardise": self.standardise},
             **{pairs: {"head_type": self.head_type} for pairs in _GLUE_PAIRS_WITH_CLASSES},
         }
         path = str(Path(self.path, name)) if self.path else None
-        return TaskConfig(name=name, preset=name.lower(), path=path, prefix=self.prefix, **own.get(name, {}))
+        return TaskConfig(name=name, preset=name.lower(), path=path, prefix=self.prefix, **keys.get(name, {}))
 
 
 class TaskConfig(Section):

@@ -1,14 +1,16 @@
-"""A starting point's weights, and the network that they become under an experiment's heads."""
+"""The Base: the weights that a run starts from, and the network that they become under its heads."""
 
+import copy
 import logging
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from wcacl_fast.config import Experiment
 from wcacl_fast.data.examples import CLASSIFIER, Head
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.kinds import KINDS
@@ -18,6 +20,7 @@ from wcacl_fast.model.encoders import Encoder, PackedEncoder
 from wcacl_fast.model.heads import HEAD_TYPES, LINEAR
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Normal, Pooler, PoolerDesign, Weights
+from wcacl_fast.model.lineage import TaskRecord
 from wcacl_fast.model.network import Network, OwnWeights
 
 log = logging.getLogger(__name__)
@@ -27,6 +30,8 @@ _ONCE_COMPUTED = ("relative_key", "relative_key_query")  # by `transformers` 4, 
 
 @dataclass(frozen=True)
 class Base:
+    """It is loaded once. Whatever trains, casts or moves weights takes a `copy`."""
+
     tokenizer: PreTrainedTokenizerBase
     encoder: Encoder
     design: PoolerDesign
@@ -35,6 +40,25 @@ class Base:
     classifier: tuple[Head, OwnWeights] | None = None  # a hub model's, which has no task's name
     is_a_run: bool = False
     embeds_sentences: bool = False  # by the mean. Only `pooling = "auto"` finds that out
+    earlier: Sequence[TaskRecord] = ()  # the tasks of the run that it is the model of
+
+    def copy(self) -> "Base":
+        parts = ("encoder", "pooler", "heads", "classifier")
+        return replace(self, **{part: copy.deepcopy(getattr(self, part)) for part in parts})
+
+    def inherited_by(self, experiment: Experiment) -> list[TaskRecord]:
+        """A run goes on answering the earlier tasks that its experiment does not list."""
+        listed = {task.name for task in experiment.tasks}
+        return [task for task in self.earlier if task.config.name not in listed]
+
+    @property
+    def has_adapters(self) -> bool:
+        return any(weights.adapter for weights in self.heads.values())
+
+    @property
+    def flops_per_token(self) -> int:
+        """Estimates a forward pass's products. Training takes three times as many."""
+        return 24 * self.encoder.config.num_hidden_layers * self.encoder.config.hidden_size**2
 
     @property
     def known_heads(self) -> dict[str, Head]:
@@ -45,14 +69,14 @@ class Base:
         return self.heads | dict([self.classifier] if self.classifier else [])
 
     def checksum(self) -> int:
-        """Of the weights as they are now. Their names and order may change with `transformers`."""
-        above = [*(part.parts for own in self._trained.values() for part in own if part), self.pooler or {}]
+        """It ignores the weights' names and order, which may change with `transformers`."""
+        above = [*(part.parts for head in self._trained.values() for part in head if part), self.pooler or {}]
         tensors = [*self.encoder.parameters(), *(part for parts in above for part in parts.values())]
         sums = sorted(zlib.crc32(tensor.detach().contiguous().numpy().data) for tensor in tensors)
         return zlib.crc32(str(sums).encode())
 
     def require_faithful(self) -> None:
-        """For a new run. One that exists was trained as the encoder is computed now, and so is right."""
+        """Only a new run asks this. One that exists was trained as the encoder is computed now."""
         config, key = self.encoder.config, "position_embedding_type"
         written = getattr(config, key, None)
         if written in _ONCE_COMPUTED and not self.is_a_run and not hasattr(type(config)(), key):
@@ -63,22 +87,24 @@ class Base:
             )
 
     def type_of(self, name: str) -> str | None:
-        """Of the trained head with this name."""
+        """A head that is not trained has none."""
         return self._trained[self.known_heads[name]].head.type if name in self.known_heads else None
 
     def has_trained(self, head: Head) -> bool:
         return bool(self._trained_rows(head))
 
     def type_for(self, head: Head, asked: str | None) -> str:
-        """That of a head which is trained already, or else the one asked for."""
-        own = self._trained[source].head.type if (source := self._source_of(head)) else None
-        name = asked or own or LINEAR
+        """A head that is trained already keeps its type. Any other gets the one asked for."""
+        trained = self._trained[source].head.type if (source := self._source_of(head)) else None
+        name = asked or trained or LINEAR
         if name not in HEAD_TYPES:
             raise InputError(
                 f"head {head.name!r}: there is no head_type {name!r}. {suggest(name, HEAD_TYPES)}"
             )
-        if self.has_trained(head) and name != own:
-            raise InputError(f"head {head.name!r} was trained as {own!r}, not {name!r}. Remove `head_type`.")
+        if self.has_trained(head) and name != trained:
+            raise InputError(
+                f"head {head.name!r} was trained as {trained!r}, not {name!r}. Remove `head_type`."
+            )
         if KINDS[head.kind].per_token and not HEAD_TYPES[name].serves_tokens:
             raise InputError(f"head {head.name!r}: {name!r} does not label tokens. Remove `head_type`.")
         return name
@@ -92,7 +118,7 @@ class Base:
         adapter: AdapterDesign | None = None,
         sets_others_aside: bool = False,
     ) -> Network:
-        """The encoder itself, not a copy, under the heads that it has and those asked for.
+        """Puts the encoder itself, not a copy, under the heads that it has and those asked for.
 
         Each of the latter that has no adapter gets one of that design.
         """
@@ -104,7 +130,7 @@ class Base:
         pooler = Pooler(self.design, self.pooler or self.design.fresh(config.hidden_size, normal))
         asked = {head.name: head for head in heads}
         aside = {
-            head: own for head, own in self.heads.items() if sets_others_aside and head.name not in asked
+            head: self.heads[head] for head in self.heads if sets_others_aside and head.name not in asked
         }
         active = {head.name: head for head in self.heads if head not in aside} | asked
         firsts = {
@@ -112,8 +138,10 @@ class Base:
             for name, head in active.items()
         }
         weights = {
-            head: OwnWeights(own, self._first_adapter(head, adapter if head.name in asked else None, normal))
-            for head, own in firsts.items()
+            head: OwnWeights(
+                first, self._first_adapter(head, adapter if head.name in asked else None, normal)
+            )
+            for head, first in firsts.items()
         }
         return Network(self.encoder, pooler, weights, dropouts or {}, aside)
 
@@ -145,13 +173,12 @@ class Base:
         return HeadWeights(head_type, parts)
 
     def _source_of(self, head: Head) -> Head | None:
-        """The trained head of its name, or else the shared QA head or a hub model's classifier, of its
-        kind."""
+        """A head starts from its namesake, or else from the shared QA head or a hub model's classifier."""
         common = self.known_heads.get("qa" if head.kind == "qa" else CLASSIFIER)
         return self.known_heads.get(head.name) or (common if common and common.kind == head.kind else None)
 
     def _trained_rows(self, head: Head) -> dict[int, tuple[Tensor, Tensor]]:
-        """Of its last layer. Labels are matched by name: two models may order the same labels differently."""
+        """The last layer's rows are matched by name, since two models may order their labels differently."""
         if (source := self._source_of(head)) is None:
             return {}
         parts = self._trained[source].head.parts

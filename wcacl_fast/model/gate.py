@@ -12,9 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from wcacl_fast.errors import InputError
-from wcacl_fast.files import require_format
+from wcacl_fast.run import migrate
 
-_FORMAT = 1
 _STEPS, _STEPS_PER_TRIAL, _ROWS_PER_TASK = 500, 10, 32
 _REFIT_STEPS, _REFIT_RATE, _REFIT_PENALTY = 100, 0.01, 0.05
 
@@ -36,12 +35,12 @@ class Gate(nn.Module):
         return self.layers((features - self.centre) / self.spread) / self.temperature
 
     def save(self, path: Path) -> None:
-        save_file(self.state_dict(), path, {"format": str(_FORMAT)})
+        save_file(self.state_dict(), path, migrate.header("gate"))
 
     @classmethod
     def load(cls, path: Path) -> "Gate":
         try:
-            require_format(path, int(safe_open(path, "pt").metadata()["format"]), _FORMAT)
+            migrate.require_readable(path, "gate", safe_open(path, "pt").metadata())
             tensors = load_file(path)
         except (OSError, SafetensorError, KeyError, TypeError) as error:
             raise InputError(f"{path} cannot be read ({error}). Restore it from a copy.") from error

@@ -1,7 +1,7 @@
 """Opens a starting point: a model on the hub, a folder, or an earlier run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -30,7 +30,6 @@ from wcacl_fast.model.storage import HEAD_NAMES, MODEL_FOLDER, load_heads, own_p
 log = logging.getLogger(__name__)
 
 _QA_HEAD = Head("qa", "qa", ("start", "end"))
-_PACKED_IN_FORMAT_1 = ("bert", "distilbert", "roberta", "xlm-roberta")
 
 
 def load_base(
@@ -39,32 +38,32 @@ def load_base(
     *,
     pooling: Pooling | Literal["auto"] | None = None,
     random_seed: int | None = None,
-    as_in_format_1: bool = False,
+    unpadded: Sequence[str] | None = None,
     grows_table: bool = True,
 ) -> Base:
     """`dropout`, if given, replaces every rate of the encoder. With a `random_seed`, the weights are new.
 
-    `pooling` defaults to that of the model's own heads. `as_in_format_1` is for continuing a run of that
-    format: it ran the newer families padded, under a tanh pooler, and its checkpoints hold their weights so.
+    `pooling` defaults to that of the model's own heads. `unpadded` narrows the families that run packed.
     """
     folder = Path(name, MODEL_FOLDER) if Path(name, MODEL_FOLDER, HEAD_NAMES).is_file() else Path(name)
     source = str(folder) if folder.is_dir() else name
-    packed = {each: PACKED[each] for each in (_PACKED_IN_FORMAT_1 if as_in_format_1 else PACKED)}
+    packed = {each: PACKED[each] for each in unpadded or PACKED}
     require_intact(folder)
     stock = read_stock(source, packed, dropout, random_seed)
-    if grows_table:  # which the checkpoints of earlier releases did not
+    if grows_table:
         stock = with_a_row_for_every_token(stock)
     pooler_name = _name_of_own_pooler(stock)  # before the padded route takes it out
     encoder = _encoder(name, stock, packed)
     if (folder / HEAD_NAMES).is_file() and random_seed is None:
         stored = load_heads(folder, encoder)
-        if pooling not in (None, "auto", own := stored.design.pooling):
+        if pooling not in (None, "auto", trained := stored.design.pooling):
             raise InputError(
-                f"model.pooling is {pooling!r}, but the heads of {name} were trained with {own!r}. Remove "
-                "the key, or start from that run's own starting point."
+                f"model.pooling is {pooling!r}, but the heads of {name} were trained with {trained!r}. "
+                "Remove the key, or start from that run's own starting point."
             )
         return Base(stock.tokenizer, encoder, *stored, is_a_run=True)
-    return _from_stock(source, stock, encoder, pooler_name, pooling)
+    base = _from_stock(source, stock, encoder, pooler_name, pooling)
+    return base if random_seed is None else replace(base, embeds_sentences=False)
 
 
 def _from_stock(

@@ -14,13 +14,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.files import file_digest
 from wcacl_fast.errors import InputError
-from wcacl_fast.files import read_versioned, write_versioned
 from wcacl_fast.model.adapters.base import AdapterDesign, AdapterWeights
 from wcacl_fast.model.encoders import Encoder
-from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import PoolerDesign, Weights
 from wcacl_fast.model.network import Network, OwnWeights
+from wcacl_fast.run import migrate
 
 MODEL_FOLDER = "model"
 HEAD_NAMES = "heads.json"
@@ -28,7 +27,6 @@ ENCODER_WEIGHTS = "model.safetensors"
 _HEAD_WEIGHTS = "heads.safetensors"
 _CHECKSUMS = "SHA256SUMS"  # as `sha256sum --check` reads them
 _NUMBERS = ("mean", "deviation", "abstains", "longest_answer")  # of a Head
-_FORMAT = 3  # 1 names neither the pooler's design nor the heads' types; 2 has no adapters, nor QA's settings
 _WEIGHT_FILES = (ENCODER_WEIGHTS, _HEAD_WEIGHTS)
 
 
@@ -64,18 +62,20 @@ def save_model(network: Network, tokenizer: PreTrainedTokenizerBase, folder: Pat
     save_stock(backbone, tokenizer, folder)
 
     groups = {"pooler": pooler.weights()} | {
-        f"heads.{head.name}": own.head.parts for head, own in heads.items()
+        f"heads.{head.name}": weights.head.parts for head, weights in heads.items()
     }
-    groups |= {f"adapters.{head.name}": own.adapter.parts for head, own in heads.items() if own.adapter}
+    groups |= {
+        f"adapters.{head.name}": weights.adapter.parts for head, weights in heads.items() if weights.adapter
+    }
     tensors = {f"{name}.{part}": x.detach() for name, parts in groups.items() for part, x in parts.items()}
     save_file(tensors, folder / _HEAD_WEIGHTS)
     _share(folder / _HEAD_WEIGHTS)
     entries = {
         head.name: {key: getattr(head, key) for key in ("kind", "labels", *_NUMBERS)}
-        | {"type": own.head.type, "adapter": own.adapter and asdict(own.adapter.design)}
-        for head, own in heads.items()
+        | {"type": weights.head.type, "adapter": weights.adapter and asdict(weights.adapter.design)}
+        for head, weights in heads.items()
     }
-    write_versioned(folder / HEAD_NAMES, _FORMAT, {"pooler": asdict(pooler.design), "heads": entries})
+    migrate.write(folder / HEAD_NAMES, {"pooler": asdict(pooler.design), "heads": entries})
     checksums = "".join(f"{file_digest(folder / name)}  {name}\n" for name in _WEIGHT_FILES)
     (folder / _CHECKSUMS).write_text(checksums, encoding="ascii")
 
@@ -100,7 +100,7 @@ def _share(weights: Path) -> None:
 
 def load_heads(folder: Path, encoder: Encoder) -> StoredHeads:
     """`encoder` is the one in that folder."""
-    content = read_versioned(folder / HEAD_NAMES, _FORMAT)
+    content = migrate.read_heads(folder / HEAD_NAMES, encoder.config.model_type if encoder.packed else None)
     try:
         tensors = load_file(folder / _HEAD_WEIGHTS)
     except (OSError, SafetensorError) as error:
@@ -120,14 +120,8 @@ def load_heads(folder: Path, encoder: Encoder) -> StoredHeads:
             tuple(entry["labels"]),
             **{key: entry[key] for key in _NUMBERS if key in entry},
         )
-        adapter = entry.get("adapter") and AdapterWeights(
+        adapter = entry["adapter"] and AdapterWeights(
             AdapterDesign(**entry["adapter"]), groups[f"adapters.{name}"]
         )
-        heads[head] = OwnWeights(HeadWeights(entry.get("type", LINEAR), groups[f"heads.{name}"]), adapter)
-    design = PoolerDesign(**content["pooler"]) if "pooler" in content else _design_in_format_1(encoder)
-    return StoredHeads(design, groups["pooler"], heads)
-
-
-def _design_in_format_1(encoder: Encoder) -> PoolerDesign:
-    is_distilbert = encoder.packed and encoder.config.model_type == "distilbert"
-    return PoolerDesign(activation="relu" if is_distilbert else "tanh")
+        heads[head] = OwnWeights(HeadWeights(entry["type"], groups[f"heads.{name}"]), adapter)
+    return StoredHeads(PoolerDesign(**content["pooler"]), groups["pooler"], heads)

@@ -1,1 +1,1 @@
-"""What surrounds a loop: the run's folder, its checkpoints, its progress and the signals that stop it."""
+"""A run's folder: its stored plan, its checkpoints, its results, and their earlier formats."""

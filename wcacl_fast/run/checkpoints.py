@@ -12,18 +12,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from wcacl_fast.errors import InputError, TrainingError
-from wcacl_fast.files import atomically, require_format
+from wcacl_fast.files import atomically
+from wcacl_fast.run import migrate
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 2
-# Our names for the parameters that had others in format 1.
-_NAMES_IN_FORMAT_1 = {
-    "heads.pooler.weight": "heads.pooler_weight",
-    "heads.pooler.bias": "heads.pooler_bias",
-    "heads.types.linear.weight": "heads.weight",
-    "heads.types.linear.bias": "heads.bias",
-}
 _KEPT = 2  # the older one stands in if the newer is damaged
 _LEFTOVERS = (".step-*.partial", ".tmp*")  # of a save that was killed: our draft, and that of safetensors
 
@@ -41,16 +34,19 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         return json.loads(self._header["state"])
 
-    def read(self, group: str, name: str) -> Tensor:
-        if self._header["format"] == "1":
-            name = _NAMES_IN_FORMAT_1.get(name, name)
-        return self._file.get_tensor(f"{group}/{name}")
+    def tensors(self) -> Groups:
+        """They are mapped from the file, so a rank reads only the shards that it copies."""
+        groups: dict[str, dict[str, Tensor]] = {}
+        for key in sorted(self._file.keys()):
+            group, _, name = key.partition("/")
+            groups.setdefault(group, {})[name] = self._file.get_tensor(key)
+        return {group: migrate.checkpoint_tensors(self._header, groups[group]) for group in groups}
 
     def verify(self) -> None:
-        require_format(self.path, int(self._header["format"]), _FORMAT)
+        migrate.require_readable(self.path, "checkpoint", self._header)
         names = sorted(self._file.keys())
         tensors = ((name, self._file.get_tensor(name)) for name in names)
-        if _checksum(self._header["format"] + self._header["state"], tensors) != self._header["crc32"]:
+        if _checksum(self._header, tensors) != self._header["crc32"]:
             raise ValueError("its content does not match its checksum")
 
 
@@ -60,8 +56,8 @@ def save_checkpoint(folder: Path, step: int, state: Mapping[str, Any], groups: G
         raise TrainingError(
             f"step {step}: {broken} is no longer finite. Lower train.lr. The last checkpoint is kept."
         )
-    header = {"format": str(_FORMAT), "state": json.dumps(state)}
-    header["crc32"] = _checksum(header["format"] + header["state"], sorted(tensors.items()))
+    header = migrate.header("checkpoint") | {"state": json.dumps(state)}
+    header["crc32"] = _checksum(header, sorted(tensors.items()))
     path = folder / f"step-{step}.safetensors"
     try:
         folder.mkdir(exist_ok=True)
@@ -104,8 +100,8 @@ def _newest_first(folder: Path) -> list[Path]:
     return sorted((path for path in steps if steps[path].isdecimal()), key=lambda path: -int(steps[path]))
 
 
-def _checksum(text: str, tensors: Iterable[tuple[str, Tensor]]) -> str:
-    crc = zlib.crc32(text.encode())
+def _checksum(header: Mapping[str, str], tensors: Iterable[tuple[str, Tensor]]) -> str:
+    crc = zlib.crc32((header["format"] + header["state"]).encode())
     for name, tensor in tensors:
         crc = zlib.crc32(tensor.numpy().data, zlib.crc32(f"{name}{list(tensor.shape)}".encode(), crc))
     return f"{crc:08x}"

@@ -1,61 +1,52 @@
-"""A run's folder: claimed by one process at a time, never overwritten, and resumed only as it was begun."""
+"""The Run: a folder that one process claims at a time, never overwrites, and resumes only as it was begun."""
 
 import fcntl
 import json
 import os
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import numpy as np
 from safetensors import SafetensorError
 from transformers import PreTrainedTokenizerBase
 
 from wcacl_fast.config import Experiment
-from wcacl_fast.config.file import flatten, leaves, load_experiment, to_toml
+from wcacl_fast.config.file import load_experiment, to_toml
 from wcacl_fast.errors import InputError, TrainingError
-from wcacl_fast.files import atomically, read_versioned, write_text, write_versioned
+from wcacl_fast.files import atomically, write_text
+from wcacl_fast.model.lineage import TaskRecord, decoded
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.storage import MODEL_FOLDER, save_model
-from wcacl_fast.run.record import TaskRecord, as_read_in, decoded, encoded
+from wcacl_fast.plan.plan import Decisions, Plan
+from wcacl_fast.run import migrate
+from wcacl_fast.run.record import GIVEN, Record, changes, decisions_in, record_of
 from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.training.schedule import is_timed
 
+T = TypeVar("T")
 Results = dict[str, Any]
 
-GIVEN = "given from Python"
-
-RESULTS_FORMAT = 1
-_CALIBRATION_FORMAT = _DIAGNOSIS_FORMAT = 1
-# A run of format 1 has other weights for some families, and other dev rows: see `as_in_format_1`. Before
-# format 3, "[SEP]" in a text was that token, and a run inherited no tasks. Before format 4, the recipe knew
-# neither int16 nor aligned heads, and `minutes` fixed the steps at the start.
-RECORD_FORMAT = 4
-
-# They decide how a run is computed and watched, not what it computes, so a resumed run may change them.
-_FREE_KEYS = (
-    "max_tokens",
-    "activation_checkpointing",
-    "cuda_graphs",
-    "checkpoint_every",
-    "log_every",
-    "tensorboard",
-    "calibrate",
-)
 # Written out beside a block of ds.json that takes their place, these defaults would contradict it.
 _LEFT_TO_DS_CONFIG = {"optimizer", "warmup"}
-_PATH_KEYS = ("path", "train", "dev", "test", "class_names")  # what they lead to is compared instead
 
 
-class Memory(NamedTuple):
-    """What a run records as it begins, besides its experiment."""
+def on_first_rank(ranks: Ranks, action: Callable[[], T]) -> T:
+    """One rank reads or writes for all. Each gets the result, as JSON, or the failure."""
+    with ranks.together():
+        result = action() if ranks.leads else None
+    return ranks.everyones(result)[0]
 
-    held_out: Mapping[str, np.ndarray]  # by task, the keys of the rows that it holds out of its training file
-    inherited: Sequence[TaskRecord]
+
+def source_of(encoder: str) -> "Run":
+    """`model.encoder` may name a run, or that run's `model` folder."""
+    path = Path(encoder)
+    return Run(path.parent if path.name == MODEL_FOLDER else path)
 
 
 class Run:
+    """Methods that take `ranks` are collective. The others are for the first rank alone."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / MODEL_FOLDER
@@ -66,7 +57,8 @@ class Run:
         self.results_file = path / "results.json"  # written last: it marks the run as finished
         self.calibration_file = path / "calibration.json"
         self.diagnosis_file = path / "diagnosis.json"
-        self._record = path / "run.json"  # written first: what a resumed run has to match
+        self.report_file = path / "report.html"
+        self._record_file = path / "run.json"  # written first: what a resumed run has to match
         self._lock_file = path / ".lock"
 
     @property
@@ -75,28 +67,36 @@ class Run:
 
     @property
     def begun(self) -> bool:
-        return self._record.exists()
+        return self._record_file.exists()
 
-    @property
-    def format(self) -> int | None:
-        """That of the release that began the run."""
-        return self._recorded().get("format")
+    def entries(self) -> list[Path]:
+        """Lists the files and folders that make up the run."""
+        return [entry for entry in vars(self).values() if entry != self.path]
 
-    def settings(self) -> dict[str, Any] | None:
-        """The experiment as it was begun, as JSON."""
-        return self._recorded().get("experiment")
+    def decisions(self, ranks: Ranks) -> Decisions:
+        return decisions_in(on_first_rank(ranks, self._record))
+
+    def experiment(self, overrides: tuple[str, ...] = ()) -> Experiment:
+        return load_experiment(self.experiment_file, overrides)
+
+    def results(self) -> Results:
+        if not self.finished:
+            remedy = "finish it with --resume" if self.begun else "give the --out folder of a run"
+            raise InputError(f"{self.path} holds no finished run: {remedy}.")
+        return migrate.read(self.results_file)
 
     def inherited(self) -> list[TaskRecord]:
-        """The tasks of earlier runs that its model still serves, though its experiment does not list them."""
-        return list(map(TaskRecord.from_json, self._recorded().get("inherited", ())))
+        """Its model still serves these tasks of earlier runs, though its experiment does not list them."""
+        return list(map(TaskRecord.from_json, self._record().get("inherited", ())))
 
     def task_records(self, experiment: Experiment | None = None) -> list[TaskRecord]:
-        """Of its own tasks, as its experiment or this one has them, and then of those that it inherited."""
-        record, experiment = self._recorded(), experiment or self.experiment()
+        """Lists its own tasks, as its experiment or this one has them, and then those that it inherited."""
+        record, experiment = self._record(), experiment or self.experiment()
         keys, data = record.get("held_out", {}), record.get("inputs", {}).get("data", {})
-        own = [
+        conventions = decisions_in(record).conventions
+        listed = [
             TaskRecord(
-                as_read_in(self.format, task).replace(
+                conventions.applied_to(task).replace(
                     max_length=task.max_length or experiment.model.max_length
                 ),
                 decoded(keys.get(task.name)),
@@ -104,23 +104,17 @@ class Run:
             )
             for task in experiment.tasks
         ]
-        return own + self.inherited()
+        return listed + self.inherited()
 
-    def _recorded(self) -> dict[str, Any]:
-        return read_versioned(self._record, RECORD_FORMAT) if self.begun else {}
+    def extensions(self) -> dict[str, Any]:
+        """Names the user's own functions that it was trained with."""
+        return self._record().get("inputs", {}).get(GIVEN, {})
 
-    def entries(self) -> list[Path]:
-        """The files and folders that make up the run."""
-        return [self.path / "report.html", *(own for own in vars(self).values() if own != self.path)]
+    def calibrations(self) -> dict[str, dict[str, Any]]:
+        return _by_task(self.calibration_file)
 
-    def results(self) -> Results:
-        if not self.finished:
-            begun = "finish it with --resume" if self.begun else "give the --out folder of a run"
-            raise InputError(f"{self.path} holds no finished run: {begun}.")
-        return read_versioned(self.results_file, RESULTS_FORMAT)
-
-    def experiment(self, overrides: tuple[str, ...] = ()) -> Experiment:
-        return load_experiment(self.experiment_file, overrides)
+    def diagnoses(self) -> dict[str, dict[str, Any]]:
+        return _by_task(self.diagnosis_file)
 
     def require_available(self, resume: bool) -> None:
         if self.begun:
@@ -136,18 +130,19 @@ class Run:
                 )
 
     @contextmanager
-    def claimed(
-        self, ranks: Ranks, resume: bool, experiment: Experiment, inputs: Mapping[str, Any], memory: Memory
-    ) -> Iterator[bool]:
-        """Begins or reopens the run, and yields whether it is finished. `inputs` must not change either."""
+    def claimed(self, plan: Plan, ranks: Ranks, resume: bool, **inputs: Any) -> Iterator[Results | None]:
+        """Begins or reopens the run, and yields any results. `inputs` bind it as the plan does."""
         with ExitStack() as held:
-            with ranks.together():
-                if ranks.leads:
-                    self._lock(held)
-                    self.require_available(resume)
-                    self._begin(experiment, inputs, memory)
+
+            def claim() -> Results | None:
+                self._lock(held)
+                self.require_available(resume)
+                self._begin(plan.settings, record_of(plan, **inputs))
+                return self.results() if self.finished else None
+
+            results = on_first_rank(ranks, claim)
             try:
-                yield ranks.everyones(self.finished)[0]
+                yield results
             except InputError:
                 if ranks.leads:
                     self._give_up_if_unused()
@@ -173,8 +168,9 @@ class Run:
             return file.tell()
 
     def rewind_log(self, size: int) -> None:
-        with self.writing(), self.metrics.open("ab") as file:
-            file.truncate(min(size, file.tell()))
+        if self.metrics.exists():
+            with self.writing():
+                os.truncate(self.metrics, min(size, self.metrics.stat().st_size))
 
     def save_model(self, network: Network, tokenizer: PreTrainedTokenizerBase) -> None:
         with self.writing(), atomically(self.model) as draft:
@@ -183,41 +179,31 @@ class Run:
             except SafetensorError as error:
                 raise OSError(error) from error
 
-    def write_experiment(self, experiment: Experiment) -> None:
-        has_ds_config = self._recorded()["inputs"]["ds_config"]
-        overruled = _LEFT_TO_DS_CONFIG - experiment.train.model_fields_set if has_ds_config else ()
+    def save_experiment(self, settings: Experiment) -> None:
+        has_ds_config = self._record()["inputs"]["ds_config"]
+        overruled = _LEFT_TO_DS_CONFIG - settings.train.model_fields_set if has_ds_config else ()
         with self.writing():
-            write_text(self.experiment_file, to_toml(experiment, overruled))
-
-    def finish(self, results: Results) -> None:
-        with self.writing():
-            write_versioned(self.results_file, RESULTS_FORMAT, results)
-
-    def calibrations(self) -> dict[str, dict[str, Any]]:
-        return _by_task(self.calibration_file, _CALIBRATION_FORMAT)
+            write_text(self.experiment_file, to_toml(settings, overruled))
 
     def save_calibrations(self, tasks: Mapping[str, Any]) -> None:
-        self._save_by_task(self.calibration_file, _CALIBRATION_FORMAT, tasks)
-
-    def diagnoses(self) -> dict[str, dict[str, Any]]:
-        return _by_task(self.diagnosis_file, _DIAGNOSIS_FORMAT)
+        self._save_by_task(self.calibration_file, tasks)
 
     def save_diagnoses(self, tasks: Mapping[str, Any]) -> None:
-        self._save_by_task(self.diagnosis_file, _DIAGNOSIS_FORMAT, tasks)
+        self._save_by_task(self.diagnosis_file, tasks)
 
-    def _save_by_task(self, path: Path, version: int, tasks: Mapping[str, Any]) -> None:
+    def finish(self, results: Mapping[str, Any]) -> Results:
+        with self.writing():
+            return migrate.write(self.results_file, results)
+
+    def _record(self) -> Record:
+        return migrate.read_record(self._record_file) if self.begun else {}
+
+    def _save_by_task(self, path: Path, tasks: Mapping[str, Any]) -> None:
         with self.writing():
             if tasks:
-                write_versioned(path, version, {"tasks": tasks})
+                migrate.write(path, {"tasks": tasks})
             else:
                 path.unlink(missing_ok=True)
-
-    def extensions(self) -> dict[str, Any]:
-        """The names of the user's own functions that it was trained with."""
-        return self._recorded().get("inputs", {}).get(GIVEN, {})
-
-    def drop_checkpoints(self) -> None:
-        shutil.rmtree(self.checkpoints, ignore_errors=True)
 
     def _lock(self, held: ExitStack) -> None:
         """The system releases the lock however the process ends."""
@@ -233,57 +219,29 @@ class Run:
                 f"{self.path} cannot be written ({error.strerror}). Give another --out."
             ) from error
 
-    def _begin(self, experiment: Experiment, inputs: Mapping[str, Any], memory: Memory) -> None:
-        with self.writing():
-            if self.begun:
-                self._require_same(experiment, inputs)
-            else:
-                record = {
-                    "experiment": experiment.model_dump(exclude_none=True),
-                    "inputs": inputs,
-                    "held_out": {name: encoded(keys) for name, keys in memory.held_out.items()},
-                    "inherited": [task.as_json() for task in memory.inherited],
-                }
-                write_versioned(self._record, RECORD_FORMAT, record)
+    def _begin(self, settings: Experiment, record: Record) -> None:
+        if not (stored := self._record()):
+            with self.writing():
+                migrate.write(self._record_file, record)
+        else:
+            begun = Experiment.model_validate(stored["experiment"])
+            if self.finished and is_timed(begun.train) and not is_timed(settings.train):
+                begun = self.experiment()  # which has the steps that it took
+            if changed := list(changes((begun, settings), (stored["inputs"], record["inputs"]))):
+                shown = "; ".join(changed[:1] if changed[0].startswith("tasks ") else changed[:4])
+                raise InputError(f"{self.path} cannot be resumed: {shown}. Undo that, or give another --out.")
         if not self.finished:
-            self.write_experiment(experiment)
+            self.save_experiment(settings)
 
     def _give_up_if_unused(self) -> None:
-        """So that the corrected command can have the same --out."""
-        claim = {self._lock_file, self._record, self.experiment_file}
+        """The corrected command can then have the same --out."""
+        claim = {self._lock_file, self._record_file, self.experiment_file}
         if set(self.path.iterdir()) == claim:
             for file in claim:
                 file.unlink()
             with suppress(OSError):  # the current folder, or a link
                 self.path.rmdir()
 
-    def _require_same(self, experiment: Experiment, inputs: Mapping[str, Any]) -> None:
-        record = self._recorded()
-        then = _binding_settings(Experiment.model_validate(record["experiment"]), record["inputs"])
-        now = _binding_settings(experiment, json.loads(json.dumps(inputs)))
-        then.setdefault("weights", now["weights"])  # a record need not have their checksum
-        changes = [
-            _change(key, then.get(key), now.get(key)) for key in then | now if then.get(key) != now.get(key)
-        ]
-        if changes:
-            shown = "; ".join(changes[:1] if changes[0].startswith("tasks ") else changes[:4])
-            raise InputError(f"{self.path} cannot be resumed: {shown}. Undo that, or give another --out.")
 
-
-def _by_task(path: Path, version: int) -> dict[str, dict[str, Any]]:
-    return read_versioned(path, version)["tasks"] if path.exists() else {}
-
-
-def _change(key: str, then: Any, now: Any) -> str:
-    if key == "weights":
-        return "model.encoder: its weights have changed"
-    if key.startswith("data."):
-        return f"{key.removeprefix('data.')}: its data has changed"
-    return f"{key} was {then!r} and is now {now!r}"
-
-
-def _binding_settings(experiment: Experiment, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    free = {"predict.precision", *(f"train.{key}" for key in _FREE_KEYS)}
-    free |= {f"task.{task.name}.{key}" for task in experiment.tasks for key in _PATH_KEYS}
-    settings = {key: value for key, value in flatten(experiment).items() if key not in free}
-    return {"tasks": [task.name for task in experiment.tasks]} | settings | dict(leaves(inputs))
+def _by_task(path: Path) -> dict[str, dict[str, Any]]:
+    return migrate.read(path)["tasks"] if path.exists() else {}

@@ -1,42 +1,74 @@
-"""What a run remembers of a task besides its head, and hands on to the runs that start from it."""
+"""What run.json holds of a plan, and what of that a resumed run has to match."""
 
-from base64 import b64decode, b64encode
-from typing import Any, NamedTuple
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-import numpy as np
+from wcacl_fast.config import Experiment
+from wcacl_fast.config.file import flatten, leaves
+from wcacl_fast.model.lineage import encoded
+from wcacl_fast.plan.plan import Conventions, Decisions, Plan
 
-from wcacl_fast.config import TaskConfig
+Record = dict[str, Any]
 
-_KEY = np.dtype("<u8")
+GIVEN = "given from Python"
 
-
-class TaskRecord(NamedTuple):
-    config: TaskConfig
-    held_out: np.ndarray | None  # the keys of its dev rows, if they came from its training file and are known
-    fingerprint: str | None  # of its data, when it was trained
-
-    def as_json(self) -> dict[str, Any]:
-        keys = "" if self.held_out is None else encoded(self.held_out)
-        return {
-            "config": self.config.model_dump(exclude_none=True),
-            "held_out": keys,
-            "data": self.fingerprint,
-        }
-
-    @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> "TaskRecord":
-        return cls(TaskConfig.model_validate(entry["config"]), decoded(entry["held_out"]), entry["data"])
+# They decide how a run is computed and watched, not what it computes, so a resumed run may change them.
+_FREE_KEYS = (
+    "max_tokens",
+    "activation_checkpointing",
+    "cuda_graphs",
+    "checkpoint_every",
+    "log_every",
+    "tensorboard",
+    "calibrate",
+)
+_PATH_KEYS = ("path", "train", "dev", "test", "class_names")  # what they lead to is compared instead
 
 
-def encoded(keys: np.ndarray) -> str:
-    return b64encode(keys.astype(_KEY).tobytes()).decode()
+def record_of(plan: Plan, **more_inputs: Any) -> Record:
+    inputs = {
+        "data": {f"task {task.name!r}": task.fingerprint for task in plan.tasks},
+        # Random weights follow from the seed, though not to the last bit on every CPU.
+        "weights": plan.base.checksum() if plan.settings.model.pretrained else 0,
+        "ds_config": plan.deepspeed.identity if plan.deepspeed else {},
+        GIVEN: plan.extensions.names(),
+    }
+    return {
+        "experiment": plan.settings.model_dump(exclude_none=True),
+        "reasons": dict(plan.reasons),
+        "conventions": plan.conventions._asdict(),
+        "inputs": json.loads(json.dumps(more_inputs | inputs)),
+        "held_out": {task.name: encoded(task.held_out) for task in plan.tasks if task.held_out is not None},
+        "inherited": [task.as_json() for task in plan.base.inherited_by(plan.settings)],
+    }
 
 
-def decoded(text: str | None) -> np.ndarray | None:
-    return np.frombuffer(b64decode(text), _KEY) if text else None
+def decisions_in(record: Record) -> Decisions:
+    if not record:
+        return Decisions()
+    settings = Experiment.model_validate(record["experiment"])
+    return Decisions(settings, record["reasons"], Conventions(**record["conventions"]))
 
 
-def as_read_in(run_format: int | None, task: TaskConfig) -> TaskConfig:
-    """Before format 3, Parquet's classes were their numbers."""
-    is_old = run_format is not None and run_format < 3 and task.class_names is None
-    return task.replace(class_names=False) if is_old and not task.preset else task
+def changes(
+    settings: tuple[Experiment, Experiment], inputs: tuple[Mapping[str, Any], Mapping[str, Any]]
+) -> Iterator[str]:
+    """Each pair is of then and now. Weights whose checksum is not known are taken to be the same."""
+    then, now = map(_binding, settings, inputs)
+    for key in then | now:
+        if then.get(key) == now.get(key):
+            continue
+        if key.startswith("data."):
+            yield f"{key.removeprefix('data.')}: its data has changed"
+        elif key != "weights":
+            yield f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
+        elif then[key] is not None:
+            yield "model.encoder: its weights have changed"
+
+
+def _binding(settings: Experiment, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    free = {"predict.precision", *(f"train.{key}" for key in _FREE_KEYS)}
+    free |= {f"task.{task.name}.{key}" for task in settings.tasks for key in _PATH_KEYS}
+    keys = {key: value for key, value in flatten(settings).items() if key not in free}
+    return {"tasks": [task.name for task in settings.tasks]} | keys | dict(leaves(inputs))

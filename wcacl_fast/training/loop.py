@@ -18,8 +18,8 @@ from wcacl_fast.sampling.driver import Driver
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.sharing import shared_rows
 from wcacl_fast.training.backends.base import Backend
-from wcacl_fast.training.course import Course
 from wcacl_fast.training.feeder import Feeder, Losses
+from wcacl_fast.training.schedule import Schedule
 from wcacl_fast.training.strategy import strategy_for
 
 _FP16_PATIENCE = 20  # non-finite losses of a task in a row: in fp16 a single one can be a mere overflow
@@ -42,8 +42,6 @@ class Tally:
 class Loop(ABC):
     """Every rank runs the same loop and takes the same decisions."""
 
-    course: Course
-
     def __init__(
         self,
         experiment: Experiment,
@@ -55,6 +53,7 @@ class Loop(ABC):
         self.feeder = Feeder(backend, hardware.max_tokens(experiment.train, backend.device))
         self.strategy = strategy or strategy_for(experiment, tasks)
         self.driver = Driver(self.strategy, len(tasks))
+        self.schedule = Schedule.of(experiment, tasks)
         self.step = 0
         self.updates = 0  # optimiser steps, which key dropout
         self.tallies = [Tally() for _ in tasks]
@@ -68,7 +67,7 @@ class Loop(ABC):
 
     @property
     def steps(self) -> int:
-        return self.course.steps
+        return self.schedule.steps
 
     @abstractmethod
     def _take_step(self) -> None: ...
@@ -90,7 +89,7 @@ class Loop(ABC):
         return self._epoch(self.step) > self._epoch(self.step - 1)
 
     def _epoch(self, step: int) -> int:
-        return self.course.position(step) * self.experiment.train.epochs // self.course.scheduled_steps
+        return self.schedule.position(step) * self.experiment.train.epochs // self.schedule.scheduled_steps
 
     def settle(self) -> None:
         """Waits for the training losses, and stops a run that has diverged."""
@@ -131,7 +130,7 @@ class Loop(ABC):
         tallies = [{"drawn": drawn} | asdict(tally) for drawn, tally in pairs]
         return {
             "step": self.step,
-            "plans": self.course.plans,
+            "plans": self.schedule.plans,
             "updates": self.updates,
             "tallies": tallies,
             "strategy": self.strategy.state_dict(),
@@ -139,7 +138,8 @@ class Loop(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self.updates = state["step"], state["updates"]
-        self.course = Course(state.get("plans", self.course.plans))
+        if self.schedule.budget:  # any other run's plans follow from its settings
+            self.schedule.plans = list(state["plans"])
         tallies = [dict(tally) for tally in state["tallies"]]
         self.driver.drawn = [tally.pop("drawn") for tally in tallies]
         self.tallies = [Tally(**tally) for tally in tallies]

@@ -15,7 +15,6 @@ from wcacl_fast.ops.reptile import accumulate_and_restore, outer_update, snapsho
 from wcacl_fast.sampling import Strategy
 from wcacl_fast.tasks import Task
 from wcacl_fast.training.backends.base import Backend
-from wcacl_fast.training.course import Course
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.training.maml import Vector, meta_gradient
 
@@ -41,7 +40,6 @@ class MetaLoop(Loop):
         assert experiment.meta
         super().__init__(experiment, tasks, backend, strategy)
         self.meta = experiment.meta
-        self.course = Course([[0, 0 if experiment.train.steps == 0 else self.meta.steps]])
         self._focus = [task.name for task in tasks].index(self.meta.focus) if self.meta.focus else 0
         self._first_chance = float(self.strategy.policy[self._focus]) if self.meta.focus else 0.0
         self._anchors = [torch.empty_like(shard.weights) for shard in backend.shards]
@@ -106,9 +104,8 @@ class MamlLoop(MetaLoop):
 
     def _add_delta(self, task: int, queued: list[int]) -> None:
         train, weights = self.experiment.train, [shard.weights for shard in self.backend.shards]
-        taken: list[
-            tuple[list[list[Item]], int]
-        ] = []  # each step's batches, and the number that keys its dropout
+        # Each step's batches, and the number that keys its dropout.
+        taken: list[tuple[list[list[Item]], int]] = []
 
         def gradient(k: int) -> Vector:
             self.backend.publish()
@@ -118,20 +115,20 @@ class MamlLoop(MetaLoop):
                 batches = [self._items(id_) for id_ in self._next_batches(task, queued)]
                 taken.append((batches, self.updates))
                 self._learn([task] * len(batches), batches)
-            negated = [torch.zeros_like(own) for own in weights]
+            negated = [torch.zeros_like(shard) for shard in weights]
             self.backend.subtract_gradient(negated)
-            return [own.neg_() for own in negated]
+            return [shard.neg_() for shard in negated]
 
         with _without_tf32():
             steps = inner_steps(self.meta, self.step)
             result = meta_gradient(weights, gradient, self._norm, steps, train.lr, self.meta.radius)
         clip = min(train.max_grad_norm / (self._norm(result) + 1e-6), 1.0) if train.max_grad_norm else 1.0
-        for delta, own in zip(self._deltas, result, strict=True):
-            delta.sub_(own, alpha=clip)
+        for delta, shard in zip(self._deltas, result, strict=True):
+            delta.sub_(shard, alpha=clip)
 
     def _norm(self, vector: Vector) -> float:
-        own = np.array([float(sum(map(squared_norm, vector)))])
-        return math.sqrt((self.backend.ranks.total(own) if self.backend.partitioned else own)[0])
+        here = np.array([float(sum(map(squared_norm, vector)))])
+        return math.sqrt((self.backend.ranks.total(here) if self.backend.partitioned else here)[0])
 
 
 @contextmanager

@@ -10,13 +10,12 @@ from wcacl_fast.config import Experiment, TrainConfig
 from wcacl_fast.sampling import Strategy
 from wcacl_fast.tasks import Task
 from wcacl_fast.training.backends.base import Backend
-from wcacl_fast.training.course import Course
 from wcacl_fast.training.loop import Loop
 
-Schedule = Callable[[int], float]  # the number of a step, from 0 -> its learning rate
+Rates = Callable[[int], float]  # the number of a step, from 0 -> its learning rate
 
 
-def linear_schedule(train: TrainConfig, steps: int) -> Schedule:
+def linear_rates(train: TrainConfig, steps: int) -> Rates:
     """Up, then down. Neither the first step nor the last is wasted on a rate of zero."""
     rising = round(train.warmup * steps)
     return lambda step: (
@@ -30,12 +29,11 @@ class MultiTaskLoop(Loop):
         experiment: Experiment,
         tasks: Sequence[Task],
         backend: Backend,
-        schedule: Schedule | None = None,
+        rates: Rates | None = None,
         strategy: Strategy | None = None,
     ) -> None:
         super().__init__(experiment, tasks, backend, strategy)
-        self.course = Course.of(experiment.train, tasks)
-        self._schedule = schedule or linear_schedule(experiment.train, self.course.scheduled_steps)
+        self._rates = rates or linear_rates(experiment.train, self.schedule.scheduled_steps)
         self.pending: deque[int] = deque()  # chosen, and not yet trained
 
     def _take_step(self) -> None:
@@ -45,7 +43,7 @@ class MultiTaskLoop(Loop):
         self._train([self.pending.popleft() for _ in range(accumulation)], self._rate(self.step))
 
     def _rate(self, step: int) -> float:
-        return self._schedule(self.course.position(step))
+        return self._rates(self.schedule.position(step))
 
     def _progress(self) -> tuple[dict[str, Any], np.ndarray]:
         return {"lr": self._rate(max(self.step - 1, 0))}, self.strategy.policy

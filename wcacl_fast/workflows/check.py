@@ -4,7 +4,8 @@ import logging
 from typing import Any
 
 from wcacl_fast.config import Experiment
-from wcacl_fast.engine.preparation import prepare
+from wcacl_fast.fitting import make_plan
+from wcacl_fast.hardware import A_GPU
 from wcacl_fast.tasks import leaks_between
 from wcacl_fast.training.ranks import single
 from wcacl_fast.training.strategy import strategy_for
@@ -14,10 +15,10 @@ log = logging.getLogger(__name__)
 
 def check(experiment: Experiment, for_gpu: bool = False) -> dict[str, Any]:
     """It leaves the model and the tokens in their caches, where nodes with no network find them."""
-    prepared = prepare(experiment, single(), for_gpu=for_gpu)
-    prepared.require_trainable()
-    tasks = prepared.tasks
-    strategy_for(experiment, tasks)
+    ranks = single()
+    plan = make_plan(experiment, ranks, only_for=A_GPU if for_gpu else ranks.machine())
+    tasks = plan.tasks
+    strategy_for(plan.settings, tasks)
     warnings = [warning for task in tasks for warning in task.warnings()]
     warnings += leaks_between(tasks)
     for warning in warnings:

@@ -1,54 +1,51 @@
 """What the workflows share that are made of several runs."""
 
-import re
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.run.folder import RESULTS_FORMAT, Results, Run
+from wcacl_fast.fitting import fit_into
+from wcacl_fast.fitting.stages import naming_the_limit_on_memory
+from wcacl_fast.plan.exclusions import require_fit_for_several_runs
+from wcacl_fast.plan.plan import Plan
+from wcacl_fast.run.folder import Results, Run, on_first_rank
+from wcacl_fast.run.parts import Parts
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.report import write_report
 
 
-def claimed(
-    prepared: Prepared, folder: Run, resume: bool, command: str, **inputs: Any
-) -> AbstractContextManager[bool]:
-    """Yields whether the folder is finished. An unfinished one is continued even without `resume`."""
-    resume = resume or not prepared.ranks.everyones(folder.finished)[0]
-    return prepared.claimed(folder, resume, command, **inputs)
+@contextmanager
+def claimed(run: Run, plan: Plan, ranks: Ranks, resume: bool, **inputs: Any) -> Iterator[Results | None]:
+    """Yields the folder's results if it is finished. An unfinished one is continued even without `resume`."""
+    with ranks.together():
+        require_fit_for_several_runs(plan)
+    resume = resume or not on_first_rank(ranks, lambda: run.finished)
+    with run.claimed(plan, ranks, resume, **inputs) as results, naming_the_limit_on_memory(ranks):
+        yield results
 
 
-def fit_part(prepared: Prepared, out: Path) -> Results:
+def fit_part(out: Path, plan: Plan, ranks: Ranks) -> Results:
     """Once finished it needs no checkpoints, and dozens of parts would fill a disk with them."""
-    results = prepared.fit(out, resume=True)
-    with prepared.ranks.together():
-        if prepared.ranks.leads:
-            Run(out).drop_checkpoints()
-    ensure_report(Run(out), prepared.ranks)
+    results = fit_into(run := Run(out), plan, ranks, resume=True)
+    on_first_rank(ranks, lambda: shutil.rmtree(run.checkpoints, ignore_errors=True))
+    ensure_report(run, ranks)
     return results
 
 
-def finish(folder: Run, ranks: Ranks, results: Mapping[str, Any]) -> Results:
-    with ranks.together():
-        if ranks.leads:
-            folder.finish(dict(results))
-            with folder.writing():
-                write_report(folder.path)
-    return {"format": RESULTS_FORMAT, **results}
+def finish(run: Run, ranks: Ranks, results: Mapping[str, Any]) -> Results:
+    stored = on_first_rank(ranks, lambda: run.finish(results))
+    Parts(run, ranks).drop()
+    ensure_report(run, ranks, afresh=True)
+    return stored
 
 
-def ensure_report(folder: Run, ranks: Ranks) -> None:
-    with ranks.together(), folder.writing():
-        if ranks.leads and not (folder.path / "report.html").exists():
-            write_report(folder.path)
-
-
-def folder_name(name: str) -> str:
-    """Distinct names stay distinct, and none can point outside its parent."""
-    return re.sub(r"[^\w=:.-]|^\.", lambda match: f"%{ord(match[0]):02X}", name).replace(":", "+")
+def ensure_report(run: Run, ranks: Ranks, afresh: bool = False) -> None:
+    with ranks.together(), run.writing():
+        if ranks.leads and (afresh or not run.report_file.exists()):
+            write_report(run.path)
 
 
 def mean_and_std(values: Sequence[float], key: str, std_key: str = "std") -> dict[str, float | None]:

@@ -5,17 +5,14 @@ from pathlib import Path
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.tasks import GLUE_TASKS
-from wcacl_fast.engine.extensions import NO_EXTENSIONS, Extensions
-from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.prepared import Prepared
-from wcacl_fast.run.folder import Results, Run
+from wcacl_fast.fitting import fit_into, make_plan
+from wcacl_fast.plan.extensions import NO_EXTENSIONS, Extensions
+from wcacl_fast.run.folder import Results, Run, on_first_rank
 from wcacl_fast.tasks import InMemory
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.parts import ensure_report
 
 log = logging.getLogger(__name__)
-
-_TRIAL = 0.05  # of the budget, spent before it on measuring the speed
 
 
 def train(
@@ -27,11 +24,10 @@ def train(
     in_memory: InMemory | None = None,
     extensions: Extensions = NO_EXTENSIONS,
 ) -> Results:
-    with ranks.together():  # before the data is read, which can take minutes
-        if ranks.leads:
-            Run(out).require_available(resume)
-    prepared = prepare(experiment, ranks, ds_config, in_memory, out, extensions=extensions)
-    for task in prepared.tasks:
+    run = Run(out)
+    on_first_rank(ranks, lambda: run.require_available(resume))  # reading the data can take minutes
+    plan = make_plan(experiment, ranks, ds_config, run.decisions(ranks), in_memory, extensions)
+    for task in plan.tasks:
         for warning in task.label_warnings():
             log.warning("%s", warning)
     if _has_papers_rate_for_other_data(experiment):
@@ -40,11 +36,11 @@ def train(
         )
     if experiment.train.minutes and experiment.train.steps is not None:
         log.info("train.steps overrides train.minutes. Remove it to train by the clock.")
-    results = _within_its_minutes(prepared).fit(out, resume, appraise=True)
+    results = fit_into(run, plan, ranks, resume, appraises=True)
     for task_scores in results["tasks"].values():
         for warning in task_scores.get("warnings", ()):
             log.warning("%s", warning)
-    ensure_report(Run(out), ranks)
+    ensure_report(run, ranks)
     return results
 
 
@@ -52,12 +48,3 @@ def _has_papers_rate_for_other_data(experiment: Experiment) -> bool:
     is_chosen = experiment.meta or {"recipe", "lr"} & experiment.train.model_fields_set
     presets = [name.lower() for name in GLUE_TASKS]
     return not is_chosen and any(task.preset not in presets for task in experiment.tasks)
-
-
-def _within_its_minutes(prepared: Prepared) -> Prepared:
-    train = prepared.experiment.train
-    if not train.minutes or train.steps is not None or train.plans or prepared.experiment.meta:
-        return prepared
-    steps = prepared.steps_in(60 * train.minutes, 60 * train.minutes * _TRIAL)
-    log.info("train.minutes: about %s steps fit into %g minute(s).", f"{steps:,}", train.minutes)
-    return prepared.with_first_plan(steps)

@@ -16,13 +16,13 @@ from wcacl_fast import hardware
 from wcacl_fast.config.file import overridden_task, task_of
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sources import FileSource, Source
-from wcacl_fast.engine.start import trained_task
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.inference.network import Predictor
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.precision import lowered
+from wcacl_fast.plan.reading import trained_task
 from wcacl_fast.run.folder import Run
 from wcacl_fast.tasks import Trained, head_name
 from wcacl_fast.tasks.locations import sources_of

@@ -3,28 +3,28 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from wcacl_fast.config import Experiment, SamplerConfig, TransferConfig
 from wcacl_fast.data.examples import Head
-from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.errors import InputError
-from wcacl_fast.files import read_versioned, write_versioned
+from wcacl_fast.fitting import make_plan, trainer_for
 from wcacl_fast.inference.network import Predictor
+from wcacl_fast.plan.plan import Plan
 from wcacl_fast.run.folder import Results, Run
+from wcacl_fast.run.parts import Parts
 from wcacl_fast.scoring.evaluation import evaluate
 from wcacl_fast.tasks import Task
-from wcacl_fast.training.course import count_steps
 from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.training.schedule import count_steps
 from wcacl_fast.workflows.parts import claimed, finish, mean_and_std
 
 log = logging.getLogger(__name__)
 
 _LEAST_STEPS = 20
-_TRIALS_FORMAT = 1
 
 Trial = dict[str, Any]  # one task's scores after one sample of its rows
 
@@ -38,28 +38,36 @@ def transfer(
     settings = experiment.transfer or TransferConfig()
     if not experiment.model.pretrained:
         log.warning("model.pretrained = false has no effect on a transfer, which starts from %s.", run)
+    # Keys that are set are not the recipe's to choose. It would freeze the run, and count steps for all rows.
     model = experiment.model.replace(
         encoder=str(run.resolve()), pretrained=True, frozen=experiment.model.frozen
     )
-    train = experiment.train.replace(
-        epochs=experiment.train.epochs
-    )  # or a recipe would set steps for all rows
-    prepared = prepare(
-        experiment.replace(model=model, train=train, transfer=settings, meta=None), ranks, ds_config, out=out
+    train = experiment.train.replace(epochs=experiment.train.epochs)
+    folder, from_the_run = (
+        Run(out),
+        experiment.replace(model=model, train=train, transfer=settings, meta=None),
     )
+    plan = make_plan(from_the_run, ranks, ds_config, folder.decisions(ranks))
     with ranks.together():
-        require_heads(prepared.tasks, prepared.known_heads, settings)
-    tasks = [replace(task, dev=task.test or task.dev) for task in prepared.tasks]
-    folder = Run(out)
-    with claimed(prepared, folder, resume, "transfer") as finished:
-        if finished:
-            return ranks.everyones(folder.results() if ranks.leads else None)[0]
-        trials, summaries = _Trials(prepared, folder), {}
-        for fraction in settings.fractions:
-            repeats = range(settings.repeats if fraction else 1)
-            summaries[f"{fraction:g}"] = _summary(
-                {task.name: [trials.result(task, fraction, repeat) for repeat in repeats] for task in tasks}
+        require_heads(plan.tasks, plan.base.known_heads, settings)
+    tasks, parts = [replace(task, dev=task.test or task.dev) for task in plan.tasks], Parts(folder, ranks)
+
+    def trials(task: Task, fraction: float) -> list[Trial]:
+        """Each is written down as it ends, so that an interruption costs one at most. No model is kept."""
+        return [
+            parts.value(
+                f"{task.name} {fraction:g} {repeat}", partial(_trial, plan, ranks, task, fraction, repeat)
             )
+            for repeat in range(settings.repeats if fraction else 1)
+        ]
+
+    with claimed(folder, plan, ranks, resume, command="transfer") as results:
+        if results:
+            return results
+        summaries = {
+            f"{fraction:g}": _summary({task.name: trials(task, fraction) for task in tasks})
+            for fraction in settings.fractions
+        }
         return finish(folder, ranks, {"settings": summaries})
 
 
@@ -73,45 +81,23 @@ def require_heads(tasks: Sequence[Task], known: Mapping[str, Head], settings: Tr
             )
 
 
-class _Trials:
-    """Each is written down as it ends, so that an interruption costs one at most. No model is kept."""
-
-    def __init__(self, prepared: Prepared, folder: Run) -> None:
-        self.prepared, self.folder, self.path = prepared, folder, folder.path / "trials.json"
-        ranks = prepared.ranks
-        with ranks.together():
-            earlier = read_versioned(self.path, _TRIALS_FORMAT) if ranks.leads and self.path.exists() else {}
-        self.done: dict[str, Trial] = ranks.everyones(earlier.get("trials", {}))[0]
-
-    def result(self, task: Task, fraction: float, repeat: int) -> Trial:
-        key, ranks = f"{task.name} {fraction:g} {repeat}", self.prepared.ranks
-        if key not in self.done:
-            self.done[key] = self._few_shot(task, fraction, repeat) if fraction else self._zero_shot(task)
-            log.info("%s, %g%% of its rows: %.1f", task.name, 100 * fraction, self.done[key]["score"])
-            with ranks.together(), self.folder.writing():
-                if ranks.leads:
-                    write_versioned(self.path, _TRIALS_FORMAT, {"trials": self.done})
-        return self.done[key]
-
-    def _zero_shot(self, task: Task) -> Trial:
-        scores = evaluate(self.prepared.untrained().logits, [task], self.prepared.experiment.train.eval_rows)
-        return scores["tasks"][task.name] | {"train_rows": 0}
-
-    def _few_shot(self, task: Task, fraction: float, repeat: int) -> Trial:
-        experiment = self.prepared.experiment
-        seed, train = experiment.seed + repeat, experiment.train
+def _trial(plan: Plan, ranks: Ranks, task: Task, fraction: float, repeat: int) -> Trial:
+    train, seed = plan.settings.train, plan.settings.seed + repeat
+    if fraction:
         task = task.with_fraction(fraction, seed)
-        experiment = experiment.replace(
+        settings = plan.settings.replace(
             seed=seed,
             train=train.replace(steps=max(count_steps(train, [task]), _LEAST_STEPS)),
             sampler=SamplerConfig(strategy="uniform"),
         )
-        loop = self.prepared.variant(experiment, [task]).loop()
-        while loop.step < loop.steps:
-            loop.advance()
-        loop.settle()
-        scores = evaluate(Predictor(loop.feeder).logits, [task], train.eval_rows)["tasks"][task.name]
-        return scores | {"train_rows": task.train.n_rows}
+        trainer = trainer_for(replace(plan, settings=settings, tasks=[task]), ranks)
+        trainer.run()
+        predictor = Predictor(trainer.loop.feeder)
+    else:
+        predictor = Predictor.of(plan.network(), train, ranks)
+    scores = evaluate(predictor.logits, [task], train.eval_rows)["tasks"][task.name]
+    log.info("%s, %g%% of its rows: %.1f", task.name, 100 * fraction, scores["score"])
+    return scores | {"train_rows": task.train.n_rows if fraction else 0}
 
 
 def _summary(trials: dict[str, list[Trial]]) -> dict[str, Any]:

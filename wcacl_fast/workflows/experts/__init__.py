@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.config import Experiment, ExpertsConfig, MetaConfig, SamplerConfig
-from wcacl_fast.engine.preparation import prepare
-from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.errors import InputError
+from wcacl_fast.fitting import make_plan
 from wcacl_fast.kinds.blending import BLENDINGS
 from wcacl_fast.model.heads import LINEAR
+from wcacl_fast.plan.plan import Plan
 from wcacl_fast.run.folder import Results, Run
 from wcacl_fast.tasks import HELD_OUT, Task
 from wcacl_fast.tasks.holdout import Pool, divide, divide_alone
@@ -21,33 +21,30 @@ from wcacl_fast.training.meta import inner_steps
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.experts.blending import gate_and_blend
 from wcacl_fast.workflows.experts.mixture import expert_folder
-from wcacl_fast.workflows.experts.outputs import KeptOutputs
 from wcacl_fast.workflows.experts.table import FINE_TUNED, SYSTEMS
 from wcacl_fast.workflows.parts import claimed, finish, fit_part
 
 
 def experts(experiment: Experiment, out: Path, ranks: Ranks, ds_config: Path | None, resume: bool) -> Results:
     settings, meta = experiment.experts or ExpertsConfig(), experiment.meta or MetaConfig()
-    prepared = prepare(
-        experiment.replace(experts=settings, meta=meta.replace(focus=None)), ranks, ds_config, out=out
-    )
+    folder, unfocused = Run(out), experiment.replace(experts=settings, meta=meta.replace(focus=None))
+    plan = make_plan(unfocused, ranks, ds_config, folder.decisions(ranks))
     with ranks.together():
-        _require_alike(prepared.tasks)
-        tasks = _holding_out(prepared) if settings.choose_on == "held-out" else prepared.tasks
-    folder = Run(out)
-    with claimed(prepared, folder, resume, "experts") as finished:
+        _require_alike(plan.tasks)
+        tasks = _holding_out(plan) if settings.choose_on == "held-out" else plan.tasks
+    with claimed(folder, plan, ranks, resume, command="experts") as finished:
         if finished:
-            return ranks.everyones(folder.results() if ranks.leads else None)[0]
+            return finished
         runs = {FINE_TUNED: Path(FINE_TUNED)} | {task.name: expert_folder(task.name) for task in tasks}
         trained = {
-            name: fit_part(prepared.variant(_recipe(prepared.experiment, name), tasks), out / run)
+            name: fit_part(
+                out / run, replace(plan, settings=_settings_of(plan.settings, name), tasks=tasks), ranks
+            )
             for name, run in runs.items()
         }
-        results = gate_and_blend(prepared, settings, tasks, folder, runs)
+        results = gate_and_blend(plan, ranks, settings, tasks, folder, runs)
         _add_training(results, [trained[task.name] for task in tasks])
-        results = finish(folder, ranks, results)
-        KeptOutputs(folder, ranks).drop()
-        return results
+        return finish(folder, ranks, results)
 
 
 def _require_alike(tasks: Sequence[Task]) -> None:
@@ -77,11 +74,11 @@ def _require_alike(tasks: Sequence[Task]) -> None:
             )
 
 
-def _holding_out(prepared: Prepared) -> list[Task]:
+def _holding_out(plan: Plan) -> list[Task]:
     """The tasks, each with a tenth of its training rows in place of its dev rows."""
-    pools, tasks = [Pool(task.train, task.reader, holds_out=True) for task in prepared.tasks], []
-    divisions = list(map(divide_alone, pools)) if prepared.as_in_format_1 else divide(pools)
-    for task, division in zip(prepared.tasks, divisions, strict=True):
+    pools, tasks = [Pool(task.train, task.reader, holds_out=True) for task in plan.tasks], []
+    divisions = list(map(divide_alone, pools)) if plan.conventions.splits_alone else divide(pools)
+    for task, division in zip(plan.tasks, divisions, strict=True):
         if not (division.train.any() and division.dev.any()):
             raise InputError(
                 f'task {task.name!r} has no row to spare. Add rows, or set experts.choose_on = "dev".'
@@ -91,8 +88,8 @@ def _holding_out(prepared: Prepared) -> list[Task]:
     return tasks
 
 
-def _recipe(experiment: Experiment, name: str) -> Experiment:
-    """An expert's focused meta-run, or plain fine-tuning on all tasks for as many optimiser steps."""
+def _settings_of(experiment: Experiment, name: str) -> Experiment:
+    """An expert gets a focused meta-run. Its baseline fine-tunes all tasks for as many optimiser steps."""
     train, meta = experiment.train, experiment.meta
     assert meta and experiment.experts
     if experiment.experts.keep == "last":

@@ -15,17 +15,18 @@ import torch
 from torch import Tensor
 
 from wcacl_fast.config import ExpertsConfig
-from wcacl_fast.engine.prepared import Prepared
 from wcacl_fast.files import atomically
 from wcacl_fast.inference.network import Predictor
 from wcacl_fast.kinds.blending import BLENDINGS, Experts
 from wcacl_fast.model.gate import Gate, refit_gate, train_gate
 from wcacl_fast.model.storage import ENCODER_WEIGHTS
-from wcacl_fast.run.folder import Results, Run
+from wcacl_fast.plan.plan import Plan
+from wcacl_fast.run.folder import Results, Run, on_first_rank
+from wcacl_fast.run.parts import Parts
 from wcacl_fast.scoring.evaluation import sampled
 from wcacl_fast.tasks import Task
+from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.experts.mixture import GATE_FILE, load_predictor
-from wcacl_fast.workflows.experts.outputs import KeptOutputs
 from wcacl_fast.workflows.experts.table import BASE, LEARNT, Part, gate_table, systems_table
 
 log = logging.getLogger(__name__)
@@ -35,24 +36,31 @@ _TEMPERATURES = [2 ** (half / 2) for half in range(13)]  # 1 to 64
 
 
 def gate_and_blend(
-    prepared: Prepared,
+    plan: Plan,
+    ranks: Ranks,
     settings: ExpertsConfig,
     tasks: Sequence[Task],
     folder: Run,
     runs: dict[str, Path],
 ) -> Results:
     """`tasks` have the rows to choose on as their dev rows; the experiment's own have those to report."""
-    train, ranks, names = prepared.experiment.train, prepared.ranks, [task.name for task in tasks]
+    train, names = plan.settings.train, [task.name for task in tasks]
     rows = {
         "gate": [(task, "train", task.train.sample_rows(_GATE_ROWS)) for task in tasks],
         "trial": _parts(tasks, train.eval_rows),
-        "dev": _parts(prepared.tasks, train.eval_rows),
-        "test": _parts([replace(task, dev=task.test) for task in prepared.tasks if task.test], None),
+        "dev": _parts(plan.tasks, train.eval_rows),
+        "test": _parts([replace(task, dev=task.test) for task in plan.tasks if task.test], None),
     }
-    kept, base = KeptOutputs(folder, ranks), cache(lambda: prepared.untrained(keep_in=folder))
+    kept = Parts(folder, ranks)
+
+    @cache
+    def base() -> Predictor:
+        network = plan.network()
+        on_first_rank(ranks, lambda: folder.save_model(network, plan.base.tokenizer))
+        return Predictor.of(network, train, ranks)
 
     def features(which: str) -> list[Tensor]:
-        parts = kept.get(
+        parts = kept.arrays(
             f"features {which}", lambda: [base().mean_states(own).numpy() for _, _, own in rows[which]]
         )
         return list(map(torch.from_numpy, parts))
@@ -65,7 +73,7 @@ def gate_and_blend(
             )
             return [predictor.logits(examples, task.head) for task, _, examples in rows[which]]
 
-        return kept.get(f"logits {[BASE, *runs].index(system)} {which}", compute)
+        return kept.arrays(f"logits {[BASE, *runs].index(system)} {which}", compute)
 
     def experts_on(which: str) -> list[Experts]:
         by_part = zip(*(logits(name, which) for name in names), strict=True)
@@ -79,7 +87,7 @@ def gate_and_blend(
         torch.cat([own for own, part in zip(trial, rows["trial"], strict=True) if part[0] is task])
         for task in tasks
     ]
-    gate, accuracies = train_gate(features("gate"), by_task, settings.hidden, prepared.experiment.seed)
+    gate, accuracies = train_gate(features("gate"), by_task, settings.hidden, plan.settings.seed)
     blend_loss = _blend_loss(experts_on("trial"), trial)
     gate.temperature.fill_(
         _best_temperature(gate, blend_loss) if settings.temperature == "fit" else settings.temperature

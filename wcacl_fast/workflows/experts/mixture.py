@@ -18,9 +18,9 @@ from wcacl_fast.model.gate import Gate
 from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.storage import load_heads, require_intact
 from wcacl_fast.run.folder import Run
+from wcacl_fast.run.parts import folder_name
 from wcacl_fast.tasks import Trained
 from wcacl_fast.training.ranks import Ranks, single
-from wcacl_fast.workflows.parts import folder_name
 from wcacl_fast.workflows.trained_model import LOADING, Answer, TrainedModel
 
 GATE_FILE = "gate.safetensors"

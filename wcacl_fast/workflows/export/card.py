@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from wcacl_fast.engine.earlier import source_of
+from wcacl_fast.run.folder import source_of
 from wcacl_fast.tasks import Trained
 from wcacl_fast.workflows.trained_model import TrainedModel
 

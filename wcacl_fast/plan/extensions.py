@@ -40,9 +40,9 @@ class Extensions:
     def names(self) -> dict[str, Any]:
         """A resumed run has to be given the same."""
         named = {
-            key: {task: name_of(one) for task, one in own.items()}
-            for key, own in self._by_task().items()
-            if own
+            key: {task: name_of(function) for task, function in functions.items()}
+            for key, functions in self._by_task().items()
+            if functions
         }
         return named | ({"strategy": name_of(self.strategy)} if self.strategy else {})
 

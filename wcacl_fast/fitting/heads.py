@@ -6,7 +6,8 @@ it far from solved. Fitting a head before fine-tuning follows Kumar et al. (2022
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import NamedTuple
 
@@ -15,10 +16,7 @@ import torch
 from torch import Tensor
 
 from wcacl_fast.batching.packing import pack_all
-from wcacl_fast.config import Experiment
-from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.examples import Examples, Head, fixed_order
-from wcacl_fast.engine.start import Start
 from wcacl_fast.inference.network import Predictor
 from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.model.heads import HEAD_TYPES
@@ -27,36 +25,38 @@ from wcacl_fast.model.heads.pooling import Weights
 from wcacl_fast.model.heads.siamese import SiameseHeads
 from wcacl_fast.model.network import Network, OwnWeights
 from wcacl_fast.model.precision import lowered, train_in
+from wcacl_fast.plan.plan import Plan
+from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.holdout import units_of
 from wcacl_fast.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-_MOST_ROWS, _MOST_LABELS = 2500, 100
+_MOST_ROWS = 2500
 _OF_THE_MINUTES = 0.5  # at most, on a slow machine
 _FOLDS, _ITERATIONS = 3, 40
 _PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)  # on the squared weights, beside the sum of the losses
 _BIAS_SCALE = 3.0  # the bias is penalised less, and yet stays finite for a class that has no rows
 
 
-class FittedHeads(NamedTuple):
-    weights: dict[Head, Weights]
-    seconds: float
+class SolvedHeads(NamedTuple):
+    weights: Mapping[Head, Weights] = {}
+    seconds: float = 0.0
 
 
-def fitted_heads(experiment: Experiment, tasks: Sequence[Task], start: Start, ranks: Ranks) -> FittedHeads:
+def solve_heads(plan: Plan, ranks: Ranks) -> SolvedHeads:
     """Every rank makes this call, and gets the same result."""
-    suited = suited_tasks(tasks, start) if experiment.train.fit_heads else []
-    if not suited:
-        return FittedHeads({}, 0.0)
+    train = plan.settings.train
+    if not (train.fit_heads and (tasks := heads_to_solve(plan.tasks, plan.base))):
+        return SolvedHeads()
     with ranks.together():
-        network = _answering_with_features(start.again().network(experiment, suited), suited)
-        train_in(experiment.train.precision, network.encoder)
-    network = lowered(network, experiment.train.precision, start.tokenizer, ranks.device)
-    predictor, weights = Predictor.of(network, experiment.train, ranks), {}
+        network = _answering_with_features(replace(plan, tasks=tasks).network(), tasks)
+        train_in(train.precision, network.encoder)
+    network = lowered(network, train.precision, plan.base.tokenizer, ranks.device)
+    predictor, weights = Predictor.of(network, train, ranks), {}
     started = perf_counter()
-    for task, examples in zip(suited, _affordable_rows(suited, experiment, start, ranks), strict=True):
+    for task, examples in zip(tasks, _affordable_rows(tasks, plan), strict=True):
         log.info("Fitting the head of %r on %s rows", task.name, f"{examples.n_rows:,}")
         feature_head = network.heads.heads[network.heads.index(str(task.config.head_type))]
         features = torch.from_numpy(predictor.logits(examples, feature_head))
@@ -67,33 +67,18 @@ def fitted_heads(experiment: Experiment, tasks: Sequence[Task], start: Start, ra
                 layer[:] = best_layer(features, scales, examples, task.head)
         ranks.total(layer.numpy())
         weights[task.head] = {"weight": layer[:, :-1], "bias": layer[:, -1]}
-    return FittedHeads(weights, ranks.everyones(perf_counter() - started)[0])
+    return SolvedHeads(weights, ranks.everyones(perf_counter() - started)[0])
 
 
-def suited_tasks(tasks: Sequence[Task], start: Start) -> list[Task]:
-    """A head is fitted to the largest task that has it. Under a user's loss, outputs may mean anything."""
-    largest = {task.head: task for task in sorted(tasks, key=lambda task: len(task.train))}
-    with_own_loss = {task.head for task in tasks if task.own_loss}
-    return [
-        task
-        for task in tasks
-        if task.config.head_type in COMPARING_HEADS
-        and largest[task.head] is task
-        and len(task.head.labels) <= _MOST_LABELS
-        and not (task.head in with_own_loss or start.has_trained([task]))
-    ]
-
-
-def _affordable_rows(
-    tasks: Sequence[Task], experiment: Experiment, start: Start, ranks: Ranks
-) -> list[Examples]:
-    """By an estimate and not by the clock, so that an experiment always gives the same heads."""
-    samples = [task.train.sample_rows(_MOST_ROWS, experiment.seed) for task in tasks]
-    if not (minutes := experiment.train.minutes):
+def _affordable_rows(tasks: Sequence[Task], plan: Plan) -> list[Examples]:
+    """It goes by an estimate and not by the clock, so that an experiment always gives the same heads."""
+    seed = plan.settings.seed
+    samples = [task.train.sample_rows(_MOST_ROWS, seed) for task in tasks]
+    if not (minutes := plan.settings.train.minutes):
         return samples
-    needed = start.flops_per_token * sum(len(examples.tokens) for examples in samples)
-    part = _OF_THE_MINUTES * minutes / 60 * ranks.machine().flops_in_an_hour / needed
-    return [each.sample_rows(math.ceil(part * each.n_rows), experiment.seed) for each in samples]
+    needed = plan.base.flops_per_token * sum(len(examples.tokens) for examples in samples)
+    part = _OF_THE_MINUTES * minutes / 60 * plan.machine.flops_in_an_hour / needed
+    return [sample.sample_rows(math.ceil(part * sample.n_rows), seed) for sample in samples]
 
 
 def best_layer(features: Tensor, scales: Tensor, examples: Examples, head: Head) -> Tensor:

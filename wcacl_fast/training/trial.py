@@ -1,4 +1,4 @@
-"""From a time to a number of steps: a trial gives the first plan, and a `Pacer` corrects it."""
+"""A short trial of the speed, which gives a timed run its first number of steps."""
 
 from time import perf_counter
 
@@ -9,41 +9,6 @@ from wcacl_fast.training.loop import Loop
 
 TRIAL_STEPS = 10_000  # at most
 _WARM_UP_STEPS = 3
-# Parts of the budget. A look at the clock waits for the device and the other ranks, so looks are few.
-_BETWEEN_LOOKS, _RECENT = 0.02, 0.1
-_LEAST_STEPS_SEEN = 5
-_SLACK = 0.1  # of the time left
-
-
-class Pacer:
-    """The speed drifts with the machine's load, and with the tasks that the strategy comes to prefer.
-
-    A resumed run may be on another machine, so its first looks at the clock come soon after each other.
-    """
-
-    def __init__(self, loop: Loop, seconds: float) -> None:
-        self._loop, self._budget = loop, seconds
-        self._looks: list[tuple[int, float]] = []  # (step, seconds spent), of this process alone
-        self._next_look = 0
-
-    def is_due(self) -> bool:
-        return self._next_look <= self._loop.step < self._loop.steps
-
-    def revise(self, spent: float) -> None:
-        """Plans anew if the run would miss its time. All ranks go by the first one's clock."""
-        loop, looks, budget = self._loop, self._looks, self._budget
-        spent = loop.backend.ranks.everyones(spent)[0]
-        looks.append((loop.step, spent))
-        seen = loop.step - looks[0][0]
-        if seen < _LEAST_STEPS_SEEN:
-            return
-        long_ago = (look for look in reversed(looks) if spent - look[1] >= _RECENT * budget)
-        step_then, spent_then = next(long_ago, looks[0])
-        per_step, left = (spent - spent_then) / (loop.step - step_then), budget - spent
-        steps = loop.step + max(round(left / per_step), 1)
-        if abs(steps - loop.steps) * per_step > max(_SLACK * left, _BETWEEN_LOOKS * budget):
-            loop.course.plans.append([loop.step, steps])
-        self._next_look = loop.step + min(seen, round(_BETWEEN_LOOKS * budget / per_step))
 
 
 def seconds_per_step(loop: Loop, trial_seconds: float) -> float:

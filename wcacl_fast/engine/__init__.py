@@ -1,1 +1,0 @@
-"""Back ends, training loops, evaluation and checkpoints. Private."""

@@ -1,0 +1,114 @@
+"""What `wcacl train` makes of its final model, besides the bare scores. One rank does all of it."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from wcacl_fast.errors import InputError
+from wcacl_fast.inference.network import Predictor
+from wcacl_fast.model.network import Network
+from wcacl_fast.plan.plan import Plan
+from wcacl_fast.plan.reading import trained_task
+from wcacl_fast.run.folder import source_of
+from wcacl_fast.scoring.appraisal import appraised
+from wcacl_fast.scoring.calibrating import calibrations
+from wcacl_fast.scoring.diagnosis import Diagnosis
+from wcacl_fast.scoring.evaluation import Logits, Outputs, Scores, evaluate, summarise
+from wcacl_fast.tasks import Task, head_name, load_for_evaluation
+from wcacl_fast.training.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+_NOTABLE_LOSS = 1.0  # points of a score
+
+AtRisk = Mapping[str, Task | None]  # None if its dev rows can no longer be read
+
+
+class Appraisal(NamedTuple):
+    scores: Scores
+    diagnoses: dict[str, Any]  # by task
+    calibrations: dict[str, Any]
+
+
+def tasks_at_risk(plan: Plan) -> AtRisk:
+    """Finds the inherited tasks whose answers can change. Its warnings are of use only before training."""
+    base, settings, changing = plan.base, plan.settings, {task.head.name for task in plan.tasks}
+    at_risk: dict[str, Task | None] = {}
+    for task in base.inherited_by(settings):
+        if settings.model.frozen and head_name(task.config, base.known_heads) not in changing:
+            continue
+        trained = trained_task(task.config, settings, base)
+        try:
+            at_risk[trained.name] = load_for_evaluation(trained, held_out=task.held_out)
+        except InputError as error:
+            at_risk[trained.name] = None
+            log.warning(
+                "Training may harm the earlier task %r, and that cannot be measured: %s "
+                "To keep it as it is, %s.",
+                *(trained.name, error, _remedy(plan)),
+            )
+    return at_risk
+
+
+def appraise(
+    plan: Plan,
+    network: Network,
+    device: torch.device,
+    dev: Sequence[Outputs],
+    test: Sequence[Outputs],
+    at_risk: AtRisk,
+) -> Appraisal:
+    train = plan.settings.train
+    scores, final = _with_intervals(dev), Predictor.of(network, train, Ranks(device)).logits
+    if test:
+        scores["test"] = _with_intervals(test)
+    if earlier := [task for task in at_risk.values() if task]:
+        first = Predictor.of(plan.base.copy().network(), train, Ranks(device)).logits
+        scores["earlier"] = _before_and_after(plan, earlier, first, final)
+
+    unchanged = {task.config.name for task in plan.base.inherited_by(plan.settings)} - at_risk.keys()
+    stored = source_of(plan.settings.model.encoder).calibrations() if unchanged else {}
+    kept = {name: calibration for name, calibration in stored.items() if name in unchanged}
+    fitted = calibrations(final, plan.tasks, train.eval_rows, known=dev) if train.calibrate else {}
+    for name, calibration in fitted.items():
+        for warning in calibration["warnings"]:
+            log.info("Calibrating task %r: %s", name, warning)
+    return Appraisal(scores, _diagnoses(dev), kept | fitted)
+
+
+def _before_and_after(plan: Plan, tasks: Sequence[Task], first: Logits, final: Logits) -> dict[str, Any]:
+    then, now = (evaluate(logits, tasks, plan.settings.train.eval_rows)["tasks"] for logits in (first, final))
+    scores = {}
+    for name in now:
+        before, after = then[name]["score"], now[name]["score"]
+        scores[name] = {"before": before, "after": after}
+        if after < before - _NOTABLE_LOSS:
+            log.warning(
+                "The earlier task %r fell from %.1f to %.1f. List it again, or %s.",
+                *(name, before, after, _remedy(plan)),
+            )
+    return scores
+
+
+def _remedy(plan: Plan) -> str:
+    return (
+        "give the new task its own name as `head`"
+        if plan.settings.model.frozen
+        else "set model.frozen = true"
+    )
+
+
+def _with_intervals(outputs: Sequence[Outputs]) -> Scores:
+    return summarise({each.task.name: appraised(*each) for each in outputs})
+
+
+def _diagnoses(dev: Sequence[Outputs]) -> dict[str, Any]:
+    found = {}
+    for outputs in dev:
+        try:
+            found[outputs.task.name] = Diagnosis(*outputs).as_json()
+        except InputError as error:  # its file has gone or changed since, which must not cost the run
+            log.warning("The report shows no mistakes of task %r: %s", outputs.task.name, error)
+    return found

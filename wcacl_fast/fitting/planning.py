@@ -1,0 +1,173 @@
+"""From an experiment to its Plan: loads and measures what the rules need, between their stages.
+
+A mistake in the input shows here, before any step.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from wcacl_fast.config import Experiment
+from wcacl_fast.config.tasks import COMPARING_HEADS
+from wcacl_fast.data.tokeniser import keep_text_as_text
+from wcacl_fast.errors import InputError
+from wcacl_fast.hardware import DTYPES, Machine
+from wcacl_fast.kinds import Kind
+from wcacl_fast.model.base import Base
+from wcacl_fast.model.loading import load_base
+from wcacl_fast.plan import card, recipe
+from wcacl_fast.plan.exclusions import require_consistent, require_runnable_here
+from wcacl_fast.plan.extensions import NO_EXTENSIONS, Extensions
+from wcacl_fast.plan.plan import Conventions, Decisions, Plan
+from wcacl_fast.plan.reading import read_tasks, with_new_qa_heads
+from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Known, Stage, is_open
+from wcacl_fast.run.folder import source_of
+from wcacl_fast.tasks import InMemory, Task
+from wcacl_fast.tasks.language import is_english
+from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
+from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.training.ranks.variables import naming_lost_variables
+from wcacl_fast.training.schedule import is_timed
+
+log = logging.getLogger(__name__)
+
+_META_DEFAULTS = {"log_every": 1, "checkpoint_every": 10}  # a meta-step is a dozen steps
+_UNDECIDED = Decisions()
+
+
+def make_plan(
+    experiment: Experiment,
+    ranks: Ranks,
+    ds_config: Path | None = None,
+    begun: Decisions = _UNDECIDED,
+    in_memory: InMemory | None = None,
+    extensions: Extensions = NO_EXTENSIONS,
+    only_for: Machine | None = None,
+) -> Plan:
+    """Every rank makes this call. What was decided when a run was `begun` is not decided again.
+
+    A plan that is `only_for` a machine is made as on that one, to be looked at and not to be fitted.
+    """
+    machine, settings, deepspeed = only_for or ranks.machine(), experiment, None
+    floats = card.precision(machine).value
+    if begun.settings and begun.settings.train.precision in DTYPES:
+        floats = begun.settings.train.precision
+    with ranks.together():
+        extensions.require_fitting([task.name for task in settings.tasks])
+        if settings.meta and settings.meta.algorithm == "maml" and settings.train.precision == "auto":
+            settings = settings.replace(train=settings.train.replace(precision="fp32"))
+        if ds_config:
+            settings, deepspeed = read_ds_config(ds_config, settings, ranks, floats)
+    if begun.settings:
+        settings = recipe.with_choices_of(begun.settings, settings)
+    decides = settings.train.recipe == "auto" and not begun.settings
+
+    def decided(stage: Stage[Known], facts: Known) -> Known:
+        return stage.decide(facts) if decides else facts
+
+    for turn in (ranks.leads, not ranks.leads):  # one rank downloads and fills the cache for all
+        with ranks.together(), naming_lost_variables():
+            if turn:
+                foreign = _foreign_task(settings, in_memory) if decides else None
+                before = decided(recipe.LOADING, Facts(settings, begun.reasons, machine, foreign))
+                base = _load_base(before.settings, begun.conventions, is_new=not begun.settings)
+                loaded = decided(recipe.READING, BaseFacts(**vars(before), base=base))
+                to_read = with_new_qa_heads(loaded.settings, base)
+                tasks = read_tasks(to_read, base, begun.conventions, base.known_heads, in_memory)
+    _require_alike(ranks, loaded.settings.model.encoder, base, tasks)
+    has_optimizer = bool(deepspeed and deepspeed.optimizer)
+    read = decided(
+        recipe.HEADS, DataFacts(**vars(loaded), tasks=tasks, ds_config_has_optimizer=has_optimizer)
+    )
+    tasks = extensions.attached_to(_with_chosen_heads(tasks, read.settings))
+    facts = decided(recipe.TRAINING, replace(read, tasks=tasks))
+
+    settings = _filled_in(facts.settings, base, tasks, floats)
+    deepspeed = deepspeed and replace(deepspeed, train=settings.train)
+    plan = Plan(settings, facts.reasons, begun.conventions, base, tasks, machine, deepspeed, extensions)
+    with ranks.together():
+        require_consistent(plan)
+        if not only_for:
+            require_runnable_here(plan)
+    return plan
+
+
+def _foreign_task(settings: Experiment, in_memory: InMemory | None) -> str | None:
+    tasks = settings.tasks if is_open(settings, "model.encoder") else []
+    return next((task.name for task in tasks if not is_english(task, (in_memory or {}).get(task.name))), None)
+
+
+def _load_base(settings: Experiment, conventions: Conventions, is_new: bool) -> Base:
+    model = settings.model
+    base = load_base(
+        model.encoder,
+        model.dropout,
+        pooling=None if is_open(settings, "model.pooling") else model.pooling,
+        random_seed=None if model.pretrained else settings.seed,
+        unpadded=conventions.unpadded,
+        grows_table=conventions.grows_table,
+    )
+    if is_new:
+        base.require_faithful()
+    if base.is_a_run:  # whose tasks go on reading special tokens as they did
+        return _with_lineage(base, settings)
+    if not conventions.reads_special_tokens:
+        keep_text_as_text(base.tokenizer)
+    return base
+
+
+def _with_lineage(base: Base, settings: Experiment) -> Base:
+    source = source_of(settings.model.encoder)
+    if source.experiment_file.is_file() and source.experiment().experts:
+        log.warning(
+            "%s blends several models, and this run starts from their base alone. To start from an expert, "
+            "and keep its tasks, name its folder in experts/.",
+            source.path,
+        )
+    elif source.experiment_file.is_file() and source.finished:
+        return replace(base, earlier=source.task_records())
+    elif lost := sorted(base.known_heads.keys() - {task.head or task.name for task in settings.tasks}):
+        log.warning(
+            "%s has the heads %s, but lacks the files of its run, so this run will not answer their tasks. "
+            "To keep them, name the run's whole folder as the encoder.",
+            *(settings.model.encoder, lost),
+        )
+    return base
+
+
+def _require_alike(ranks: Ranks, encoder: str, base: Base, tasks: Sequence[Task]) -> None:
+    """Nodes may hold copies of their own. Ranks that then draw different batches hang, or go wrong."""
+    here = {"the run has another encoder or pooling": [Path(encoder).name, base.design.pooling]}
+    here |= {f"task {task.name!r} has other data": [task.fingerprint] for task in tasks}
+    first = ranks.everyones(here)[0]
+    with ranks.together():
+        if differing := [what for what in first | here if first.get(what) != here.get(what)]:
+            raise InputError(f"{differing[0]} than on rank 0. Give every node the same files.")
+
+
+def _with_chosen_heads(tasks: Sequence[Task], settings: Experiment) -> list[Task]:
+    types = {task.name: task.head_type for task in settings.task if task.head_type in COMPARING_HEADS}
+    return [
+        replace(task, config=task.config.replace(head_type=types[task.name])) if task.name in types else task
+        for task in tasks
+    ]
+
+
+def _filled_in(settings: Experiment, base: Base, tasks: Sequence[Task], floats: str) -> Experiment:
+    """Replaces the defaults that depend on something else by what they have come to."""
+    model, train = settings.model, settings.train
+    if train.precision == "auto":
+        train = train.replace(precision=floats)
+    if is_timed(train):
+        train = train.replace(plans=None)  # those of another run
+    if settings.meta:
+        train = train.replace(
+            **{key: n for key, n in _META_DEFAULTS.items() if key not in train.model_fields_set}
+        )
+        if train.steps and not train.plans:
+            log.warning("train.steps has no effect under [meta], which takes meta.steps meta-steps.")
+    longest = min(Kind.default_max_length, base.encoder.max_length)
+    model = model.replace(max_length=model.max_length or longest, pooling=base.design.pooling)
+    listed = tasks[len(tasks) - len(settings.task) :]  # GLUE's come first
+    return settings.replace(model=model, train=train, task=[task.config for task in listed])

@@ -1,0 +1,219 @@
+"""`fit`: solves the heads, times a trial if it must, trains, scores and calibrates. It needs no folder."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from wcacl_fast import hardware
+from wcacl_fast.errors import TrainingError
+from wcacl_fast.fitting.appraisal import Appraisal, appraise, tasks_at_risk
+from wcacl_fast.fitting.heads import SolvedHeads, solve_heads
+from wcacl_fast.inference.network import Predictor
+from wcacl_fast.model.network import Network
+from wcacl_fast.plan import card
+from wcacl_fast.plan.plan import Plan
+from wcacl_fast.plan.reading import heads_to_solve
+from wcacl_fast.run.folder import Results, Run, on_first_rank
+from wcacl_fast.run.keeping import rewind, saving_when_stopped, train_in
+from wcacl_fast.run.signals import deferred_signals
+from wcacl_fast.scoring.evaluation import Outputs, Scores, evaluate, outputs_of, summarise
+from wcacl_fast.tasks import HELD_OUT, Task
+from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.training.schedule import is_timed
+from wcacl_fast.training.strategy import strategy_for
+from wcacl_fast.training.trainer import Judge, Trainer
+from wcacl_fast.training.trial import TRIAL_STEPS, seconds_per_step
+
+log = logging.getLogger(__name__)
+
+_TRIAL = 0.05  # of a budget, spent before it on measuring the speed
+_MOST_FOR_HEADS = 0.75  # of a budget, without a warning
+
+
+class Fitted(NamedTuple):
+    model: Predictor
+    results: Results
+    calibrations: dict[str, Any]  # by task
+
+
+def fit_into(run: Run, plan: Plan, ranks: Ranks, resume: bool = False, appraises: bool = False) -> Results:
+    """Claims the folder, and fits unless it is finished."""
+    with run.claimed(plan, ranks, resume, command="train") as results:
+        if results:
+            log.info("%s is already finished.", run.path)
+        return results or fit(plan, ranks, run, appraises).results
+
+
+def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = False) -> Fitted:
+    """Every rank makes this call, and gets the same model and results.
+
+    With a `run`, it goes on from the last checkpoint there, saves when a signal comes, and stores the model.
+    `appraises` adds intervals, baselines, the scores of inherited tasks and a calibration.
+    """
+    with ranks.together():
+        at_risk = tasks_at_risk(plan) if appraises and ranks.leads else {}
+    checkpoint = rewind(run, ranks) if run else None
+    with naming_the_limit_on_memory(ranks):
+        heads = SolvedHeads() if checkpoint else solve_heads(plan, ranks)
+        if is_timed(plan.settings.train):
+            plans = (
+                checkpoint.state["loop"]["plans"] if checkpoint else [[0, _steps_in_time(plan, ranks, heads)]]
+            )
+            plan = plan.with_train(plans=plans)
+
+    with naming_the_limit_on_memory(ranks), deferred_signals(ranks) if run else nullcontext(_go_on) as poll:
+        scorer = _Scorer(plan, ranks, poll)
+        trainer = trainer_for(plan, ranks, heads, scorer.judge)
+        _announce(plan, trainer, run)
+        with saving_when_stopped(run, trainer) if run else nullcontext():
+            if run:
+                train_in(run, trainer, checkpoint, poll)
+            else:
+                trainer.run()
+            dev, test = scorer.final_outputs(trainer)
+
+        # Two of them, since scoring moves one to the device. They share the weights that were trained.
+        to_save, network = trainer.network(), trainer.network()
+        with ranks.together():
+            if appraises and ranks.leads:
+                appraisal = appraise(plan, network, ranks.device, dev, test, at_risk)
+            else:
+                appraisal = Appraisal(_measured(dev) | ({"test": _measured(test)} if test else {}), {}, {})
+        results, calibrations = ranks.everyones(
+            [_results(trainer, appraisal.scores), appraisal.calibrations]
+        )[0]
+        if run:
+            results = on_first_rank(ranks, lambda: _store(run, plan, trainer, to_save, appraisal, results))
+        return Fitted(Predictor.of(network, plan.settings.train, ranks), results, calibrations)
+
+
+def trainer_for(
+    plan: Plan, ranks: Ranks, heads: SolvedHeads | None = None, judge: Judge | None = None
+) -> Trainer:
+    """Builds a Trainer at its first step. The heads are solved now, unless they are given."""
+    settings, tasks, base = plan.settings, plan.tasks, plan.base
+    heads, network = heads or solve_heads(plan, ranks), plan.network()
+    for head, weights in heads.weights.items():
+        network.heads.assign(head, weights)
+    solved = {task.head for task in heads_to_solve(tasks, base) if settings.train.fit_heads}
+    starts_trained = all(task.head in solved or base.has_trained(task.head) for task in tasks)
+
+    longest = max(int(task.train.lengths.max()) for task in tasks)
+    stage = plan.deepspeed.stage if plan.deepspeed else 0
+    tokens, reason = card.max_tokens(plan.machine, network, settings.train, longest, stage)
+    if plan.machine.on_gpu:
+        log.info("train.max_tokens = %d: %s", tokens, reason)
+
+    strategy = strategy_for(settings, tasks, plan.extensions.strategy)
+    trainer = Trainer(settings, tasks, network, strategy, ranks, plan.deepspeed, judge, starts_trained)
+    trainer.loop.feeder.max_tokens = tokens  # not in the settings, which are stored and may resume elsewhere
+    trainer.standing.seconds += heads.seconds
+    return trainer
+
+
+class _Scorer:
+    """Final scores come from whole weights in fp32, as they are saved, so that they reproduce."""
+
+    def __init__(self, plan: Plan, ranks: Ranks, poll: Callable[[], None]) -> None:
+        self._tasks, self._train, self._ranks, self._poll = plan.tasks, plan.settings.train, ranks, poll
+        self._of_the_last_step: list[Outputs] = []
+
+    def judge(self, trainer: Trainer) -> Scores:
+        rows = self._train.eval_rows
+        if trainer.step < trainer.loop.steps:
+            return evaluate(Predictor(trainer.loop.feeder, self._poll).logits, self._tasks, rows)
+        self._of_the_last_step = self._outputs(trainer.network(best=False), self._tasks, rows)
+        return _measured(self._of_the_last_step)
+
+    def final_outputs(self, trainer: Trainer) -> tuple[list[Outputs], list[Outputs]]:
+        """Gives those of the weights that are kept, on the dev rows and on the test rows."""
+        dev = self._of_the_last_step
+        if not dev or trainer.standing.best_step not in (None, trainer.step):
+            dev = self._outputs(trainer.network(), self._tasks, self._train.eval_rows)
+        tested = [replace(task, dev=task.test) for task in self._tasks if task.test]
+        return dev, self._outputs(trainer.network(), tested, None) if tested else []
+
+    def _outputs(self, network: Network, tasks: Sequence[Task], rows: int | None) -> list[Outputs]:
+        logits = Predictor.of(network, self._train, self._ranks, self._poll).logits
+        return [outputs_of(logits, task, rows) for task in tasks]
+
+
+def _steps_in_time(plan: Plan, ranks: Ranks, heads: SolvedHeads) -> int:
+    """Goes by a trial whose weights are thrown away. Solving the heads has used some of the time."""
+    minutes = plan.settings.train.minutes
+    assert minutes
+    if heads.seconds > _MOST_FOR_HEADS * 60 * minutes:
+        log.warning(
+            "Fitting the heads took %.0f of the %.0f seconds, which leaves few steps. "
+            "Allow more time, or set train.fit_heads = false.",
+            *(heads.seconds, 60 * minutes),
+        )
+    trial = trainer_for(plan.with_train(plans=[[0, TRIAL_STEPS]]), ranks, heads)
+    steps = max(
+        round((60 * minutes - heads.seconds) / seconds_per_step(trial.loop, _TRIAL * 60 * minutes)), 1
+    )
+    log.info("train.minutes: about %s steps fit into %g minute(s).", f"{steps:,}", minutes)
+    return steps
+
+
+def _announce(plan: Plan, trainer: Trainer, run: Run | None) -> None:
+    ranks, place = trainer.ranks, str(trainer.ranks.device)
+    if plan.deepspeed:
+        place = f"{ranks.size} rank(s) on {ranks.device.type} at ZeRO stage {plan.deepspeed.stage}"
+    log.info(
+        "Training %s on %d task(s) for %d steps (%s, %s)%s",
+        *(plan.settings.model.encoder, len(plan.tasks), trainer.loop.steps),
+        *(place, plan.settings.train.precision, f" into {run.path}" if run else ""),
+    )
+
+
+def _results(trainer: Trainer, scores: Scores) -> Results:
+    loop, standing = trainer.loop, trainer.standing
+    for task, tally in zip(loop.tasks, loop.tallies, strict=True):
+        scores["tasks"][task.name] |= {
+            "share": tally.trained / (loop.total("trained") or 1),
+            "passes": tally.examples / len(task.train),
+        }
+    train: dict[str, float] = {"steps": loop.step}
+    train |= {count: loop.total(count) for count in ("examples", "tokens", "scored_tokens")}
+    train |= {"seconds": standing.seconds, "startup_seconds": trainer.startup_seconds}
+    train["packed"] = loop.backend.network.encoder.packed
+    if loop.experiment.train.keep_best:
+        train["best_step"], scores["chosen_on"] = standing.best_step or 0, "dev"
+    if any(HELD_OUT in task.dev for task in loop.tasks):
+        scores["scored_on"] = HELD_OUT
+    return scores | {"train": train}
+
+
+def _store(
+    run: Run, plan: Plan, trainer: Trainer, network: Network, appraisal: Appraisal, results: Results
+) -> Results:
+    run.save_diagnoses(appraisal.diagnoses)
+    run.save_calibrations(appraisal.calibrations)
+    run.save_model(network, plan.base.tokenizer)
+    if (schedule := trainer.loop.schedule).budget:  # so that its experiment repeats it
+        run.save_experiment(plan.with_train(steps=schedule.steps, plans=schedule.plans).settings)
+    return run.finish(results)
+
+
+def _measured(outputs: Sequence[Outputs]) -> Scores:
+    return summarise({each.task.name: each.measure() for each in outputs})
+
+
+def _go_on() -> None:
+    """Without a run there is nothing to save, so a signal is the host's to handle."""
+
+
+@contextmanager
+def naming_the_limit_on_memory(ranks: Ranks) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not hardware.is_out_of_memory(error):
+            raise
+        raise TrainingError(
+            f"{ranks.device} ran out of memory. Lower train.max_tokens, or set "
+            "train.activation_checkpointing; then continue with --resume."
+        ) from error

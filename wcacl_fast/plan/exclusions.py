@@ -1,0 +1,92 @@
+"""What excludes what. Each entry is a condition, and the message that refuses a plan which meets it."""
+
+import logging
+from importlib.util import find_spec
+
+from wcacl_fast.errors import InputError
+from wcacl_fast.model.adapters import ADAPTER_TYPES
+from wcacl_fast.model.parameters import require_layers
+from wcacl_fast.model.precision import INTEGER_PRODUCTS, require_integers
+from wcacl_fast.plan.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def require_consistent(plan: Plan) -> None:
+    """These hold on any machine, so an experiment for GPUs can be checked on a login node."""
+    model, train, meta, encoder = (
+        plan.settings.model,
+        plan.settings.train,
+        plan.settings.meta,
+        plan.base.encoder,
+    )
+    _refuse(
+        (
+            meta and train.recipe == "auto",
+            'train.recipe = "auto" has no settings for [meta] or experts. Remove the key.',
+        ),
+        (
+            meta and meta.algorithm == "maml" and train.precision != "fp32",
+            f'train.precision is "{train.precision}", which would round away the small differences that '
+            'meta.algorithm = "maml" measures. Set it to "fp32".',
+        ),
+        (
+            meta and train.share_rows,
+            "train.share_rows does not go with [meta], which adapts to one task at a time. Remove it.",
+        ),
+        (
+            model.adapter and not encoder.packed,
+            "model.adapter needs an encoder that runs without padding, and this "
+            f"{encoder.config.model_type} model does not. Remove the key, or choose another encoder.",
+        ),
+        (
+            train.share_rows and (model.adapter or plan.base.has_adapters),
+            "train.share_rows sends a row through the encoder once for several tasks, but with adapters "
+            "each task has an encoder of its own. Remove one of the two.",
+        ),
+    )
+    # Each of these refuses an encoder that it cannot serve.
+    require_layers(encoder, train)
+    if train.precision in INTEGER_PRODUCTS:
+        require_integers(encoder, "train.precision", train.precision)
+    if model.adapter:
+        ADAPTER_TYPES[model.adapter].design_for(model, encoder.config.hidden_size)
+
+
+def require_runnable_here(plan: Plan) -> None:
+    train, on_gpu = plan.settings.train, plan.machine.on_gpu
+    _refuse(
+        (
+            train.cuda_graphs and (not on_gpu or plan.deepspeed or not plan.base.encoder.packed),
+            "train.cuda_graphs needs a GPU, an encoder that runs without padding, and no --ds_config. "
+            "Set it to false.",
+        ),
+        (
+            train.tensorboard and not find_spec("tensorboard"),
+            "train.tensorboard needs TensorBoard. Run `pip install tensorboard`.",
+        ),
+        (
+            train.precision == "fp16" and not on_gpu,
+            'train.precision is "fp16", which needs a GPU. Set it to "auto".',
+        ),
+    )
+    if plan.machine.emulates(train.precision):
+        log.warning(
+            'This hardware only emulates %s: train.precision = "auto" would be faster.', train.precision
+        )
+
+
+def require_fit_for_several_runs(plan: Plan) -> None:
+    train = plan.settings.train
+    _refuse(
+        (
+            train.minutes and train.steps is None,
+            "train.minutes is only for `wcacl train`. Remove it. `compare` has --seconds.",
+        ),
+    )
+
+
+def _refuse(*exclusions: tuple[object, str]) -> None:
+    for applies, message in exclusions:
+        if applies:
+            raise InputError(message)

@@ -1,0 +1,73 @@
+"""The Plan: every decision that binds a run's result, with its reason."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from wcacl_fast.config import Experiment, TaskConfig
+from wcacl_fast.hardware import Machine
+from wcacl_fast.model.adapters import ADAPTER_TYPES
+from wcacl_fast.model.base import Base
+from wcacl_fast.model.network import Network
+from wcacl_fast.model.parameters import freeze
+from wcacl_fast.plan.extensions import Extensions
+from wcacl_fast.tasks import Task
+from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings
+
+
+class Conventions(NamedTuple):
+    """Decisions that no key sets. A new run has these defaults, and a stored one keeps what it had."""
+
+    unpadded: Sequence[str] | None = None  # the only families that run without padding
+    grows_table: bool = True  # whether tokens that the encoder lacks get embeddings
+    reads_special_tokens: bool = False  # whether "[SEP]" in a text is that token
+    numbers_classes: bool = False  # whether Parquet's classes are their numbers, unless a task says otherwise
+    splits_alone: bool = False  # whether each task holds rows out with no regard to duplicates or to others
+    keeps_earlier_dev: bool = True  # whether it holds out the rows that the run it starts from held out
+
+    def applied_to(self, task: TaskConfig) -> TaskConfig:
+        by_number = self.numbers_classes and task.class_names is None and not task.preset
+        return task.replace(class_names=False) if by_number else task
+
+
+class Decisions(NamedTuple):
+    """The part of a plan that its run stores, and by which it is resumed. A new run has none."""
+
+    settings: Experiment | None = None
+    reasons: Mapping[str, str] = {}
+    conventions: Conventions = Conventions()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Fitting leaves it as it is, so one plan serves many fits, and `replace` gives it other rows."""
+
+    settings: Experiment  # the user's experiment, with every key filled in
+    reasons: Mapping[str, str]  # for each key that the recipe chose
+    conventions: Conventions
+    base: Base
+    tasks: Sequence[Task]
+    machine: Machine  # of this process. A resumed run keeps its settings on any other
+    deepspeed: DeepSpeedSettings | None
+    extensions: Extensions
+
+    def with_train(self, **keys: Any) -> "Plan":
+        return replace(self, settings=self.settings.replace(train=self.settings.train.replace(**keys)))
+
+    def network(self) -> Network:
+        """Builds the network as training finds it, with weights of its own."""
+        model, base, tasks = self.settings.model, self.base.copy(), self.tasks
+        dropouts = {
+            task.head.name: (task.config.dropout or 0.0) if model.dropout is None else model.dropout
+            for task in tasks
+        }
+        types = {task.head.name: task.config.head_type for task in tasks if task.config.head_type}
+        width = base.encoder.config.hidden_size
+        adapter = ADAPTER_TYPES[model.adapter].design_for(model, width) if model.adapter else None
+        heads = [task.head for task in tasks]
+        network = base.network(heads, dropouts, self.settings.seed, types, adapter, model.frozen)
+        for task in tasks:
+            if task.own_loss:
+                network.heads.train_with(task.head, task.own_loss)
+        shared = [network.encoder, network.heads.pooler] if base.pooler else [network.encoder]
+        return freeze(network, self.settings.train, *shared * model.frozen)

@@ -1,0 +1,117 @@
+"""How the base shapes the tasks: their lengths, their heads and the rows that they hold out."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from wcacl_fast.config import Experiment, TaskConfig
+from wcacl_fast.config.tasks import COMPARING_HEADS
+from wcacl_fast.data.examples import Head
+from wcacl_fast.errors import InputError
+from wcacl_fast.kinds import KINDS
+from wcacl_fast.model.base import Base
+from wcacl_fast.model.heads import LINEAR
+from wcacl_fast.plan.plan import Conventions
+from wcacl_fast.tasks import (
+    InMemory,
+    Task,
+    Trained,
+    head_name,
+    leaks_from_earlier,
+    leaks_of_held_out,
+    load_tasks,
+    resolved,
+    warn_of_forgotten_prefixes,
+)
+
+log = logging.getLogger(__name__)
+
+_MOST_LABELS_TO_SOLVE = 100
+
+
+def read_tasks(
+    settings: Experiment,
+    base: Base,
+    conventions: Conventions,
+    heads: Mapping[str, Head],
+    in_memory: InMemory | None = None,
+) -> list[Task]:
+    """A task may borrow one of `heads`, or that of a task before it."""
+    configs = _with_head_types([conventions.applied_to(task) for task in settings.tasks], base, heads)
+    lengths = [_max_length(config, settings, base) for config in configs]
+    earlier = base.earlier if conventions.keeps_earlier_dev else ()
+    tasks = load_tasks(configs, base.tokenizer, lengths, heads, in_memory, conventions.splits_alone, earlier)
+    for task in tasks:
+        base.type_for(task.head, task.config.head_type)  # refuses one that cannot be
+    for warning in (*leaks_of_held_out(tasks), *leaks_from_earlier(tasks, base.earlier)):
+        log.warning("%s", warning)
+    warn_of_forgotten_prefixes([task.config for task in tasks], [task.config for task in base.earlier])
+    return tasks
+
+
+def trained_task(config: TaskConfig, settings: Experiment, base: Base) -> Trained:
+    """Describes a task of a saved model, whose head is there."""
+    name, max_length = head_name(config, base.known_heads), _max_length(config, settings, base)
+    config = _reading_for(config.replace(head_type=None), base.type_of(name))
+    return Trained(config, base.tokenizer, max_length, base.known_heads[name])
+
+
+def with_new_qa_heads(settings: Experiment, base: Base) -> Experiment:
+    """QA tasks share one head. A new one on a frozen run gets a copy, so that an inherited one keeps it."""
+    hands_on = settings.model.frozen and not (settings.experts or settings.transfer)
+    inherited = {head_name(task.config, base.known_heads) for task in base.inherited_by(settings)}
+    if not (hands_on and "qa" in inherited):
+        return settings
+    known = {task.config.name for task in base.earlier}
+    tasks = [
+        task.replace(head=task.name)
+        if task.name not in known and not task.head and resolved(task).kind == "qa"
+        else task
+        for task in settings.task
+    ]
+    return settings.replace(task=tasks)
+
+
+def heads_to_solve(tasks: Sequence[Task], base: Base) -> list[Task]:
+    """A new head is solved on its largest task. Under a user's loss, outputs may mean anything."""
+    largest = {task.head: task for task in sorted(tasks, key=lambda task: len(task.train))}
+    with_users_loss = {task.head for task in tasks if task.own_loss}
+    return [
+        task
+        for task in tasks
+        if task.config.head_type in COMPARING_HEADS
+        and largest[task.head] is task
+        and len(task.head.labels) <= _MOST_LABELS_TO_SOLVE
+        and not (task.head in with_users_loss or base.has_trained(task.head))
+    ]
+
+
+def _with_head_types(
+    configs: Sequence[TaskConfig], base: Base, heads: Mapping[str, Head]
+) -> list[TaskConfig]:
+    types, typed = {name: base.type_of(name) for name in heads}, []
+    for config in configs:
+        name = head_name(config, types)
+        typed.append(config := _reading_for(config, types.get(name)))
+        if types.setdefault(name, config.head_type) not in (config.head_type, None, LINEAR):
+            raise InputError(
+                f"task {config.name!r}: its head {name!r} is {types[name]!r}. Remove `head_type`."
+            )
+    # A later task may be the one that names the type of a head which several share.
+    named = {head_name(config, types): config.head_type for config in typed if config.head_type}
+    return [_reading_for(config, named.get(head_name(config, types))) for config in typed]
+
+
+def _reading_for(config: TaskConfig, head_type: str | None) -> TaskConfig:
+    """A type of head may want its input in another way, also from a task that only borrows it."""
+    return config if config.head_type or head_type in (None, LINEAR) else config.replace(head_type=head_type)
+
+
+def _max_length(task: TaskConfig, settings: Experiment, base: Base) -> int:
+    asked, positions = task.max_length or settings.model.max_length, base.encoder.max_length
+    if asked and asked > positions:
+        key = f"task.{task.name}.max_length" if task.max_length else "model.max_length"
+        raise InputError(
+            f"{key} is {asked}, but {settings.model.encoder} has {positions} positions. "
+            f"Set it to {positions} or less."
+        )
+    return asked or min(KINDS[resolved(task).kind].default_max_length, positions)

@@ -1,0 +1,233 @@
+"""`recipe = "auto"`: a rule for each key that follows from the encoder, the data or the machine."""
+
+import re
+
+from wcacl_fast.config import Experiment, TaskConfig
+from wcacl_fast.config.tasks import ALIGNED, COMPARING_HEADS
+from wcacl_fast.data.tokeniser import Tokeniser
+from wcacl_fast.plan import card
+from wcacl_fast.plan.choice import Choice
+from wcacl_fast.plan.reading import heads_to_solve, with_new_qa_heads
+from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Stage, is_open, with_values_of
+from wcacl_fast.tasks import head_name, resolved
+from wcacl_fast.tasks.settings import labels_pairs, preset_of
+from wcacl_fast.tasks.sharing import distinct_shares, shared_rows
+from wcacl_fast.training.schedule import is_timed
+
+LOADING, READING, HEADS, TRAINING = Stage[Facts](), Stage[BaseFacts](), Stage[DataFacts](), Stage[DataFacts]()
+
+# By whether there is a GPU, and whether all texts are English.
+_ENCODERS = {
+    (False, True): "sentence-transformers/all-MiniLM-L6-v2",
+    (False, False): "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    (True, True): "answerdotai/ModernBERT-base",
+    (True, False): "FacebookAI/xlm-roberta-base",
+}
+_E5 = re.compile(r"intfloat/(multilingual-)?e5-(small|base|large)(-v2)?")
+_LENGTH_ON_A_CPU = 256
+_RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
+_HEAD_FACTOR, _GENTLER = 10.0, 4
+_EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
+_ROWS_TO_READ_PAIRS_JOINTLY = 2500
+
+
+def with_choices_of(begun: Experiment, settings: Experiment) -> Experiment:
+    """A run that is resumed keeps its recipe and what that chose, on any machine and in any release."""
+    settings = with_values_of(begun, ["train.recipe", *["train.steps"] * is_timed(settings.train)], settings)
+    keys = [key for stage in (LOADING, READING, HEADS, TRAINING) for key in stage.rules]
+    # With `model.max_length` filled in, passages would lose their own default.
+    return with_values_of(begun, [*keys, "task.max_length"] * (settings.train.recipe == "auto"), settings)
+
+
+@LOADING.rule("model.encoder")
+def encoder(facts: Facts) -> Choice:
+    on_gpu, foreign = facts.machine.on_gpu, facts.foreign_task
+    language = "the texts are English" if foreign is None else f"task {foreign!r} does not look English"
+    size = "a GPU affords a base-sized one" if on_gpu else "a small one suits a CPU"
+    return Choice(_ENCODERS[on_gpu, foreign is None], f"{language}, and {size}")
+
+
+@LOADING.rule("model.pooling")
+def pooling(facts: Facts) -> Choice:
+    return Choice("auto", "as the encoder was trained")
+
+
+@LOADING.rule("task.prefix")
+def prefix(facts: Facts, task: TaskConfig) -> Choice | None:
+    is_e5 = _E5.fullmatch(facts.settings.model.encoder)
+    return Choice("query: ", "the encoder was trained with it") if is_e5 else None
+
+
+@LOADING.rule("task.standardise")
+def standardise(facts: Facts, task: TaskConfig) -> Choice | None:
+    is_raw = task.preset and not task.head and resolved(task).kind == "regression"
+    return Choice(True, "large losses would drown others") if is_raw else None
+
+
+@LOADING.rule("task.class_weights")
+def class_weights(facts: Facts, task: TaskConfig) -> Choice | None:
+    """Weights on a borrowed head would move its owner's answers too."""
+    preset = preset_of(task)
+    if task.head or list(task.metric or (preset.metrics if preset else ())) != ["matthews"]:
+        return None
+    return Choice("balanced", "the commonest class alone would score 0")
+
+
+@READING.rule("model.max_length")
+def max_length(facts: BaseFacts) -> Choice | None:
+    """Only long texts pay for a high limit, since nothing is padded."""
+    if facts.machine.on_gpu or any(resolved(task).kind == "qa" for task in facts.settings.tasks):
+        return None
+    return Choice(min(_LENGTH_ON_A_CPU, facts.base.encoder.max_length), "longer texts are slow on a CPU")
+
+
+@READING.rule("model.frozen")
+def frozen(facts: BaseFacts) -> Choice | None:
+    """A task that borrows an earlier one's head, as some presets do, asks for that to be trained."""
+    settings, base = facts.settings, facts.base
+    inherited = base.inherited_by(settings)
+    if_frozen = with_new_qa_heads(settings.replace(model=settings.model.replace(frozen=True)), base)
+    used = (task.head or head_name(task, base.known_heads) for task in if_frozen.tasks)
+    if not inherited or {head_name(task.config, base.known_heads) for task in inherited}.intersection(used):
+        return None
+    names = ", ".join(task.config.name for task in inherited)
+    return Choice(True, f"so that the earlier tasks answer as before: {names}")
+
+
+@READING.rule("model.adapter")
+def adapter(facts: BaseFacts) -> Choice | None:
+    is_needed = facts.settings.model.frozen and facts.base.encoder.packed
+    return Choice("lora", "on a frozen encoder, a head alone learns less") if is_needed else None
+
+
+@HEADS.rule("task.head_type")
+def head_type(facts: DataFacts, config: TaskConfig) -> Choice | None:
+    """An aligned head takes a linear one's examples, so it can be chosen once they are counted."""
+    base, task = facts.base, next(task for task in facts.tasks if task.name == config.name)
+    is_suited = (
+        config in facts.settings.task  # [glue] has no key for a single task's head
+        and labels_pairs(task.config)
+        and task.train.n_rows < _ROWS_TO_READ_PAIRS_JOINTLY
+        and sum(other.head.name == task.head.name for other in facts.tasks) == 1
+        and not base.has_trained(task.head)
+        and base.embeds_sentences
+        and Tokeniser.of(base.tokenizer).can_part_pairs
+    )
+    reason = "the encoder was trained to compare texts, and there are few rows to teach it more"
+    return Choice(ALIGNED, reason) if is_suited else None
+
+
+@TRAINING.rule("train.share_rows")
+def share_rows(facts: DataFacts) -> Choice | None:
+    if facts.settings.model.adapter or facts.base.has_adapters or not shared_rows(facts.tasks):
+        return None
+    return Choice(True, "several tasks label the same rows")
+
+
+@TRAINING.rule("train.batch_size")
+def batch_size(facts: DataFacts) -> Choice | None:
+    """One key that is set stands for the whole batch."""
+    if not (facts.machine.on_gpu and is_open(facts.settings, "train.accumulation")):
+        return None
+    (rows, _), reason = card.batch(facts.machine, _workload(facts))
+    return Choice(rows, reason)
+
+
+@TRAINING.rule("train.accumulation")
+def accumulation(facts: DataFacts) -> Choice | None:
+    if "train.batch_size" not in facts.reasons:
+        return None
+    (_, batches), reason = card.batch(facts.machine, _workload(facts))
+    return Choice(batches, reason)
+
+
+@TRAINING.rule("train.optimizer")
+def optimizer(facts: DataFacts) -> Choice | None:
+    reason = "it learns faster than Adamax in a short run"
+    return None if facts.ds_config_has_optimizer else Choice("adamw", reason)
+
+
+@TRAINING.rule("train.lr")
+def rate(facts: DataFacts) -> Choice:
+    width = facts.base.encoder.config.hidden_size
+    factor, for_the_rows = card.rate_factor(facts.machine, _rows_a_step(facts))
+    value = min(_RATE * (_RATE_AT_WIDTH / width) ** 1.5 * factor, _HIGHEST_RATE)
+    reason = f"for AdamW and a width of {width}{for_the_rows}"
+    if _mostly_compares_texts(facts):
+        value /= _GENTLER
+        reason += ", and low enough to keep what the encoder knows of comparing texts"
+    return Choice(float(f"{value:.1g}"), reason)
+
+
+@TRAINING.rule("train.layer_decay")
+def layer_decay(facts: DataFacts) -> Choice | None:
+    if facts.base.encoder.layer_list() is None:
+        return None
+    depth = facts.base.encoder.config.num_hidden_layers
+    return Choice(
+        round(_EMBEDDINGS_RATE ** (1 / depth), 2), f"the lowest of {depth} layers need to change least"
+    )
+
+
+@TRAINING.rule("train.head_lr_factor")
+def head_rate(facts: DataFacts) -> Choice:
+    """Where the encoder's rate was lowered, the heads keep theirs."""
+    was_lowered = "train.lr" in facts.reasons and _mostly_compares_texts(facts)
+    return Choice(_HEAD_FACTOR * (_GENTLER if was_lowered else 1), "new heads have most to learn")
+
+
+@TRAINING.rule("train.fit_heads")
+def fit_heads(facts: DataFacts) -> Choice | None:
+    reason = "heads that compare texts learn more so than in a few steps"
+    return Choice(True, reason) if heads_to_solve(facts.tasks, facts.base) else None
+
+
+@TRAINING.rule("sampler.strategy")
+def strategy(facts: DataFacts) -> Choice:
+    return Choice("robust", "it needs no scoring pass, and starves no task")
+
+
+@TRAINING.rule("train.precision")
+def precision(facts: DataFacts) -> Choice | None:
+    encoder, integers = facts.base.encoder, facts.machine.faster_integers
+    if encoder.config.model_type != "bert":  # ModernBERT lost points in int8
+        integers = tuple(name for name in integers if name != "int8")
+    if encoder.packed and integers:
+        return Choice(integers[0], "on this CPU it is faster than fp32")
+    return card.precision(facts.machine) if facts.machine.on_gpu else None
+
+
+@TRAINING.rule("train.steps")
+def steps(facts: DataFacts) -> Choice | None:
+    if not all(is_open(facts.settings, key) for key in ("train.epochs", "train.minutes")):
+        return None
+    return card.steps(facts.machine, _workload(facts), _rows_a_step(facts))
+
+
+@TRAINING.rule("train.calibrate")
+def calibrate(facts: DataFacts) -> Choice:
+    return Choice(True, "so that probabilities can be trusted")
+
+
+@TRAINING.rule("train.eval_every")
+def eval_every(facts: DataFacts) -> Choice | None:
+    reason = "the last step is kept, so the dev rows choose nothing"
+    return None if facts.settings.train.keep_best else Choice(0, reason)
+
+
+def _workload(facts: DataFacts) -> card.Workload:
+    shares = list(
+        zip(facts.tasks, distinct_shares(facts.tasks, facts.settings.train.share_rows), strict=True)
+    )
+    rows = sum(len(task.train) * share for task, share in shares)
+    length = sum(len(task.train.tokens) * share for task, share in shares) / rows
+    return card.Workload(rows, length, len(facts.tasks), 3 * facts.base.flops_per_token)
+
+
+def _rows_a_step(facts: DataFacts) -> int:
+    return facts.settings.train.batch_size * facts.settings.train.accumulation
+
+
+def _mostly_compares_texts(facts: DataFacts) -> bool:
+    compared = sum(len(task.train) for task in facts.tasks if task.config.head_type in COMPARING_HEADS)
+    return 2 * compared >= sum(len(task.train) for task in facts.tasks)

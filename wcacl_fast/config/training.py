@@ -114,6 +114,10 @@ class TrainConfig(Section):
     calibrate: bool = False
     """At the end, do as `wcacl calibrate` does. The run's own scores stay as they are."""
 
+    @property
+    def is_timed(self) -> bool:
+        return self.minutes is not None and self.steps is None
+
     @model_validator(mode="after")
     def _patience_has_a_measure(self) -> Self:
         if self.patience and not self.keep_best:

@@ -28,7 +28,6 @@ from wcacl_fast.tasks.language import is_english
 from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.training.ranks.variables import naming_lost_variables
-from wcacl_fast.training.schedule import is_timed
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +158,7 @@ def _filled_in(settings: Experiment, base: Base, tasks: Sequence[Task], floats: 
     model, train = settings.model, settings.train
     if train.precision == "auto":
         train = train.replace(precision=floats)
-    if is_timed(train):
+    if train.is_timed:
         train = train.replace(plans=None)  # those of another run
     if settings.meta:
         train = train.replace(

@@ -21,7 +21,6 @@ from wcacl_fast.run.signals import deferred_signals
 from wcacl_fast.scoring.evaluation import Outputs, Scores, evaluate, outputs_of, summarise
 from wcacl_fast.tasks import HELD_OUT, Task
 from wcacl_fast.training.ranks import Ranks
-from wcacl_fast.training.schedule import is_timed
 from wcacl_fast.training.strategy import strategy_for
 from wcacl_fast.training.trainer import Judge, Trainer
 from wcacl_fast.training.trial import TRIAL_STEPS, seconds_per_step
@@ -57,7 +56,7 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
     checkpoint = rewind(run, ranks) if run else None
     with naming_the_limit_on_memory(ranks):
         heads = SolvedHeads() if checkpoint else solve_heads(plan, ranks)
-        if is_timed(plan.settings.train):
+        if plan.settings.train.is_timed:
             plans = (
                 checkpoint.state["loop"]["plans"] if checkpoint else [[0, _steps_in_time(plan, ranks, heads)]]
             )

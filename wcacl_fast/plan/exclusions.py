@@ -77,10 +77,9 @@ def require_runnable_here(plan: Plan) -> None:
 
 
 def require_fit_for_several_runs(plan: Plan) -> None:
-    train = plan.settings.train
     _refuse(
         (
-            train.minutes and train.steps is None,
+            plan.settings.train.is_timed,
             "train.minutes is only for `wcacl train`. Remove it. `compare` has --seconds.",
         ),
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.hardware import Machine
@@ -12,7 +12,9 @@ from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import freeze
 from wcacl_fast.plan.extensions import Extensions
 from wcacl_fast.tasks import Task
-from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings
+
+if TYPE_CHECKING:  # opening a finished run imports nothing that trains
+    from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings
 
 
 class Conventions(NamedTuple):
@@ -48,7 +50,7 @@ class Plan:
     base: Base
     tasks: Sequence[Task]
     machine: Machine  # of this process. A resumed run keeps its settings on any other
-    deepspeed: DeepSpeedSettings | None
+    deepspeed: "DeepSpeedSettings | None"
     extensions: Extensions
 
     def with_train(self, **keys: Any) -> "Plan":

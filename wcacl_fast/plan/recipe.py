@@ -12,7 +12,6 @@ from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Stage, is_open, w
 from wcacl_fast.tasks import head_name, resolved
 from wcacl_fast.tasks.settings import labels_pairs, preset_of
 from wcacl_fast.tasks.sharing import distinct_shares, shared_rows
-from wcacl_fast.training.schedule import is_timed
 
 LOADING, READING, HEADS, TRAINING = Stage[Facts](), Stage[BaseFacts](), Stage[DataFacts](), Stage[DataFacts]()
 
@@ -33,7 +32,7 @@ _ROWS_TO_READ_PAIRS_JOINTLY = 2500
 
 def with_choices_of(begun: Experiment, settings: Experiment) -> Experiment:
     """A run that is resumed keeps its recipe and what that chose, on any machine and in any release."""
-    settings = with_values_of(begun, ["train.recipe", *["train.steps"] * is_timed(settings.train)], settings)
+    settings = with_values_of(begun, ["train.recipe", *["train.steps"] * settings.train.is_timed], settings)
     keys = [key for stage in (LOADING, READING, HEADS, TRAINING) for key in stage.rules]
     # With `model.max_length` filled in, passages would lose their own default.
     return with_values_of(begun, [*keys, "task.max_length"] * (settings.train.recipe == "auto"), settings)

@@ -15,14 +15,13 @@ from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment, to_toml
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.files import atomically, write_text
+from wcacl_fast.hardware.ranks import Ranks
 from wcacl_fast.model.lineage import TaskRecord, decoded
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.storage import MODEL_FOLDER, save_model
 from wcacl_fast.plan.plan import Decisions, Plan
 from wcacl_fast.run import migrate
 from wcacl_fast.run.record import GIVEN, Record, changes, decisions_in, record_of
-from wcacl_fast.training.ranks import Ranks
-from wcacl_fast.training.schedule import is_timed
 
 T = TypeVar("T")
 Results = dict[str, Any]
@@ -225,7 +224,7 @@ class Run:
                 migrate.write(self._record_file, record)
         else:
             begun = Experiment.model_validate(stored["experiment"])
-            if self.finished and is_timed(begun.train) and not is_timed(settings.train):
+            if self.finished and begun.train.is_timed and not settings.train.is_timed:
                 begun = self.experiment()  # which has the steps that it took
             if changed := list(changes((begun, settings), (stored["inputs"], record["inputs"]))):
                 shown = "; ".join(changed[:1] if changed[0].startswith("tasks ") else changed[:4])

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from wcacl_fast.errors import Interrupted
+from wcacl_fast.hardware.ranks import Ranks
 from wcacl_fast.run.checkpoints import Checkpoint, newest_sound_checkpoint, save_checkpoint
 from wcacl_fast.run.folder import Run, on_first_rank
 from wcacl_fast.run.progress import meter
 from wcacl_fast.run.tensorboard import mirror
-from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from zipfile import BadZipFile
 import numpy as np
 
 from wcacl_fast.files import atomically
+from wcacl_fast.hardware.ranks import Ranks
 from wcacl_fast.run import migrate
 from wcacl_fast.run.folder import Run, on_first_rank
-from wcacl_fast.training.ranks import Ranks
 
 
 class Parts:

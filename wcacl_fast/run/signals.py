@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from wcacl_fast.errors import Interrupted
-from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.hardware.ranks import Ranks
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 

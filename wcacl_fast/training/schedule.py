@@ -32,7 +32,7 @@ class Schedule:
     def of(cls, settings: Experiment, tasks: Sequence[Task]) -> "Schedule":
         """A timed run needs its first plan in `train.plans`. One that repeats it has other plans ignored."""
         train, meta = settings.train, settings.meta
-        if is_timed(train):
+        if train.is_timed:
             assert train.minutes and train.plans
             return cls(train.plans, 60 * train.minutes)
         if train.plans and train.plans[-1][1] == train.steps:
@@ -73,11 +73,6 @@ class Schedule:
         if abs(steps - self.steps) * per_step > max(_SLACK * left, _BETWEEN_LOOKS * budget):
             self.plans.append([step, steps])
         self._next_look = step + min(seen, round(_BETWEEN_LOOKS * budget / per_step))
-
-
-def is_timed(train: TrainConfig) -> bool:
-    """Tells whether the clock decides the steps."""
-    return train.minutes is not None and train.steps is None
 
 
 def count_steps(train: TrainConfig, tasks: Sequence[Task]) -> int:

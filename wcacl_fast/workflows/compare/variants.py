@@ -166,7 +166,7 @@ def _fit_each_task(plan: Plan, home: Path, ranks: Ranks, asked: TrainConfig) -> 
     steps, rows = count_steps(settings.train, plan.tasks), sum(len(task.train) for task in plan.tasks)
     for task in plan.tasks:
         train = settings.train.replace(keep_best=settings.train.keep_best and "average")
-        if asked.minutes and asked.steps is None:
+        if asked.minutes and asked.is_timed:
             train = train.replace(minutes=asked.minutes * len(task.train) / rows, steps=None)
         else:
             train = train.replace(steps=steps and max(round(steps * len(task.train) / rows), 1))

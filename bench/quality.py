@@ -19,6 +19,7 @@ from bench import learners
 from bench.harness import add_to_log, print_table, use_our_malloc_settings, without_folders
 from bench.suites import Suite
 from wcacl_fast import api
+from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.tasks import load_task
 
 MAX_LENGTH = 256
@@ -61,7 +62,7 @@ def peer(
     per_token, scores = seconds / sum(len(task.train.tokens) for task in tasks), {}
     for task in tasks:
         logits = learn(learners.Problem(task, encoder, seed, per_token * len(task.train.tokens)))
-        scores[task.name] = task.measure({"dev": logits}, task.dev)["score"]
+        scores[task.name] = measure(task, {"dev": logits}, task.dev)["score"]
     return scores
 
 

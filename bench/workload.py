@@ -206,4 +206,4 @@ def _random_task(
         rows=np.arange(len(lengths)),
     )
     head = Head(config.name, config.kind, tuple(map(str, range(outputs))))
-    return Task(config, head, examples, dev={}, fingerprint="")
+    return Task(config, head, train=examples, dev={})

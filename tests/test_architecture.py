@@ -22,9 +22,10 @@ BELOW = {
     "plan": ["training"],
     "training": ["hardware", "tasks", "sampling"],
     "hardware": ["model"],
-    "model": ["kinds", "files"],
+    "model": ["kinds", "batching", "ops", "files"],
     "tasks": ["kinds"],
-    "kinds": ["batching", "ops", "config"],
+    "kinds": ["data"],
+    "data": ["config"],
     "batching": ["data"],
     "integrations": ["sampling"],
     "sampling": ["_sampler"],
@@ -73,9 +74,9 @@ def test_code_that_computes_losses_imports_nothing_that_reads_files(modules):
         f"{path} imports data.{name[2]}"
         for path, tree in modules.items()
         for name in imported(ast.walk(tree))
-        if path.parts[0] in ("kinds", "batching")
+        if (path.parts[0] == "batching" or path == Path("model/objectives.py"))
         and name[:2] == ["wcacl_fast", "data"]
-        and name[2] not in ("examples", "records", "schemes", "scripts")
+        and name[2] != "examples"
     ]
 
 

@@ -6,7 +6,8 @@ import string
 from transformers import BertTokenizer, RobertaTokenizer
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.tasks import Trained, load_for_evaluation, load_task
+from wcacl_fast.kinds import TaskSpec
+from wcacl_fast.tasks import load_for_evaluation, load_task
 from wcacl_fast.tasks.prediction import unlabelled_source
 
 
@@ -38,11 +39,15 @@ def load(folder, train, dev=None, suffix=".csv", max_length=32, heads=None, toke
 
 
 def to_evaluate(config, tokenizer, max_length, head, *arguments, **named):
-    return load_for_evaluation(Trained(config, tokenizer, max_length, head), *arguments, **named)
+    return load_for_evaluation(
+        TaskSpec.of(config.replace(max_length=max_length), head), tokenizer, *arguments, **named
+    )
 
 
 def to_answer(config, tokenizer, max_length, head, data):
-    return Trained(config, tokenizer, max_length, head).stream(unlabelled_source(config, data))
+    return TaskSpec.of(config.replace(max_length=max_length), head).stream(
+        unlabelled_source(config, data), tokenizer
+    )
 
 
 def table(labels):

@@ -22,7 +22,7 @@ from wcacl_fast.config import (
 )
 from wcacl_fast.config.section import listed
 from wcacl_fast.errors import InputError, Interrupted, TrainingError, suggest
-from wcacl_fast.kinds.base import Loss
+from wcacl_fast.model.objectives import Loss
 from wcacl_fast.plan.extensions import Extensions
 from wcacl_fast.run import folder
 from wcacl_fast.sampling.custom import TaskProgress, Weigh

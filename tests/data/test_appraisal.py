@@ -7,9 +7,10 @@ from toy_data import load, table
 from toy_run import train, write_experiment
 
 from wcacl_fast import api
-from wcacl_fast.kinds.classification import classes_of
+from wcacl_fast.kinds.readers.classification import classes_of
 from wcacl_fast.scoring.appraisal import _margin, appraised
 from wcacl_fast.scoring.baselines import baselines
+from wcacl_fast.scoring.measuring import measure
 
 
 def answers(task, wrong):
@@ -27,7 +28,7 @@ def test_the_interval_covers_the_true_score_nineteen_times_in_twenty(tmp_path, r
     for _ in range(100):
         logits = answers(task, rng.random(rows) < 0.2)
         margins.append(_margin(task, logits, task.dev))
-        covered.append(abs(task.measure(logits, task.dev)["score"] - 80) <= margins[-1])
+        covered.append(abs(measure(task, logits, task.dev)["score"] - 80) <= margins[-1])
     assert sum(covered) >= 90
     assert np.mean(margins) == pytest.approx(196 * (0.8 * 0.2 / rows) ** 0.5, rel=0.15)
 
@@ -90,7 +91,7 @@ def test_the_metrics_of_classes_are_those_of_scikit_learn(tmp_path):
     for predicted in rng.integers(0, 4, 50), rng.integers(0, 2, 50), np.ones(50, int), gold:
         f1s = [f1_score(gold, predicted, labels=labels, average="macro") for labels in (None, [1])]
         expected = np.array([accuracy_score(gold, predicted), *f1s, matthews_corrcoef(gold, predicted)])
-        metrics = task.measure({"dev": np.eye(4, dtype=np.float32)[predicted]}, task.dev)["metrics"]
+        metrics = measure(task, {"dev": np.eye(4, dtype=np.float32)[predicted]}, task.dev)["metrics"]
         assert [metrics[name] for name in names] == pytest.approx(100 * expected)
 
 

@@ -8,8 +8,8 @@ import pytest
 from toy_data import letter_tokenizer, load, sequences, table, texts
 
 from wcacl_fast.data.cache import cache_folder, cached
+from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.sources import FileSource
-from wcacl_fast.data.splits import Notes
 from wcacl_fast.errors import InputError
 
 ROWS = table("ab" * 10)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from toy_data import LETTERS, question, squad, texts
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.data.identity import Identities
+from wcacl_fast.data.identity import keys_of
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import leaks_between, leaks_of_held_out, load_tasks
 
@@ -25,8 +25,10 @@ def write(path, rows):
 
 
 def load(*tasks, **options):
-    configs = [TaskConfig(name=f"t{number}", **task) for number, task in enumerate(tasks)]
-    return load_tasks(configs, LETTERS, [64] * len(configs), {}, **options)
+    configs = [
+        TaskConfig(name=f"t{number}", **task).replace(max_length=64) for number, task in enumerate(tasks)
+    ]
+    return load_tasks(configs, LETTERS, {}, **options)
 
 
 def coins(numbers, seed=0, **more):
@@ -43,7 +45,7 @@ def dev(task):
 
 
 def assert_apart(tasks):
-    held = {text for task in tasks if task.held_out is not None for text in dev(task)}
+    held = {text for task in tasks if task.holds_out for text in dev(task)}
     assert held and not held.intersection(text for task in tasks for text in texts(task.train))
 
 
@@ -63,7 +65,7 @@ def test_tasks_that_share_nothing_keep_the_split_of_the_first_release(tmp_path):
     kinds = {}, {"kind": "regression", "label": "value"}, {"kind": "multilabel"}
     kinds += ({"kind": "ranking", "group": "q", "positive": "a"},)
     configs = [{"train": file} | kind for file, kind in zip(files, kinds, strict=True)]
-    now, then = load(*configs), load(*configs, as_in_format_1=True)
+    now, then = load(*configs), load(*configs, alone=True)
     assert [task.fingerprint for task in now] == [task.fingerprint for task in then]
     assert not list(leaks_of_held_out(then))
 
@@ -74,7 +76,7 @@ def test_duplicates_go_together_however_they_are_spelt_and_make_a_tenth(tmp_path
     [task] = load({"train": write(tmp_path / "rows.csv", rows)})
     assert Counter(Counter(text.split()[-1] for text in dev(task)).values()) == {4: 10}
     assert task.train.n_rows == 360
-    [old] = load({"train": str(tmp_path / "rows.csv")}, as_in_format_1=True)
+    [old] = load({"train": str(tmp_path / "rows.csv")}, alone=True)
     assert "held-out rows are training rows of 't0'" in next(leaks_of_held_out([old]))
 
 
@@ -123,7 +125,7 @@ def test_an_empty_half_costs_no_other_row(tmp_path):
 
 def test_a_duplicate_that_leaked_nothing_changes_no_split(tmp_path):
     rows = coins(range(200))
-    [old] = load({"train": write(tmp_path / "rows.csv", rows)}, as_in_format_1=True)
+    [old] = load({"train": write(tmp_path / "rows.csv", rows)}, alone=True)
     first, second = map(int, texts(old.train)[:2])
     rows[second]["text"] = rows[first]["text"]
     assert dev(load({"train": write(tmp_path / "rows.csv", rows)})[0]) == dev(old)
@@ -223,4 +225,4 @@ def test_the_keys_that_runs_store_never_change(tmp_path):
         "".join(json.dumps({"a": "One", "b": f"{n}", "c": n, "label": n % 2}) + "\n" for n in range(4))
     )
     [task] = load({"train": str(tmp_path / "rows.jsonl"), "text": ["a", "b"], "split_by": "c"})
-    assert Identities.of(task.train).keys[0] == 9850469913792711445
+    assert keys_of(task.train)[0] == 9850469913792711445

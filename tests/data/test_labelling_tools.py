@@ -37,7 +37,7 @@ def case(path, tokenizer=LETTERS, **keys):
 
 
 def truths(task):
-    return task.kind.truths(task.train, task.head)
+    return task.kind.truths(task.train)
 
 
 def entities(task):

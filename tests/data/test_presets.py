@@ -10,7 +10,9 @@ from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.presets import PRESETS
 from wcacl_fast.errors import InputError
-from wcacl_fast.tasks import head_name, kind_of, load_task
+from wcacl_fast.kinds import TaskSpec
+from wcacl_fast.scoring.measuring import measure
+from wcacl_fast.tasks import head_name, load_task
 
 ROWS = {
     "CoLA": [8151, 1043],
@@ -87,7 +89,7 @@ def test_every_preset_fits_the_head_that_it_borrows():
             config = TaskConfig(name=name, preset=name, path="unread")
             assert head_name(config, [head.name]) == head.name
             assert head_name(config, [head.name, name]) == head_name(config, []) == name
-            assert kind_of(config, head).config.label_map == known.label_map
+            assert TaskSpec.of(config, head).config.label_map == known.label_map
 
 
 def test_yelps_escapes_and_labels(tmp_path):
@@ -114,7 +116,7 @@ def test_sick_r_is_mapped_to_the_scale_of_sts_b_and_back(tmp_path):
     assert preset("sick-r", tmp_path).train.targets.tolist() == [[1], [3], [5]]
     task = preset("sick-r", tmp_path, Head("STS-B", "regression", ("score",)))
     assert task.train.targets.tolist() == [[0], [2.5], [5]]
-    predictions = task.kind.predictions(task.train.targets, task.train, task.head)
+    predictions = task.kind.predictions(task.train.targets, task.train)
     assert [row["prediction"] for row in predictions] == [1, 3, 5]
 
 
@@ -126,8 +128,8 @@ def test_wikiqa_ranks_by_the_probability_of_entailment(real_data):
     entails = dev.targets[:, 0] == 0
     assert (len(set(dev.extras["group"])), len(set(dev.extras["group"][entails]))) == (633, 243)
     logits = np.column_stack([entails, ~entails]).astype(np.float32)
-    assert task.measure({"dev": logits}, task.dev)["metrics"] == {"map": 100, "mrr": 100}
-    assert task.measure({"dev": 0 * logits}, task.dev)["score"] < 48  # the file's own order scores 64
+    assert measure(task, {"dev": logits}, task.dev)["metrics"] == {"map": 100, "mrr": 100}
+    assert measure(task, {"dev": 0 * logits}, task.dev)["score"] < 48  # the file's own order scores 64
 
 
 def test_cola_has_a_header_in_its_test_file_only(real_data):
@@ -167,7 +169,7 @@ def test_mnli_is_scored_on_both_dev_files(tmp_path):
     assert (task.skipped, task.config.dropout) == (1, 0.3)
     logits = {"matched": np.eye(3)[[1, 1, 0, 2]], "mismatched": np.eye(3)[[0]]}
     metrics = {"accuracy": 75, "accuracy_matched": 50, "accuracy_mismatched": 100}
-    result = task.measure(logits, task.dev)
+    result = measure(task, logits, task.dev)
     classes = result.pop("classes")
     assert classes["entailment"] == {"precision": 50, "recall": 100, "f1": 200 / 3, "examples": 1}
     assert result == {"score": 75, "metrics": metrics, "examples": 5}

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toy_data import question, squad
 
-from wcacl_fast.data.questions import read_passages
-from wcacl_fast.data.sentences import read_sentences
+from wcacl_fast.data.formats.questions import read_passages
+from wcacl_fast.data.formats.sentences import read_sentences
 from wcacl_fast.data.sources import Columns, FileSource
 from wcacl_fast.errors import InputError
 

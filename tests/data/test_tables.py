@@ -10,9 +10,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from wcacl_fast.data.delimited import Layout
+from wcacl_fast.data.formats.delimited import Layout
+from wcacl_fast.data.formats.tables import cell_items
 from wcacl_fast.data.sources import Columns, FileSource
-from wcacl_fast.data.tables import cell_items
 from wcacl_fast.errors import InputError
 
 CLEAN = [["Hello, you", "007"], ['café "x"', "NA"]]

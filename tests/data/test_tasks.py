@@ -11,6 +11,7 @@ from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.limits import LONGEST_FIELD
 from wcacl_fast.errors import InputError
+from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.tasks import IN_MEMORY, load_task
 
 
@@ -190,7 +191,7 @@ def test_evaluation_needs_no_training_file(tmp_path):
     assert (len(again.train), labelled(again, again.dev["dev"])) == (0, {"0": "b"})
     (tmp_path / "other.jsonl").write_text('{"text": "x", "label": "b"}')
     other = to_evaluate(task.config, LETTERS, 32, task.head, str(tmp_path / "other.jsonl"))
-    assert other.measure({"dev": np.array([[0, 1]], dtype=np.float32)}, other.dev)["score"] == 100
+    assert measure(other, {"dev": np.array([[0, 1]], dtype=np.float32)}, other.dev)["score"] == 100
 
 
 def test_prediction_streams_every_row_in_order(tmp_path):
@@ -202,7 +203,7 @@ def test_prediction_streams_every_row_in_order(tmp_path):
 
 
 def test_prediction_needs_no_more_memory_for_more_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr("wcacl_fast.tasks.readers.rows.CHUNK_ROWS", 50)
+    monkeypatch.setattr("wcacl_fast.kinds.readers.rows.CHUNK_ROWS", 50)
     task = load(tmp_path, table("ab"), table("b"))
 
     def peak(rows):

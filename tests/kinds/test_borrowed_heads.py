@@ -4,6 +4,7 @@ from toy_data import load, table
 
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
+from wcacl_fast.scoring.measuring import measure
 
 NLI = Head("nli", "classification", ("contradiction", "neutral", "entailment"))
 STARS = Head("stars", "regression", ("stars",), mean=3, deviation=2)
@@ -19,11 +20,11 @@ def test_labels_are_matched_by_name_and_answers_come_in_the_tasks_own(tmp_path):
     assert (task.head, task.train.targets.tolist()) == (NLI, [[1], [2], [2]])
     assert task.summary()["labels"] == {"no": 1, "yes": 2}
     logits = np.log(np.array([[90, 3, 1], [90, 1, 3], [90, 1, 3]], dtype=np.float32))
-    assert task.kind.predictions(logits, task.train, NLI)[0] == {
+    assert task.kind.predictions(logits, task.train)[0] == {
         "prediction": "no",
         "probabilities": pytest.approx({"no": 0.75, "yes": 0.25}),
     }
-    assert task.measure({"dev": logits}, task.dev)["score"] == 100
+    assert measure(task, {"dev": logits}, task.dev)["score"] == 100
 
 
 def test_equal_names_need_no_mapping(tmp_path):
@@ -38,7 +39,7 @@ def test_a_mapping_merges_labels_on_the_tasks_own_head(tmp_path):
 def test_numbers_are_mapped_along_a_line(tmp_path):
     task = borrow(tmp_path, [0, 50, 100], kind="regression", head="stars", label_map={"0": 1, "100": 5})
     assert task.train.targets.tolist() == [[-1], [0], [1]]
-    predictions = task.kind.predictions(task.train.targets, task.train, STARS)
+    predictions = task.kind.predictions(task.train.targets, task.train)
     assert [row["prediction"] for row in predictions] == pytest.approx([0, 50, 100])
 
 

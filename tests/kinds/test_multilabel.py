@@ -8,6 +8,8 @@ from sklearn.metrics import accuracy_score, f1_score
 from toy_data import load, table
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.model.objectives import OBJECTIVES
+from wcacl_fast.scoring.measuring import measure
 
 SETS = [["c", "a"], [], ["b"], ["a"], ["a", "b", "c"]]
 GOLD = np.array([[label in row for label in "abc"] for row in SETS], dtype=np.float32)
@@ -31,7 +33,7 @@ def multilabel(folder, content, **settings):
 def test_every_way_to_write_a_set(tmp_path, content, settings):
     task = multilabel(tmp_path, content, **settings)
     assert task.summary()["labels"] == {"a": 3, "b": 2, "c": 2}
-    result = task.measure({"dev": 2 * GOLD - 1}, task.dev)
+    result = measure(task, {"dev": 2 * GOLD - 1}, task.dev)
     assert (result["score"], result["examples"]) == (100, 5)
 
 
@@ -48,26 +50,24 @@ def test_the_loss_is_binary_cross_entropy(tmp_path, weights, expected):
         ).mean(dim=1)
 
     targets = F.pad(torch.tensor(task.train.targets), (0, 1))  # as in a batch with wider heads and targets
-    ours = task.kind.losses(F.pad(logits, (0, 2), value=-torch.inf), targets, None)
+    ours = OBJECTIVES[task.head.kind].losses(F.pad(logits, (0, 2), value=-torch.inf), targets, None)
     torch.testing.assert_close(ours, stock(logits))
     torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), logits) for loss in (ours, stock(logits))))
     best = torch.tensor(np.log(GOLD.sum(axis=0) * expected / (1 - GOLD).sum(axis=0)), dtype=torch.float32)
-    assert task.kind.prior_loss(task.train, task.head) == pytest.approx(
-        stock(best.expand(5, 3)).mean().item()
-    )
+    assert task.kind.prior_loss(task.train) == pytest.approx(stock(best.expand(5, 3)).mean().item())
 
 
 def test_metrics_equal_scikit_learns(tmp_path):
     task = multilabel(tmp_path, CSV, metric="exact_match")
     logits = np.array([[1, -1, 1], [1, -1, -1], [-1, -1, 1], [1, -1, -1], [1, 1, -1]], dtype=np.float32)
-    assert task.measure({"dev": logits}, task.dev)["metrics"] == pytest.approx(
+    assert measure(task, {"dev": logits}, task.dev)["metrics"] == pytest.approx(
         {
             "f1": 100 * f1_score(GOLD, logits > 0, average="micro"),
             "macro_f1": 100 * f1_score(GOLD, logits > 0, average="macro"),
             "exact_match": 100 * accuracy_score(GOLD, logits > 0),
         }
     )
-    first = task.kind.predictions(logits, task.train, task.head)[0]
+    first = task.kind.predictions(logits, task.train)[0]
     assert (first["prediction"], first["probabilities"]["b"]) == (["a", "c"], pytest.approx(1 / (1 + np.e)))
 
 

@@ -27,8 +27,8 @@ from wcacl_fast.config import Experiment, ModelConfig, TaskConfig
 from wcacl_fast.data.cache import cache_folder
 from wcacl_fast.errors import InputError
 from wcacl_fast.fitting import make_plan
+from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.tasks import (
-    Trained,
     load_task,
     warn_of_forgotten_prefixes,
 )
@@ -108,7 +108,7 @@ def test_it_opens_every_window_of_a_question_and_is_never_the_answer(tmp_path, t
     logits = np.zeros((len(train.tokens), 2), dtype=np.float32)
     logits[train.offsets[:-1, None] + np.arange(1, len(asked))] = 9
     logits[train.offsets[:-1, None] + train.targets.astype(int), [0, 1]] = 5
-    (answer,) = task.kind.predictions(logits, train, task.head)
+    (answer,) = task.kind.predictions(logits, train)
     assert (answer["prediction"], answer["start"], answer["end"]) == ("n o", 26, 29)
 
 
@@ -127,7 +127,7 @@ def test_it_opens_every_window_of_a_sentence_and_is_never_tagged(tmp_path, token
     (tmp_path / "new.txt").write_text(" ".join(words) + "\n\n")
     (new,) = to_answer(task.config, tokenizer, 10, task.head, tmp_path / "new.txt")
     logits = np.eye(len(task.head.labels), dtype=np.float32)[np.resize(tags, len(new.tokens)).astype(int)]
-    full, empty = (row["prediction"] for row in task.kind.predictions(logits, new, task.head))
+    full, empty = (row["prediction"] for row in task.kind.predictions(logits, new))
     expected = [(word, word, 2 * number) for number, word in enumerate(words)]
     assert [(one["label"], one["text"], one["start"]) for one in full] == expected and not empty
 
@@ -164,8 +164,10 @@ def test_the_cache_and_the_fingerprint_tell_prefixes_apart(tmp_path, monkeypatch
 
 def test_only_tasks_with_the_same_prefix_share_a_reading(tmp_path):
     task = load(tmp_path, table("ab"), table("ab"))
-    tasks = [Trained(task.config.replace(prefix=x), LETTERS, 16, task.head) for x in (None, "a ", "b ", "a ")]
-    (chunks,) = load_in_step(tasks, *portions(tasks, tmp_path / "dev.csv"))
+    tasks = [
+        TaskSpec(task.config.replace(prefix=x, max_length=16), task.head) for x in (None, "a ", "b ", "a ")
+    ]
+    (chunks,) = load_in_step(tasks, *portions(tasks, tmp_path / "dev.csv"), LETTERS)
     assert [texts(chunk)[0] for chunk in chunks] == ["0", "a 0", "b 0", "a 0"]
     assert chunks[1] is chunks[3]
 

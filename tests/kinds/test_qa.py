@@ -20,6 +20,8 @@ from wcacl_fast.data.windows import windows
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.kinds.qa import question_scores
+from wcacl_fast.model.objectives import OBJECTIVES
+from wcacl_fast.scoring.measuring import measure
 
 HEAD = Head("qa", "qa", ("start", "end"))
 CONTEXT = "A b c d É f g h i j"  # a token per letter; with a one-letter question, windows of 10 hold 6
@@ -61,7 +63,7 @@ def test_windows_equal_those_of_the_tokenizers_library(tmp_path, tokenizer):
     ]
     assert [window[: len(ids)] for window, ids in zip(sequences(task.train), stock, strict=True)] == stock
     assert task.train.lengths.tolist() == [len(ids) for ids in stock] and len(stock) > 3
-    assert task.kind.predictions(perfect_logits(task.train), task.train, HEAD)[0]["prediction"] == "w7"
+    assert task.kind.predictions(perfect_logits(task.train), task.train)[0]["prediction"] == "w7"
 
 
 def test_a_window_without_the_whole_answer_points_at_the_first_token(tmp_path):
@@ -70,7 +72,7 @@ def test_a_window_without_the_whole_answer_points_at_the_first_token(tmp_path):
     assert task.train.rows.tolist() == [0, 0, 1, 1]  # a to f, then e to j
     assert task.train.targets.tolist() == [[0, 0], [4, 5], [7, 8], [3, 4]]
     assert task.train.segments[:10].tolist() == [0] * 3 + [1] * 7
-    assert task.kind.prior_loss(task.train, HEAD) == pytest.approx(log(10))
+    assert task.kind.prior_loss(task.train) == pytest.approx(log(10))
 
 
 def test_misplaced_answers_are_realigned_or_counted(tmp_path, caplog):
@@ -92,7 +94,7 @@ def test_mrqa_spans_are_checked_against_their_text(tmp_path, text, span):
 def test_long_questions_are_cut(tmp_path):
     task = qa(tmp_path, squad((CONTEXT, question("x" * 50, ("j", 18)))))
     assert (task.summary()["truncated"], task.summary()["max_length"]) == (2, 10)
-    assert task.measure({"dev": perfect_logits(task.dev["dev"])}, task.dev)["score"] == 100
+    assert measure(task, {"dev": perfect_logits(task.dev["dev"])}, task.dev)["score"] == 100
 
 
 def test_the_loss_by_hand_in_a_batch_with_empty_fillers(tmp_path):
@@ -102,7 +104,7 @@ def test_the_loss_by_hand_in_a_batch_with_empty_fillers(tmp_path):
     logits[:, :2] = 0
     logits[3, 0], logits[6:12, :2] = log(5), -1000
     logits.requires_grad_()
-    losses = KINDS["qa"].losses(logits, batch.targets, batch)
+    losses = OBJECTIVES["qa"].losses(logits, batch.targets, batch)
     assert losses[:2].tolist() == pytest.approx([(log(2) + log(6)) / 2, log(6)])
     (losses * torch.tensor([2, 0, 0, 0, 0])).sum().backward()
     assert losses.isfinite().all() and logits.grad.isfinite().all()
@@ -110,14 +112,15 @@ def test_the_loss_by_hand_in_a_batch_with_empty_fillers(tmp_path):
 
 
 def test_the_answer_is_the_best_span_of_any_window_in_its_original_characters(tmp_path):
-    dev = qa(tmp_path, squad((CONTEXT, question("x", ("b", 2))))).dev["dev"]
+    task = qa(tmp_path, squad((CONTEXT, question("x", ("b", 2)))))
+    dev = task.dev["dev"]
     logits = np.zeros((20, 2), dtype=np.float32)
     logits[[0, 1, 9, 10]] = 9  # not in the passage
     logits[13, 0], logits[15, 1] = 2, 3
     expected = {"id": "x", "prediction": "É f g", "start": 8, "end": 13, "score": 5}
-    assert KINDS["qa"].predictions(logits, dev, HEAD) == [expected]
+    assert KINDS["qa"](task.config, HEAD).predictions(logits, dev) == [expected]
     logits[4] = 2.5  # a tie goes to the earlier window
-    assert KINDS["qa"].predictions(logits, dev, HEAD)[0]["prediction"] == "b"
+    assert KINDS["qa"](task.config, HEAD).predictions(logits, dev)[0]["prediction"] == "b"
 
 
 @pytest.mark.parametrize(("lowest", "answer"), [(1.5, ""), (0.5, "b")])
@@ -126,8 +129,8 @@ def test_no_answer_wins_by_its_lowest_score(tmp_path, lowest, answer):
     logits = np.zeros((20, 2), dtype=np.float32)
     logits[0], logits[10], logits[4] = 9, lowest, 1
     assert task.train.targets.tolist() == [[0, 0], [0, 0]]
-    assert task.kind.predictions(logits, task.train, HEAD)[0]["prediction"] == answer
-    assert task.measure({"dev": logits}, task.dev)["score"] == (0 if answer else 100)
+    assert task.kind.predictions(logits, task.train)[0]["prediction"] == answer
+    assert measure(task, {"dev": logits}, task.dev)["score"] == (0 if answer else 100)
 
 
 def test_exact_match_and_f1_by_hand(tmp_path):
@@ -168,7 +171,7 @@ def test_whole_passages_are_held_out(tmp_path):
     )
     assert (len(train), len(dev), len(train | dev), task.dev["dev"].n_rows) == (18, 2, 20, 4)
     sample = task.train.sample_rows(5)
-    result = task.measure({"dev": perfect_logits(sample)}, {"dev": sample})
+    result = measure(task, {"dev": perfect_logits(sample)}, {"dev": sample})
     assert result == {"score": 100, "metrics": {"exact_match": 100, "f1": 100}, "examples": 5}
 
 
@@ -176,7 +179,7 @@ def test_prediction_needs_no_answers_and_no_passage(tmp_path):
     task = qa(tmp_path, squad((CONTEXT, question("x", ("b", 2)))))
     (tmp_path / "new").write_text(squad(("k", {"id": 7, "question": "x"}), ("", question("y"))))
     (chunk,) = to_answer(task.config, LETTERS, 10, HEAD, str(tmp_path / "new"))
-    found = task.kind.predictions(perfect_logits(chunk), chunk, HEAD)
+    found = task.kind.predictions(perfect_logits(chunk), chunk)
     assert [(answer["id"], answer["prediction"]) for answer in found] == [("7", "k"), ("y", "")]
 
 
@@ -187,7 +190,7 @@ def test_prediction_reads_a_spreadsheet_of_questions(tmp_path, content, id):
     task = qa(tmp_path, squad((CONTEXT, question("x", ("b", 2)))))
     (tmp_path / "new.csv").write_text(content)
     (chunk,) = to_answer(task.config, LETTERS, 10, HEAD, tmp_path / "new.csv")
-    (answer,) = task.kind.predictions(perfect_logits(chunk), chunk, HEAD)
+    (answer,) = task.kind.predictions(perfect_logits(chunk), chunk)
     assert (answer["id"], answer["prediction"]) == (id, "k")
 
 
@@ -223,4 +226,4 @@ def test_the_targets_of_real_files_decode_to_their_answers(real_data, name, ques
     # Letters are tokens here, so many answers are longer than a span may be.
     short = dev.take_rows(np.setdiff1d(dev.rows, dev.rows[np.ptp(dev.targets, axis=1) >= 30]))
     assert short.n_rows > questions / 2
-    assert task.measure({"dev": perfect_logits(short)}, {"dev": short})["metrics"]["exact_match"] == 100
+    assert measure(task, {"dev": perfect_logits(short)}, {"dev": short})["metrics"]["exact_match"] == 100

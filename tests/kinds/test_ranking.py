@@ -5,6 +5,7 @@ import pytest
 from toy_data import load, texts
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.scoring.measuring import measure
 
 
 def ranking(folder, rows, dev=True, **settings):
@@ -16,10 +17,10 @@ def ranking(folder, rows, dev=True, **settings):
 def test_map_and_mrr_by_hand_with_the_groups_interleaved(tmp_path):
     task = ranking(tmp_path, ["an", "by", "ay", "cn", "bn", "ay", "cn"], positive="y")
     logits = np.column_stack([np.zeros(7), [3, 1, 2, 5, 0, 1, 4]])  # a: ranks 2 and 3; b: rank 1; c: none
-    result = task.measure({"dev": logits}, task.dev)
+    result = measure(task, {"dev": logits}, task.dev)
     assert result["metrics"] == pytest.approx({"map": 50 * ((1 / 2 + 2 / 3) / 2 + 1), "mrr": 75})
     assert task.head.kind == "classification"
-    assert task.kind.predictions(logits, task.train, task.head)[4]["score"] == 0.5
+    assert task.kind.predictions(logits, task.train)[4]["score"] == 0.5
 
 
 def test_holding_out_and_sampling_keep_groups_whole(tmp_path):

@@ -35,14 +35,14 @@ def qa_task(folder, context, *answers, **keys):
 def test_whether_a_model_may_abstain_belongs_to_its_head(tmp_path, trained_on, answer):
     task = qa_task(tmp_path, "a b", [("b", 2)], trained_on)
     [rows] = to_answer(task.config, LETTERS, 96, task.head, [("?", "a b")])
-    assert task.kind.predictions(pointing_at(rows, 0, 0), rows, task.head)[0]["prediction"] == answer
+    assert task.kind.predictions(pointing_at(rows, 0, 0), rows)[0]["prediction"] == answer
 
 
 @pytest.mark.parametrize(("keys", "reachable"), [({}, True), ({"max_answer_length": 30}, False)])
 def test_the_longest_training_answer_can_be_given(tmp_path, keys, reachable):
     task = qa_task(tmp_path, "x " + (long := " ".join("a" * 45)), [(long, 2)], **keys)
     logits = pointing_at(task.train, *task.train.targets[0].astype(int))
-    assert (task.kind.predictions(logits, task.train, task.head)[0]["prediction"] == long) == reachable
+    assert (task.kind.predictions(logits, task.train)[0]["prediction"] == long) == reachable
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_an_answer_is_trimmed_where_a_token_holds_its_space(tmp_path):
     rows = task.train.__class__(
         **vars(task.train.take_rows(np.array([0]))) | {"token_extras": {"characters": characters}}
     )
-    [answer] = task.kind.predictions(pointing_at(rows, first, last), rows, task.head)
+    [answer] = task.kind.predictions(pointing_at(rows, first, last), rows)
     assert (answer["prediction"], answer["start"], answer["end"]) == ("b", 3, 4)
 
 
@@ -80,7 +80,7 @@ def test_unspaced_chinese_is_tagged_at_the_characters_that_were_trained(tmp_path
     logits = np.eye(len(task.head.labels), dtype=np.float32)[
         task.train.token_extras["targets"][:, 0].astype(int)
     ]
-    [entity] = task.kind.predictions(logits, rows, task.head)[0]["prediction"]
+    [entity] = task.kind.predictions(logits, rows)[0]["prediction"]
     assert (entity["text"], entity["start"], entity["end"]) == ("北京", 3, 5)
 
 

@@ -13,6 +13,8 @@ from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.schemes import Scheme
 from wcacl_fast.errors import InputError
+from wcacl_fast.model.objectives import OBJECTIVES
+from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.tasks import load_task
 
 SENTENCES = [
@@ -96,7 +98,7 @@ def test_every_word_counts_once_however_the_windows_fall(tmp_path_factory, pairs
     settings = {"max_length": 8, "overlap": overlap, "tokenizer": tokenizer}
     task = tagging(tmp_path_factory.getbasetemp(), conll([(words, tags)] * 2), **settings)
     assert task.train.lengths.max() <= 8 and task.train.token_extras["targets"][:, 1].sum() == 2 * len(words)
-    _, second = task.kind.predictions(perfect_logits(task.train, task.head), task.train, task.head)
+    _, second = task.kind.predictions(perfect_logits(task.train, task.head), task.train)
     assert second["tags"] == tags
     assert [one["text"] for one in second["prediction"]] == [
         " ".join(words[a:b]) for _, a, b in entities(tags)
@@ -105,7 +107,7 @@ def test_every_word_counts_once_however_the_windows_fall(tmp_path_factory, pairs
 
 def test_a_word_without_tokens_shifts_no_tag(tmp_path):
     task = tagging(tmp_path, "a B-X\n\u00ad O\nb B-Y\n")
-    (row,) = task.kind.predictions(perfect_logits(task.train, task.head), task.train, task.head)
+    (row,) = task.kind.predictions(perfect_logits(task.train, task.head), task.train)
     assert row["tags"] == ["B-X", "O", "B-Y"]
 
 
@@ -113,7 +115,7 @@ def test_an_entity_is_right_only_as_a_whole(tmp_path):
     task = tagging(tmp_path, conll(SENTENCES), metric=["f1", "accuracy"])
     logits = perfect_logits(task.train, task.head)
     logits[4, task.head.labels.index("O")] = 99  # "Lee"
-    result = task.measure({"dev": logits}, task.dev)
+    result = measure(task, {"dev": logits}, task.dev)
     assert result["metrics"] == pytest.approx({"f1": 200 / 3, "accuracy": 600 / 7})
     assert result["classes"]["PER"] == {"precision": 50, "recall": 50, "f1": 50, "examples": 2}
 
@@ -124,7 +126,7 @@ def test_the_loss_by_hand_in_a_batch_with_empty_fillers(tmp_path, weights, facto
     batch = pack([Item(task.train, 0, 5, 0)] * 2, lambda shape: Shape(11, 5, 5, 2))
     logits = torch.tensor([[0, 0, -torch.inf]]).repeat(11, 1)
     logits[1, 1], logits[2, 0] = log(3), 50
-    losses = task.kind.losses(logits.requires_grad_(), batch.targets, batch)
+    losses = OBJECTIVES[task.head.kind].losses(logits.requires_grad_(), batch.targets, batch)
     first = (factors[0] * log(4 / 3) + factors[1] * log(2)) / 2
     assert losses.tolist() == pytest.approx([first, log(2), 0, 0, 0])
     losses.sum().backward()
@@ -143,7 +145,7 @@ def test_plain_text_is_answered_in_its_own_characters(tmp_path, name, content):
     (tmp_path / name).write_text(content, encoding="utf-8")
     task = tagging(tmp_path, "a B-X\nb O\n", text="tokens")
     (chunk,) = to_answer(task.config, LETTERS, 32, task.head, tmp_path / name)
-    first, second = task.kind.predictions(perfect_logits(chunk, task.head), chunk, task.head)  # all B-X
+    first, second = task.kind.predictions(perfect_logits(chunk, task.head), chunk)  # all B-X
     found = [(one["text"], one["start"], one["end"]) for one in first["prediction"]]
     assert (found, second) == ([("Zoë", 1, 4), (",", 4, 5), ("ok", 7, 9)], {"prediction": []})
 
@@ -194,9 +196,9 @@ def test_errors_name_the_place(tmp_path, suffix, content, message):
 def test_a_label_map_decides_what_an_entity_is(tmp_path, tags, label_map, found):
     task = tagging(tmp_path, conll([("abcd", tags.split())]), label_map=label_map)
     logits = perfect_logits(task.train, task.head)
-    (answer,) = task.kind.predictions(logits, task.train, task.head)
+    (answer,) = task.kind.predictions(logits, task.train)
     assert [(entity["label"], entity["text"]) for entity in answer["prediction"]] == found
-    assert task.measure({"dev": logits}, task.dev)["classes"].keys() == {found[0][0]}
+    assert measure(task, {"dev": logits}, task.dev)["classes"].keys() == {found[0][0]}
 
 
 def test_numbers_mark_no_entities(tmp_path):

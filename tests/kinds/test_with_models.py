@@ -48,7 +48,7 @@ def test_a_tagger_agrees_with_the_pipeline_of_transformers(tmp_path):
     task = load(tmp_path, rows, rows, ".conll", 128, pretrained.known_heads, tokenizer, kind="tagging")
     (tmp_path / "new.txt").write_text("\n".join(TEXTS), encoding="utf-8")
     (chunk,) = to_answer(task.config, tokenizer, 128, task.head, tmp_path / "new.txt")
-    ours = task.kind.predictions(logits_of(pretrained, task.head)(chunk, task.head), chunk, task.head)
+    ours = task.kind.predictions(logits_of(pretrained, task.head)(chunk), chunk)
     stock = transformers.pipeline("ner", "dslim/bert-base-NER", aggregation_strategy="first", device="cpu")(
         TEXTS
     )
@@ -80,7 +80,7 @@ def test_a_hub_models_classifier_answers_as_it_did(tmp_path, config, labels, set
     pretrained = load_base(save(model, tmp_path / "model"))
     task = load(tmp_path, table(labels), table(labels), heads=pretrained.known_heads, **settings)
     logits = logits_of(pretrained, task.head)(task.train, task.head)
-    ours = task.kind.predictions(logits, task.train, task.head)[0]
+    ours = task.kind.predictions(logits, task.train)[0]
     (stock,) = model(torch.tensor([LETTERS("0")["input_ids"]])).logits.detach()
     if task.kind.name == "regression":
         assert ours["prediction"] == pytest.approx(stock.item(), abs=1e-4)

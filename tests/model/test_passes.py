@@ -23,7 +23,7 @@ from wcacl_fast.batching.packing import Shape, Wanted, pack, round_shape
 from wcacl_fast.batching.passes import plan_passes
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.network import Predictor
-from wcacl_fast.kinds import KINDS
+from wcacl_fast.model.objectives import OBJECTIVES, widened
 from wcacl_fast.ops.mode import using_kernels
 from wcacl_fast.training.backends.base import Inference
 from wcacl_fast.training.backends.graphs import bucket
@@ -144,6 +144,6 @@ def test_steps_of_glue_sizes_need_few_buckets():
 def test_training_and_answers_read_the_same_logits(folder, head):
     model, items = network(folder), random_items([3, 9, 1], head)
     own, batch = model.heads.heads[head], pack(items)
-    kind, logits = KINDS[own.kind], toy_models.logits(model, batch, own)
-    targets = torch.nn.functional.pad(batch.targets, (0, max(kind.targets - batch.shape.targets, 0)))
+    kind, logits = OBJECTIVES[own.kind], toy_models.logits(model, batch, own)
+    targets = widened(batch.targets, batch)
     torch.testing.assert_close(kind.losses(logits, targets, batch), toy_models.losses(model, items))

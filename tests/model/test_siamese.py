@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from wcacl_fast.batching.packing import Item, pack, round_shape
 from wcacl_fast.batching.pairs import halves, padded_halves
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.data.tokeniser import Tokeniser
+from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.model.heads import aligned, siamese
 from wcacl_fast.ops import matching
 from wcacl_fast.ops.mode import using_kernels
@@ -56,7 +56,7 @@ def test_the_halves_are_what_a_real_tokeniser_gives_for_each_text(name):
 def test_other_forms_of_pairs_are_known_not_to_fit(single, pair, fits):
     tokenizer = Tokenizer.from_str(LETTERS.backend_tokenizer.to_str())
     tokenizer.post_processor = TemplateProcessing(single, pair, [("[CLS]", CLS), ("[SEP]", SEP)])
-    assert Tokeniser(tokenizer.to_str(), False, False, False).can_part_pairs == fits
+    assert Sequencer(tokenizer.to_str(), False, False, False).can_part_pairs == fits
 
 
 def item_of(tokens, head, segments=0):

@@ -12,6 +12,7 @@ from toy_run import contents, results, train, wcacl, write_experiment
 from wcacl_fast import api
 from wcacl_fast.scoring.calibration import calibrate
 from wcacl_fast.scoring.diagnosis import calibration_error
+from wcacl_fast.scoring.measuring import measure
 
 
 def with_labels(folder, dev, test, **keys):
@@ -36,8 +37,7 @@ def test_the_error_halves_and_a_precision_holds(tmp_path, seed):
     task, dev, test = overfitted(tmp_path, seed=seed)
     calibration, figures, warnings = calibrate(task, [(dev, task.dev["dev"])], precision=0.95)
     before, after = (
-        kind.verdicts(test, task.test["test"], task.head)
-        for kind in (task.kind, task.kind.calibrated(calibration))
+        kind.verdicts(test, task.test["test"]) for kind in (task.kind, task.kind.calibrated(calibration))
     )
     errors = [calibration_error(own.confidences, own.right) for own in (before, after)]
     assert errors[1] < min(errors[0] / 2, 0.05) and not warnings
@@ -55,7 +55,7 @@ def test_thresholds_beat_a_half_on_rare_labels(tmp_path):
     task = with_labels(tmp_path, labels[:2000], labels[2000:], kind="multilabel", metric="macro_f1")
     calibration, _, [warning] = calibrate(task, [(true[:2000], task.dev["dev"])])
     before, after = (
-        own.measure({"test": true[2000:]}, task.test)["score"]
+        measure(own, {"test": true[2000:]}, task.test)["score"]
         for own in (task, replace(task, calibration=calibration))
     )
     assert after > before + 5
@@ -87,7 +87,7 @@ def test_a_model_that_abstains_too_seldom_gets_a_threshold(tmp_path):
     logits[rows.offsets[:-1] + 4] = np.where(rows.targets > 0, 4, 1)  # the token b
     calibration = calibrate(task, [(logits, rows)]).calibration
     scores = [
-        own.measure({"dev": logits}, task.dev)["score"]
+        measure(own, {"dev": logits}, task.dev)["score"]
         for own in (task, replace(task, calibration=calibration))
     ]
     assert scores == [50, 100]

@@ -21,6 +21,7 @@ from toy_run import assert_same_run, results, train, wcacl, write_experiment
 
 from wcacl_fast import api
 from wcacl_fast.scoring import evaluation
+from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.workflows.destinations import file_at
 from wcacl_fast.workflows.evaluate import with_dev_rows
 from wcacl_fast.workflows.export.quantised import Graph
@@ -148,7 +149,7 @@ def test_the_new_metrics_equal_scikit_learns(tmp_path):
     def measured(labels, outputs, **keys):
         table = "text,label\n" + "".join(f"{n},{label}\n" for n, label in enumerate(labels))
         task = load(tmp_path, table, table, **keys)
-        found = task.measure({"dev": outputs}, task.dev)
+        found = measure(task, {"dev": outputs}, task.dev)
         return [found["metrics"][name] for name in keys["metric"]], found["score"]
 
     def expected(truth, scores):

@@ -57,8 +57,8 @@ def as_evaluated(run, name, file):
     task = saved.task(name)
     return [
         row
-        for chunk in task.stream(unlabelled_source(task.config, file))
-        for row in task.kind.predictions(saved.logits(chunk, task.head), chunk, task.head)
+        for chunk in task.stream(unlabelled_source(task.config, file), saved.sequencer)
+        for row in task.kind.predictions(saved.logits(chunk, task.head), chunk)
     ]
 
 
@@ -88,7 +88,7 @@ def test_one_task_gives_plain_lines_and_python_the_same(run, table, capsys):
 
 def test_the_encoder_sees_each_text_once_and_chunks_keep_their_order(run, tmp_path, monkeypatch):
     for module in ("rows", "tagging"):
-        monkeypatch.setattr(f"wcacl_fast.tasks.readers.{module}.CHUNK_ROWS", 8)
+        monkeypatch.setattr(f"wcacl_fast.kinds.readers.{module}.CHUNK_ROWS", 8)
     (tmp_path / "new.csv").write_text("text\n" + "".join(f"{'ab' * (n % 5)} {n}\n" for n in range(21)))
     expected = as_evaluated(run, "regression", tmp_path / "new.csv")
     seen, forward = [], Bert.forward
@@ -175,7 +175,7 @@ def test_a_bad_out_is_one_error_and_loses_nothing(run, table, tmp_path, capsys):
 
 
 def test_a_late_mistake_leaves_the_earlier_predictions(run, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("wcacl_fast.tasks.readers.rows.CHUNK_ROWS", 2)
+    monkeypatch.setattr("wcacl_fast.kinds.readers.rows.CHUNK_ROWS", 2)
     (tmp_path / "new.csv").write_text("text\na\nb\nc\nd,e\n")
     (tmp_path / "out").write_text("earlier")
     before = contents(tmp_path)

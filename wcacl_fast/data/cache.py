@@ -17,7 +17,7 @@ from filelock import FileLock
 from wcacl_fast.data import eviction
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.identity import IDENTITY
-from wcacl_fast.data.splits import Notes
+from wcacl_fast.data.notes import Notes
 from wcacl_fast.errors import InputError
 
 log = logging.getLogger(__name__)

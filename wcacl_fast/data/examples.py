@@ -23,6 +23,10 @@ class Head:
     abstains: bool | None = field(default=None, compare=False)  # whether it may; None leaves that to the file
     longest_answer: int = field(default=30, compare=False)  # tokens
 
+    @property
+    def width(self) -> int:
+        return len(self.labels)
+
 
 @dataclass(frozen=True, eq=False)
 class Examples:
@@ -62,6 +66,11 @@ class Examples:
         """[n_rows] the first sequence of each row."""
         return np.flatnonzero(np.diff(self.rows, prepend=-1))
 
+    def token_hashes(self) -> np.ndarray:
+        """[n_rows] int64, equal for rows that the encoder cannot tell apart. They last for one process."""
+        borders = pairwise([*self.offsets[self.row_starts].tolist(), len(self.tokens)])
+        return np.fromiter((hash(self.tokens[start:stop].tobytes()) for start, stop in borders), np.int64)
+
     def take_rows(self, rows: np.ndarray) -> "Examples":
         """A copy that holds only these rows, each once, in the order they have here."""
         kept = np.isin(self.rows, rows)
@@ -81,15 +90,15 @@ class Examples:
         """Views of so many rows at a time."""
         starts = [*self.row_starts[::rows].tolist(), len(self)]
         for first, stop in pairwise(starts):
-            own, tokens = slice(first, stop), slice(self.offsets[first], self.offsets[stop])
+            sequences, tokens = slice(first, stop), slice(self.offsets[first], self.offsets[stop])
             yield replace(
                 self,
                 tokens=self.tokens[tokens],
                 segments=self.segments[tokens],
                 offsets=self.offsets[first : stop + 1] - tokens.start,
-                targets=self.targets[own],
-                rows=self.rows[own] - self.rows[first],
-                extras={name: values[own] for name, values in self.extras.items()},
+                targets=self.targets[sequences],
+                rows=self.rows[sequences] - self.rows[first],
+                extras={name: values[sequences] for name, values in self.extras.items()},
                 token_extras={name: values[tokens] for name, values in self.token_extras.items()},
             )
 

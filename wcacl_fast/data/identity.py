@@ -3,7 +3,7 @@
 import hashlib
 import unicodedata
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,30 +11,76 @@ import numpy as np
 
 from wcacl_fast.data.examples import Examples
 
-IDENTITY = "identity"  # in `Examples.extras`: [N, 4] uint64, the fields of `Identities`
+IDENTITY = "identity"  # in `Examples.extras`: [N, 4] uint64, first, second, cluster and group
 
 
 class Identities(NamedTuple):
-    """[rows] uint64 each. 0 stands for none."""
+    """[rows] each. 0 stands for none."""
 
+    inputs: np.ndarray  # a text, or both halves of a pair in either order
     first: np.ndarray
     second: np.ndarray  # of a pair
     cluster: np.ndarray  # the name of the `split_by` column, with the row's value
-    group: np.ndarray  # a ranking's
 
     @classmethod
     def of(cls, examples: Examples) -> "Identities":
-        return cls(*examples.extras[IDENTITY][examples.row_starts].T)
+        first, second, cluster, _ = _hashes(examples)
+        return cls(first + second, first, second, cluster)
 
-    @property
-    def inputs(self) -> np.ndarray:
-        """A text, or both halves of a pair in either order."""
-        return self.first + self.second
+    def take(self, rows: np.ndarray) -> "Identities":
+        return Identities(*(part[rows] for part in self))
 
-    @property
-    def keys(self) -> np.ndarray:
-        """Equal for rows that are always held out together. Runs store these, so they must never change."""
-        return self.inputs + np.uint64(3) * self.cluster + np.uint64(5) * self.group
+
+def keys_of(examples: Examples) -> np.ndarray:
+    """[rows], equal for rows that are always held out together. Runs store these, so they never change."""
+    first, second, cluster, group = _hashes(examples)
+    return first + second + np.uint64(3) * cluster + np.uint64(5) * group
+
+
+def units_of(examples: Examples) -> np.ndarray:
+    """[rows], numbered as they first appear. A unit is a cluster or a group, or else duplicates."""
+    from scipy.sparse import coo_array, csgraph  # which answering does without
+
+    (first, second, cluster, group), n_rows = _hashes(examples), examples.n_rows
+    links = np.stack([cluster, group, np.where(cluster | group, np.uint64(0), first + second)])
+    rows = np.nonzero(links)[1]
+    values, numbers = np.unique(links[links > 0], return_inverse=True)
+    edges = coo_array((np.ones(len(rows), bool), (rows, n_rows + numbers)), (n_rows + len(values),) * 2)
+    return csgraph.connected_components(edges, directed=False)[1][:n_rows]
+
+
+def spread(flags: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """For each row, whether any row of its unit is flagged."""
+    return np.bincount(units, flags)[units] > 0
+
+
+def numbered(parts: Sequence[Examples]) -> tuple[list[Identities], int]:
+    """Their identities as small numbers, which makes a set of them an array; and that array's size."""
+    hashes = [np.stack(Identities.of(examples)) for examples in parts]
+    distinct = np.unique(np.concatenate([np.zeros(1, dtype=np.uint64), *map(np.unique, hashes)]))
+    return [Identities(*np.searchsorted(distinct, part)) for part in hashes], len(distinct)
+
+
+class Marks:
+    """A set of `numbered` rows, which tells what other rows they give away.
+
+    Two rows give each other away if they have the same input, if one is a single text and the other a pair
+    that holds it, or if they share a value of `split_by`. Two pairs that share only one half do not.
+    """
+
+    def __init__(self, size: int, parts: Iterable[Identities] = ()) -> None:
+        self._wholes, self._halves = np.zeros((2, size), dtype=bool)
+        for rows in parts:
+            self.add(rows)
+
+    def add(self, rows: Identities) -> None:
+        self._wholes[rows.inputs] = self._wholes[rows.cluster] = True
+        self._halves[rows.first[rows.second > 0]] = self._halves[rows.second] = True
+        self._wholes[0] = self._halves[0] = False
+
+    def give_away(self, rows: Identities) -> np.ndarray:
+        """[rows] bool."""
+        return np.logical_or.reduce([self._halves[rows.inputs], *(self._wholes[part] for part in rows)])
 
 
 class IdentityCollector:
@@ -42,12 +88,11 @@ class IdentityCollector:
         self._hashes = array("Q")
 
     def add(self, texts: Sequence[str], cluster: str = "", group: str = "") -> None:
-        """One row's."""
         self._hashes.extend((*hashes_of(texts), _hash(cluster and f" {cluster}"), _hash(group)))
 
     def attached_to(self, examples: Examples, rows: np.ndarray | None = None) -> Examples:
         """`rows` [N] says which of the added rows each sequence has, if not its own."""
-        hashes = np.asarray(self._hashes).reshape(-1, len(Identities._fields))
+        hashes = np.asarray(self._hashes).reshape(-1, 4)
         return replace(
             examples, extras={**examples.extras, IDENTITY: hashes[examples.rows if rows is None else rows]}
         )
@@ -57,6 +102,10 @@ def hashes_of(texts: Sequence[str]) -> tuple[int, int]:
     """A pair with an empty half is still a pair."""
     first, second, *_ = *(_essence(text) or " " for text in texts), ""
     return _hash(first), _hash(second)
+
+
+def _hashes(examples: Examples) -> np.ndarray:
+    return examples.extras[IDENTITY][examples.row_starts].T
 
 
 def _essence(text: str) -> str:

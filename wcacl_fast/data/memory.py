@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from wcacl_fast.data.columns import Row, by_position
+from wcacl_fast.data.formats.columns import Row, by_position
+from wcacl_fast.data.formats.tables import BATCH_ROWS, record_rows
 from wcacl_fast.data.sources import Source
-from wcacl_fast.data.tables import BATCH_ROWS, record_rows
 from wcacl_fast.errors import InputError
 
 FORMS = "a list of texts, of tuples or of dicts, a generator of those, a DataFrame or a `datasets.Dataset`"

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from wcacl_fast.data.delimited import Layout
+from wcacl_fast.config import TaskConfig
+from wcacl_fast.data.formats.delimited import Layout
 from wcacl_fast.data.sources import Columns, FileSource, FolderSource, HubSource, Source
 from wcacl_fast.errors import InputError, suggest
 
@@ -198,7 +199,9 @@ PRESETS = {
 }
 
 
-def find_preset(name: str, task: str) -> Preset:
+def preset_of(task: TaskConfig) -> Preset | None:
+    if not (name := task.preset):
+        return None
     if name.lower() not in PRESETS:
-        raise InputError(f"task {task!r}: there is no preset {name!r}. {suggest(name, PRESETS)}")
+        raise InputError(f"task {task.name!r}: there is no preset {name!r}. {suggest(name, PRESETS)}")
     return PRESETS[name.lower()]

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from wcacl_fast.data import limits
-from wcacl_fast.data.annotations import flattened
-from wcacl_fast.data.columns import LeftOut, MissingColumn, Row, find_column, wrong_type
-from wcacl_fast.data.delimited import Layout
 from wcacl_fast.data.files import BYTE_ORDER_MARK, file_digest, read_lines
-from wcacl_fast.data.tables import (
+from wcacl_fast.data.formats.annotations import flattened
+from wcacl_fast.data.formats.columns import LeftOut, MissingColumn, Row, find_column, wrong_type
+from wcacl_fast.data.formats.delimited import Layout
+from wcacl_fast.data.formats.tables import (
     BATCH_ROWS,
     arrow_records,
     arrow_rows,

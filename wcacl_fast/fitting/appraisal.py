@@ -39,9 +39,9 @@ def tasks_at_risk(plan: Plan) -> AtRisk:
     for task in base.inherited_by(settings):
         if settings.model.frozen and head_name(task.config, base.known_heads) not in changing:
             continue
-        trained = trained_task(task.config, settings, base)
+        trained = trained_task(task, settings, base)
         try:
-            at_risk[trained.name] = load_for_evaluation(trained, held_out=task.held_out)
+            at_risk[trained.name] = load_for_evaluation(trained, base.tokenizer)
         except InputError as error:
             at_risk[trained.name] = None
             log.warning(

@@ -17,18 +17,18 @@ from torch import Tensor
 
 from wcacl_fast.batching.packing import pack_all
 from wcacl_fast.data.examples import Examples, Head, fixed_order
+from wcacl_fast.data.identity import units_of
 from wcacl_fast.inference.network import Predictor
-from wcacl_fast.kinds import KINDS, Kind
 from wcacl_fast.model.heads import HEAD_TYPES
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Weights
 from wcacl_fast.model.heads.siamese import SiameseHeads
 from wcacl_fast.model.network import Network, OwnWeights
+from wcacl_fast.model.objectives import mean_loss
 from wcacl_fast.model.precision import lowered, train_in
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.tasks import Task
-from wcacl_fast.tasks.holdout import units_of
 from wcacl_fast.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -83,13 +83,13 @@ def _affordable_rows(tasks: Sequence[Task], plan: Plan) -> list[Examples]:
 
 def best_layer(features: Tensor, scales: Tensor, examples: Examples, head: Head) -> Tensor:
     """[labels, features + 1], with the bias last. The penalty is cross-validated on these rows."""
-    kind, centre = KINDS[head.kind], features.double().mean(0)
+    centre = features.double().mean(0)
     inputs = torch.cat([(features - centre) * scales, centre.new_full((len(features), 1), _BIAS_SCALE)], 1)
     units = units_of(examples)
     units = fixed_order(units.max() + 1)[units]
 
     def problem(chosen: np.ndarray) -> _Problem:
-        return _Problem(inputs[chosen], examples.take_rows(np.flatnonzero(chosen)), kind, len(head.labels))
+        return _Problem(inputs[chosen], examples.take_rows(np.flatnonzero(chosen)), head)
 
     folds = [units % _FOLDS == fold for fold in range(_FOLDS) if units.max() >= _FOLDS - 1]
     pairs = [(problem(~held_out), problem(held_out)) for held_out in folds]
@@ -109,14 +109,14 @@ def best_layer(features: Tensor, scales: Tensor, examples: Examples, head: Head)
 class _Problem:
     """A matrix on fixed inputs, under the loss that training has."""
 
-    def __init__(self, inputs: Tensor, examples: Examples, kind: Kind, width: int) -> None:
-        self._inputs, self._batch, self._kind = inputs, pack_all(examples), kind
-        self._layer = inputs.new_zeros(width, inputs.shape[1], requires_grad=True)
+    def __init__(self, inputs: Tensor, examples: Examples, head: Head) -> None:
+        self._inputs, self._batch, self._head = inputs, pack_all(examples), head
+        self._layer = inputs.new_zeros(head.width, inputs.shape[1], requires_grad=True)
 
     def loss(self, layer: Tensor) -> Tensor:
         """Summed over the rows, and over labels that are answered each by itself."""
-        answers = len(self._inputs) * (len(layer) if self._kind.name == "multilabel" else 1)
-        return self._kind.mean_loss(self._inputs @ layer.T, self._batch) * answers
+        answers = len(self._inputs) * (len(layer) if self._head.kind == "multilabel" else 1)
+        return mean_loss(self._head, self._inputs @ layer.T, self._batch) * answers
 
     @torch.enable_grad()
     def solve(self, penalty: float) -> Tensor:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.tasks import COMPARING_HEADS
-from wcacl_fast.data.tokeniser import keep_text_as_text
+from wcacl_fast.data.sequencer import keep_text_as_text
 from wcacl_fast.errors import InputError
 from wcacl_fast.hardware import DTYPES, Machine
 from wcacl_fast.kinds import Kind

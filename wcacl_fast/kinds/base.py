@@ -1,23 +1,21 @@
 """What a kind of task provides, once its rows are examples."""
 
-import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-import torch.nn.functional as F
-from torch import Tensor
 
-from wcacl_fast.batching.packing import Batch
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.presets import preset_of
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.kinds.readers.base import Reader
 
 # By label: how often it was predicted rightly, predicted at all, and in the gold labels.
 Tallies = dict[str, np.ndarray]
-Loss = Callable[[Tensor, Tensor], Tensor]  # a user's: outputs and targets -> a loss for each row
 
 
 class FileLabels(NamedTuple):
@@ -37,53 +35,56 @@ class Readout(NamedTuple):
 
 
 class Verdicts(NamedTuple):
-    """For each row."""
+    """What a model answers for each row, whether that is right, and how sure the model is."""
 
     answers: Sequence[Any]  # in the form of `Kind.truths`
     right: np.ndarray
     confidences: np.ndarray  # the model's probability that the whole answer is right; NaN if it has none
 
 
+@dataclass(frozen=True, eq=False)
 class Kind(ABC):
-    """NumPy logits are float32, of the head's width: [N, width], or [total tokens, width] if `per_token`.
+    """Decodes one head's logits into one task's label names and units.
 
-    An instance answers in the label names and units of its task. One without a task uses the head's.
-    Whatever scores logits takes their `gist` too.
+    Logits are float32, of the head's width: [N, width], or [total tokens, width] if `per_token`. Whatever
+    scores logits takes their `gist` too.
     """
 
+    config: TaskConfig
+    head: Head
+    calibration: Calibration = field(default_factory=Calibration)
+
     name: ClassVar[str]
+    head_kind: ClassVar[str]  # the objective that trains it. Kinds that have the same can share a head
+    reader: ClassVar[type[Reader]]
     per_token: ClassVar[bool] = False  # whether the head reads every token, or only the first
-    targets: ClassVar[int] = 1  # the columns of `Batch.targets` that the loss needs
     default_max_length: ClassVar[int] = 512
     keys: ClassVar[tuple[str, ...]] = ()  # of a task's settings, those that not every kind has
     known_metrics: ClassVar[tuple[str, ...]]
     default_metrics: ClassVar[tuple[str, ...]]  # reported
     scored_metrics: ClassVar[tuple[str, ...]] = ()  # averaged into the score, if not all that are reported
-    stock_class: ClassVar[str] = (
-        "AutoModelForSequenceClassification"  # what `transformers` loads an export as
-    )
-    problem_type: ClassVar[str | None] = None  # in that model's configuration
+    # What `transformers` loads an export as, and what that model's configuration calls the task.
+    stock_class: ClassVar[str] = "AutoModelForSequenceClassification"
+    problem_type: ClassVar[str | None] = None
 
-    def __init__(self, config: TaskConfig | None = None, usual_metrics: Sequence[str] = ()) -> None:
-        """`usual_metrics` are a preset's, which are reported in place of the kind's."""
-        self.config = config or TaskConfig.model_construct(name=self.name)
-        self.calibration = Calibration()
-        self.usual_metrics = tuple(usual_metrics) or self.default_metrics
+    @classmethod
+    def default_head(cls, config: TaskConfig) -> str:
+        return config.name
+
+    @classmethod
+    @abstractmethod
+    def new_head(
+        cls, config: TaskConfig, known: Mapping[str, Head], labels: Sequence[str], train: Examples
+    ) -> Head:
+        """The task's own head, given those that the model has and the labels of the training file."""
 
     def calibrated(self, calibration: Calibration) -> Self:
-        kind = copy.copy(self)
-        kind.calibration = calibration
-        return kind
+        return replace(self, calibration=calibration)
 
     @property
-    def head_kind(self) -> str:
-        """The kind whose `losses` trains this one."""
-        return self.name
-
-    @property
-    def own_head(self) -> str:
-        """The name of the head that the task gets unless it borrows one."""
-        return self.config.name
+    def usual_metrics(self) -> Sequence[str]:
+        """The metrics that are always reported."""
+        return preset.metrics if (preset := preset_of(self.config)) else self.default_metrics
 
     @property
     def scored(self) -> Sequence[str]:
@@ -91,103 +92,82 @@ class Kind(ABC):
         return self.config.metric or self.scored_metrics or self.usual_metrics
 
     def refusal(self, message: str) -> InputError:
-        return InputError(f"task {self.config.name!r}: {message}")
+        return refusal(self.config, message)
 
-    @abstractmethod
-    def new_head(self, known: Mapping[str, Head], labels: Sequence[str], train: Examples) -> Head:
-        """The task's own head, given those that the model has and the labels of the training file."""
-
-    def doubts(self, head: Head) -> Iterator[str]:
+    def doubts(self) -> Iterator[str]:
         """What is allowed in its labels, but probably a mistake."""
         return iter(())
 
-    def check(self, head: Head) -> None:
+    def check(self) -> None:
         """Refuses a head that does not fit the task."""
-        if head.kind != self.head_kind:
+        if self.head.kind != self.head_kind:
             raise InputError(
-                f"task {self.config.name!r} is of kind {self.name!r}, but the saved head {head.name!r} "
-                f"is of kind {head.kind!r}. Give the task another name or `head`, or that kind."
+                f"task {self.config.name!r} is of kind {self.name!r}, but the saved head {self.head.name!r} "
+                f"is of kind {self.head.kind!r}. Give the task another name or `head`, or that kind."
             )
 
-    def aligned(self, examples: Examples, labels: FileLabels, head: Head) -> Examples:
+    def aligned(self, examples: Examples, labels: FileLabels) -> Examples:
         """A reader's examples, with targets in the head's terms."""
         return examples
 
-    def weighted(self, train: Examples, head: Head) -> Examples:
+    def weighted(self, train: Examples) -> Examples:
         """Aligned examples with the task's `class_weights` in their targets."""
         return train
 
-    def label_counts(self, examples: Examples, head: Head) -> dict[str, int]:
+    def label_counts(self, examples: Examples) -> dict[str, int]:
         return {}
 
     @abstractmethod
-    def losses(self, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
-        """[S] from fp32 logits [S, W], or [T, W] if `per_token`, and targets [S, `targets` or more].
-
-        Columns beyond the head's width are -inf. Sequences of other kinds are in the batch too, with zero
-        targets; their results are discarded but have to be finite. Nothing here may wait for the device.
-        """
-
-    def mean_loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        """For a batch that holds this kind alone."""
-        targets = F.pad(batch.targets, (0, max(self.targets - batch.shape.targets, 0)))
-        return self.losses(logits, targets, batch).mean()
-
-    def losses_by(self, loss: Loss, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
-        """`losses` with a user's function. The logits have just the head's width."""
-        raise InputError(
-            f"losses: the kind {self.name!r} takes no other loss than its own. Leave the task out."
-        )
-
-    @abstractmethod
-    def prior_loss(self, examples: Examples, head: Head) -> float:
+    def prior_loss(self, examples: Examples) -> float:
         """The loss of the best prediction that ignores the text."""
 
     @abstractmethod
-    def predictions(self, logits: np.ndarray, examples: Examples, head: Head) -> list[dict[str, Any]]:
-        """One per row, as JSON data."""
+    def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
+        """Each row's answer, as JSON data."""
 
-    def masked(self, logits: np.ndarray, head: Head) -> np.ndarray:
-        """As they are decoded: at its temperature, and with -inf for what the task has no label for."""
+    def masked(self, logits: np.ndarray) -> np.ndarray:
+        """The logits at the task's temperature, and with -inf for what it has no label for."""
         return logits / np.float32(self.calibration.temperature)
 
-    def gist(self, logits: np.ndarray, head: Head) -> np.ndarray:
+    def gist(self, logits: np.ndarray) -> np.ndarray:
         """All that scoring needs of the logits, row for row. With many classes it is far smaller."""
         return logits
 
     @abstractmethod
-    def truths(self, examples: Examples, head: Head) -> list[Any]:
+    def truths(self, examples: Examples) -> list[Any]:
         """Each row's label, as JSON data."""
 
     @abstractmethod
-    def verdicts(self, logits: np.ndarray, examples: Examples, head: Head) -> Verdicts: ...
+    def verdicts(self, logits: np.ndarray, examples: Examples) -> Verdicts: ...
 
-    def confidences(self, logits: np.ndarray, examples: Examples, head: Head) -> np.ndarray:
-        """Those of `verdicts`, for which rows need no labels."""
-        return self.gist(logits, head)["confidence"]
+    def confidences(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
+        """The confidences of `verdicts`, for which rows need no labels."""
+        return self.gist(logits)["confidence"]
 
-    def fitted(self, logits: np.ndarray, examples: Examples, head: Head) -> tuple[Calibration, list[str]]:
+    def fitted(self, logits: np.ndarray, examples: Examples) -> tuple[Calibration, list[str]]:
         """Its calibration with thresholds that suit these rows, and the labels that have too few for one."""
         return self.calibration, []
 
-    def ideal_logits(self, examples: Examples, head: Head) -> np.ndarray | None:
+    def ideal_logits(self, examples: Examples) -> np.ndarray | None:
         """[N, width] that would answer every row rightly, for baselines to fit. None if there are none."""
         return None
 
-    def only_answer(self, logits: np.ndarray, head: Head) -> str | None:
+    def only_answer(self, logits: np.ndarray) -> str | None:
         """The class that every row gets, if they all get the same."""
         return None
 
-    def readout(self, head: Head) -> Readout:
+    def readout(self) -> Readout:
         """What an exported model has to do to the head, so that it needs no decoding of ours."""
-        return Readout(dict(enumerate(head.labels)), 1 / self.calibration.temperature)
+        return Readout(dict(enumerate(self.head.labels)), 1 / self.calibration.temperature)
 
     @abstractmethod
-    def metrics(
-        self, logits: np.ndarray, examples: Examples, head: Head, names: Sequence[str]
-    ) -> dict[str, float]:
-        """On a scale that ends at 100, but for ERRORS."""
+    def metrics(self, logits: np.ndarray, examples: Examples, names: Sequence[str]) -> dict[str, float]:
+        """The values of these metrics, on a scale that ends at 100, but for ERRORS."""
 
-    def tallies(self, logits: np.ndarray, examples: Examples, head: Head) -> Tallies:
+    def tallies(self, logits: np.ndarray, examples: Examples) -> Tallies:
         """What the scores per class are made of."""
         return {}
+
+
+def refusal(config: TaskConfig, message: str) -> InputError:
+    return InputError(f"task {config.name!r}: {message}")

@@ -1,10 +1,13 @@
 """What the kinds share whose outputs are named classes: matching labels by name, weights and F1."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
 
+from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.kinds.base import FileLabels, Kind, Readout, Tallies
@@ -15,42 +18,55 @@ _MARKS = "#|;,/+&"
 
 
 class ClassKind(Kind):
-    def new_head(self, known: Mapping[str, Head], labels: Sequence[str], train: Examples) -> Head:
+    @classmethod
+    def new_head(
+        cls, config: TaskConfig, known: Mapping[str, Head], labels: Sequence[str], train: Examples
+    ) -> Head:
         """An earlier head keeps its order, and new labels follow."""
-        earlier = known[self.own_head].labels if self.own_head in known else ()
-        wanted = self.config.label_map.values() if self.config.label_map else labels
-        return Head(self.own_head, self.head_kind, tuple(dict.fromkeys([*earlier, *wanted])))
+        earlier = known[config.name].labels if config.name in known else ()
+        wanted = config.label_map.values() if config.label_map else labels
+        return Head(config.name, cls.head_kind, tuple(dict.fromkeys([*earlier, *wanted])))
 
-    def check(self, head: Head) -> None:
-        super().check(head)
-        for own, theirs in (self.config.label_map or {}).items():
-            if theirs not in head.labels:
+    def check(self) -> None:
+        super().check()
+        head, mapping = self.head, self.config.label_map or {}
+        for label, output in mapping.items():
+            if output not in head.labels:
                 raise self.refusal(
-                    f"`label_map` takes {own!r} to {theirs!r}, which the head {head.name!r} does not have. "
-                    f"Map the labels {_listed(list(self.config.label_map or ()))} to {_listed(head.labels)}."
+                    f"`label_map` takes {label!r} to {output!r}, which the head {head.name!r} does not have. "
+                    f"Map the labels {_listed(list(mapping))} to {_listed(head.labels)}."
                 )
 
-    def outputs(self, head: Head) -> dict[str, int]:
+    @cached_property
+    def outputs(self) -> dict[str, int]:
         """For each of the task's labels, the head's output."""
-        numbers = {label: number for number, label in enumerate(head.labels)}
+        numbers = {label: number for number, label in enumerate(self.head.labels)}
         mapping = self.config.label_map
-        return {own: numbers[theirs] for own, theirs in mapping.items()} if mapping else numbers
+        return {label: numbers[output] for label, output in mapping.items()} if mapping else numbers
 
-    def names(self, head: Head) -> dict[int, str]:
+    @cached_property
+    def names(self) -> dict[int, str]:
         """The task's name for each output that it uses. Labels that share one go by the first of them."""
-        return dict(sorted({number: label for label, number in reversed(self.outputs(head).items())}.items()))
+        return dict(sorted({number: label for label, number in reversed(self.outputs.items())}.items()))
 
-    def readout(self, head: Head) -> Readout:
-        return super().readout(head)._replace(names=self.names(head))
+    def readout(self) -> Readout:
+        return super().readout()._replace(names=self.names)
 
-    def masked(self, logits: np.ndarray, head: Head) -> np.ndarray:
-        tempered = super().masked(logits, head)
+    def masked(self, logits: np.ndarray) -> np.ndarray:
+        tempered = super().masked(logits)
         if self.config.label_map:
-            tempered[:, ~np.isin(np.arange(len(head.labels)), list(self.names(head)))] = -np.inf
+            tempered[:, ~np.isin(np.arange(self.head.width), list(self.names))] = -np.inf
         return tempered
 
-    def doubts(self, head: Head) -> Iterator[str]:
-        labels = set(self.outputs(head))
+    def gist(self, logits: np.ndarray) -> np.ndarray:
+        return logits if is_gist(logits) else _as_one_array(self.condensed(self.masked(logits)))
+
+    @abstractmethod
+    def condensed(self, masked: np.ndarray) -> dict[str, np.ndarray]:
+        """The fields of the gist, each with a row for each row of the logits."""
+
+    def doubts(self) -> Iterator[str]:
+        labels = set(self.outputs)
         for mark in _MARKS:
             joined = sorted(
                 one for one in labels if mark in one and set(map(str.strip, one.split(mark))) <= labels
@@ -67,13 +83,13 @@ class ClassKind(Kind):
         """Whether a metric needs every probability, and not only the decisions."""
         return bool(set(self.config.metric or ()) & set(RANKING_METRICS))
 
-    def renumbering(self, labels: FileLabels, head: Head) -> np.ndarray:
+    def renumbering(self, labels: FileLabels) -> np.ndarray:
         """The head's output for each of the file's labels."""
-        outputs = self.outputs(head)
+        head, outputs = self.head, self.outputs
         for label, place in labels.places.items():
             if label in outputs:
                 continue
-            if self.config.label_map or head.name != self.own_head:
+            if self.config.label_map or head.name != self.config.name:
                 raise InputError(
                     f"{labels.file}, {place}: the label {label!r} has no mapping. The file's labels are "
                     f"{_listed(list(labels.places))}, and those of the head {head.name!r} are "
@@ -85,29 +101,36 @@ class ClassKind(Kind):
             )
         return np.array([outputs[label] for label in labels.places], dtype=np.int64)
 
-    def counted(self, classes: np.ndarray, head: Head) -> dict[str, int]:
-        counts = np.bincount(classes, minlength=len(head.labels))
-        return {name: int(counts[number]) for number, name in self.names(head).items()}
+    def label_counts(self, examples: Examples) -> dict[str, int]:
+        counts = self.counts(self.reader.labelled(examples)[1])
+        return {name: int(counts[number]) for number, name in self.names.items()}
 
-    def class_weights(self, balanced: np.ndarray, head: Head) -> np.ndarray:
+    def counts(self, classes: np.ndarray) -> np.ndarray:
+        return np.bincount(classes, minlength=self.head.width)
+
+    def tallied(self, right: np.ndarray, predicted: np.ndarray, gold: np.ndarray) -> Tallies:
+        """Counts three lists of classes."""
+        counts = np.column_stack([self.counts(classes) for classes in (right, predicted, gold)])
+        return {name: counts[number] for number, name in self.names.items()}
+
+    def class_weights(self, balanced: np.ndarray) -> np.ndarray:
         """[width] the task's weights, which are these if it asks for "balanced"."""
         if not isinstance(chosen := self.config.class_weights or {}, dict):
             return balanced
-        weights, outputs = np.ones(len(head.labels)), self.outputs(head)
+        weights, outputs = np.ones(self.head.width), self.outputs
         for label, weight in chosen.items():
             if label not in outputs:
                 raise self.refusal(f"`class_weights` names no label in {label!r}. {suggest(label, outputs)}")
             weights[outputs[label]] = weight
         return weights
 
-    def row_weights(self, classes: np.ndarray, head: Head) -> np.ndarray:
+    def row_weights(self, classes: np.ndarray) -> np.ndarray:
         """A weight for each of `classes`. Their mean is 1, so that the loss keeps its scale."""
-        counts = np.bincount(classes, minlength=len(head.labels))
-        weights = self.class_weights(1 / np.maximum(counts, 1), head)[classes]
+        weights = self.class_weights(1 / np.maximum(self.counts(classes), 1))[classes]
         return weights / weights.mean()
 
 
-def as_gist(**fields: np.ndarray) -> np.ndarray:
+def _as_one_array(fields: Mapping[str, np.ndarray]) -> np.ndarray:
     """One array whose rows have these fields, so that it is cut and shuffled as logits are."""
     rows = len(next(iter(fields.values())))
     gist = np.empty(rows, [(name, values.dtype, values.shape[1:]) for name, values in fields.items()])
@@ -125,10 +148,9 @@ def ranking_metric(name: str, gold: np.ndarray, scores: np.ndarray) -> float:
     from sklearn.metrics import average_precision_score, roc_auc_score
 
     measure, chance = (roc_auc_score, 0.5) if name == "roc_auc" else (average_precision_score, 0.0)
-    pairs = zip(gold.T, np.nan_to_num(scores).T, strict=True)
-    return 100 * fmean(
-        [measure(own, theirs) for own, theirs in pairs if own.any() and not own.all()] or [chance]
-    )
+    mixed = np.flatnonzero(gold.any(axis=0) & ~gold.all(axis=0))
+    values = [measure(gold[:, label], np.nan_to_num(scores[:, label])) for label in mixed]
+    return 100 * fmean(values or [chance])
 
 
 def entropy(classes: np.ndarray, weights: np.ndarray) -> float:

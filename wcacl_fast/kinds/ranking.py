@@ -6,45 +6,41 @@ from typing import Any
 
 import numpy as np
 
-from wcacl_fast.data.examples import Examples, Head, fixed_order
+from wcacl_fast.data.examples import Examples, fixed_order
 from wcacl_fast.kinds.base import Readout, Tallies
-from wcacl_fast.kinds.classification import Classification, classes_of
+from wcacl_fast.kinds.classification import Classification
+from wcacl_fast.kinds.readers.classification import classes_of
+from wcacl_fast.kinds.readers.ranking import RankingReader
 
 
 class Ranking(Classification):
     name = "ranking"
+    reader = RankingReader
     keys = (*Classification.keys, "group")
     known_metrics = default_metrics = ("map", "mrr")
     ranks_rows = True
 
-    @property
-    def head_kind(self) -> str:
-        return Classification.name
-
-    def check(self, head: Head) -> None:
-        super().check(head)
-        if len(names := list(self.names(head).values())) > 2:
+    def check(self) -> None:
+        super().check()
+        if len(names := list(self.names.values())) > 2:
             raise self.refusal(
                 f"a ranking has two labels, right and wrong, and this has {names[:10]}. "
                 "Merge them into two with `label_map`."
             )
-        self.positive(head)
+        self.positive()
 
-    def readout(self, head: Head) -> Readout:
-        names = self.names(head)
-        return super().readout(head)._replace(positive=names[self.positive(head)])
+    def readout(self) -> Readout:
+        return super().readout()._replace(positive=self.names[self.positive()])
 
-    def predictions(self, logits: np.ndarray, examples: Examples, head: Head) -> list[dict[str, Any]]:
+    def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
         """`score`, the probability of being right, is what to sort a group by."""
-        positive = self.readout(head).positive
-        rows = super().predictions(logits, examples, head)
+        positive = self.readout().positive
+        rows = super().predictions(logits, examples)
         return [row | {"score": row["probabilities"][positive]} for row in rows]
 
-    def metrics(
-        self, logits: np.ndarray, examples: Examples, head: Head, names: Sequence[str]
-    ) -> dict[str, float]:
-        positive, groups = self.positive(head), examples.extras["group"]
-        scores = self.gist(logits, head)["probabilities"][:, positive]
+    def metrics(self, logits: np.ndarray, examples: Examples, names: Sequence[str]) -> dict[str, float]:
+        positive, groups = self.positive(), examples.extras["group"]
+        scores = self.gist(logits)["probabilities"][:, positive]
         # Files often list right answers first, so ties must not fall in the file's order.
         order = np.lexsort((fixed_order(len(groups)), -scores, groups))
         right = np.split(classes_of(examples)[order] == positive, np.flatnonzero(np.diff(groups[order])) + 1)
@@ -55,8 +51,8 @@ class Ranking(Classification):
         }
         return {name: 100 * fmean(values[name] or [0]) for name in names}
 
-    def only_answer(self, logits: np.ndarray, head: Head) -> None:
+    def only_answer(self, logits: np.ndarray) -> None:
         """A ranking needs no candidate to be likelier right than wrong."""
 
-    def tallies(self, logits: np.ndarray, examples: Examples, head: Head) -> Tallies:
+    def tallies(self, logits: np.ndarray, examples: Examples) -> Tallies:
         return {}

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import expit
+
+from wcacl_fast.kinds.logistic import sigmoid
 
 LEAST_OF_EACH = 10  # rows that should be yes, and rows that should be no
 
@@ -11,9 +12,7 @@ _BLUR = 0.25  # of a logit: a row this near a threshold counts partly for either
 _CANDIDATES = np.linspace(-6, 6, 97)
 
 Counts = np.ndarray  # [candidates]
-Merit = Callable[
-    [Counts, Counts, Counts, Counts], np.ndarray
-]  # true and false yes, true and false no -> 0 to 1
+Merit = Callable[[Counts, Counts, Counts, Counts], np.ndarray]  # of true and false yes, true and false no
 
 
 def f1(true_yes: Counts, false_yes: Counts, _: Counts, false_no: Counts) -> np.ndarray:
@@ -38,7 +37,7 @@ def has_enough(gold: np.ndarray) -> bool:
 
 def best_threshold(logits: np.ndarray, gold: np.ndarray, merit: Merit) -> float:
     """A logit. It stays 0 unless another gains more than the rows' noise could."""
-    yes = expit((logits[None] - _CANDIDATES[:, None]) / _BLUR)
+    yes = sigmoid((logits[None] - _CANDIDATES[:, None]) / _BLUR)
     true_yes, false_yes = yes[:, gold].sum(1), yes[:, ~gold].sum(1)
     return best_of(
         _CANDIDATES, merit(true_yes, false_yes, (~gold).sum() - false_yes, gold.sum() - true_yes), len(gold)

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from wcacl_fast.batching.packing import Batch, pack_all
-from wcacl_fast.data.splits import Collector
-from wcacl_fast.data.tokeniser import Tokeniser
+from wcacl_fast.data.sequencer import Collector, Sequencer
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.encoders import Encoder, PackedEncoder
 from wcacl_fast.model.network import Network
@@ -63,7 +62,7 @@ def lowered(network: Network, precision: str, tokenizer: Any, device: torch.devi
 
 
 def _probe(tokenizer: Any, max_length: int) -> Batch:
-    collector, tokeniser = Collector(), Tokeniser.of(tokenizer)
+    collector, sequencer = Collector(), Sequencer.of(tokenizer)
     for texts in _PROBE:
-        collector.add(next(tokeniser.encode([texts], max_length)))
+        collector.add(next(sequencer.encode([texts], max_length)))
     return pack_all(collector.examples(np.zeros((len(_PROBE), 1))))

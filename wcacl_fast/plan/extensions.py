@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from wcacl_fast.errors import InputError, suggest
-from wcacl_fast.kinds.base import Loss
+from wcacl_fast.model.objectives import Loss
 from wcacl_fast.sampling.custom import Weigh
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.task import Metric, name_of

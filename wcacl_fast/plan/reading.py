@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds import KINDS
+from wcacl_fast.kinds import KINDS, TaskSpec
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.heads import LINEAR
+from wcacl_fast.model.lineage import TaskRecord
 from wcacl_fast.plan.plan import Conventions
 from wcacl_fast.tasks import (
     InMemory,
     Task,
-    Trained,
     head_name,
     leaks_from_earlier,
     leaks_of_held_out,
@@ -37,22 +38,25 @@ def read_tasks(
 ) -> list[Task]:
     """A task may borrow one of `heads`, or that of a task before it."""
     configs = _with_head_types([conventions.applied_to(task) for task in settings.tasks], base, heads)
-    lengths = [_max_length(config, settings, base) for config in configs]
-    earlier = base.earlier if conventions.keeps_earlier_dev else ()
-    tasks = load_tasks(configs, base.tokenizer, lengths, heads, in_memory, conventions.splits_alone, earlier)
+    configs = [config.replace(max_length=_max_length(config, settings, base)) for config in configs]
+    known: Sequence[Any] = base.earlier
+    earlier = known if conventions.keeps_earlier_dev else ()
+    tasks = load_tasks(configs, base.tokenizer, heads, in_memory, conventions.splits_alone, earlier)
     for task in tasks:
         base.type_for(task.head, task.config.head_type)  # refuses one that cannot be
-    for warning in (*leaks_of_held_out(tasks), *leaks_from_earlier(tasks, base.earlier)):
+    for warning in (*leaks_of_held_out(tasks), *leaks_from_earlier(tasks, known)):
         log.warning("%s", warning)
     warn_of_forgotten_prefixes([task.config for task in tasks], [task.config for task in base.earlier])
     return tasks
 
 
-def trained_task(config: TaskConfig, settings: Experiment, base: Base) -> Trained:
+def trained_task(task: TaskRecord, settings: Experiment, base: Base) -> TaskSpec:
     """Describes a task of a saved model, whose head is there."""
-    name, max_length = head_name(config, base.known_heads), _max_length(config, settings, base)
-    config = _reading_for(config.replace(head_type=None), base.type_of(name))
-    return Trained(config, base.tokenizer, max_length, base.known_heads[name])
+    name, max_length = head_name(task.config, base.known_heads), _max_length(task.config, settings, base)
+    config = _reading_for(task.config.replace(head_type=None, max_length=max_length), base.type_of(name))
+    return TaskSpec.of(
+        config, base.known_heads[name], fingerprint=task.fingerprint or "", held_out=task.held_out
+    )
 
 
 def with_new_qa_heads(settings: Experiment, base: Base) -> Experiment:

@@ -4,13 +4,14 @@ import re
 
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import ALIGNED, COMPARING_HEADS
-from wcacl_fast.data.tokeniser import Tokeniser
+from wcacl_fast.data.presets import preset_of
+from wcacl_fast.data.sequencer import Sequencer
+from wcacl_fast.kinds.settings import labels_pairs
 from wcacl_fast.plan import card
 from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.reading import heads_to_solve, with_new_qa_heads
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Stage, is_open, with_values_of
 from wcacl_fast.tasks import head_name, resolved
-from wcacl_fast.tasks.settings import labels_pairs, preset_of
 from wcacl_fast.tasks.sharing import distinct_shares, shared_rows
 
 LOADING, READING, HEADS, TRAINING = Stage[Facts](), Stage[BaseFacts](), Stage[DataFacts](), Stage[DataFacts]()
@@ -110,7 +111,7 @@ def head_type(facts: DataFacts, config: TaskConfig) -> Choice | None:
         and sum(other.head.name == task.head.name for other in facts.tasks) == 1
         and not base.has_trained(task.head)
         and base.embeds_sentences
-        and Tokeniser.of(base.tokenizer).can_part_pairs
+        and Sequencer.of(base.tokenizer).can_part_pairs
     )
     reason = "the encoder was trained to compare texts, and there are few rows to teach it more"
     return Choice(ALIGNED, reason) if is_suited else None

@@ -16,7 +16,8 @@ from wcacl_fast.config.file import load_experiment, to_toml
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.files import atomically, write_text
 from wcacl_fast.hardware.ranks import Ranks
-from wcacl_fast.model.lineage import TaskRecord, decoded
+from wcacl_fast.kinds.spec import keys_from_text
+from wcacl_fast.model.lineage import TaskRecord
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.storage import MODEL_FOLDER, save_model
 from wcacl_fast.plan.plan import Decisions, Plan
@@ -98,7 +99,7 @@ class Run:
                 conventions.applied_to(task).replace(
                     max_length=task.max_length or experiment.model.max_length
                 ),
-                decoded(keys.get(task.name)),
+                keys_from_text(keys.get(task.name)),
                 data.get(f"task {task.name!r}"),
             )
             for task in experiment.tasks

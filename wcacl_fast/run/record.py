@@ -6,7 +6,7 @@ from typing import Any
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import flatten, leaves
-from wcacl_fast.model.lineage import encoded
+from wcacl_fast.kinds.spec import keys_as_text
 from wcacl_fast.plan.plan import Conventions, Decisions, Plan
 
 Record = dict[str, Any]
@@ -39,7 +39,9 @@ def record_of(plan: Plan, **more_inputs: Any) -> Record:
         "reasons": dict(plan.reasons),
         "conventions": plan.conventions._asdict(),
         "inputs": json.loads(json.dumps(more_inputs | inputs)),
-        "held_out": {task.name: encoded(task.held_out) for task in plan.tasks if task.held_out is not None},
+        "held_out": {
+            task.name: keys_as_text(task.held_out) for task in plan.tasks if task.held_out is not None
+        },
         "inherited": [task.as_json() for task in plan.base.inherited_by(plan.settings)],
     }
 

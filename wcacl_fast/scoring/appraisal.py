@@ -8,8 +8,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from wcacl_fast.data.examples import Examples, fixed_order
+from wcacl_fast.data.identity import units_of
 from wcacl_fast.scoring.baselines import baselines
-from wcacl_fast.tasks.holdout import units_of
+from wcacl_fast.scoring.measuring import is_scored_in_percent, measure
 from wcacl_fast.tasks.task import Task
 
 APPRAISAL = ("interval", "baselines", "warnings")  # the keys that `appraised` adds
@@ -25,10 +26,10 @@ Splits = Mapping[str, Examples]
 
 def appraised(task: Task, logits: Logits, splits: Splits) -> dict[str, Any]:
     """`Task.measure`, with a 95% interval, the baselines' scores and any warnings."""
-    measured = task.measure(logits, splits)
+    measured = measure(task, logits, splits)
     score, margin = measured["score"], _margin(task, logits, splits)
     low, high = score - margin, score + margin
-    if task.is_scored_in_percent:
+    if is_scored_in_percent(task):
         low, high = max(low, -100 if _CORRELATIONS & measured["metrics"].keys() else 0), min(high, 100)
     measured |= {"interval": [low, high], "baselines": baselines(task, splits)}
     warnings = _warnings(task, logits, splits, measured)
@@ -58,11 +59,11 @@ def _margin(task: Task, logits: Logits, splits: Splits) -> float:
             for name, own in folds.items()
         }
         scores.append(
-            task.measure(*({name: own[part] for name, own in rest.items()} for part in (0, 1)))["score"]
+            measure(task, *({name: own[part] for name, own in rest.items()} for part in (0, 1)))["score"]
         )
     error = np.sqrt((count - 1) * np.var(scores) * sampled / total)
     # Rows that are all right have no spread, yet n of them only show that under 3 in n would be wrong.
-    return float(max(stdtrit(count - 1, 0.975) * error, 300 / independent * task.is_scored_in_percent))
+    return float(max(stdtrit(count - 1, 0.975) * error, 300 / independent * is_scored_in_percent(task)))
 
 
 def take_rows(task: Task, logits: np.ndarray, examples: Examples, kept: np.ndarray) -> tuple[Any, Any]:
@@ -73,7 +74,7 @@ def take_rows(task: Task, logits: np.ndarray, examples: Examples, kept: np.ndarr
 
 
 def _warnings(task: Task, logits: Logits, splits: Splits, measured: Mapping[str, Any]) -> Iterator[str]:
-    only = {task.kind.only_answer(logits[name], task.head) for name in splits}
+    only = {task.kind.only_answer(logits[name]) for name in splits}
     if len(only) == 1 and None not in only and measured["score"] < 100:
         yield f"the model answers {only.pop()!r} for every row. Train for longer, or set `class_weights`."
         return
@@ -90,7 +91,7 @@ def _shuffled_score(task: Task, logits: Logits, splits: Splits) -> float:
     if task.kind.per_token:
         return 0.0
     return fmean(
-        task.measure({name: own[fixed_order(len(own), seed)] for name, own in logits.items()}, splits)[
+        measure(task, {name: own[fixed_order(len(own), seed)] for name, own in logits.items()}, splits)[
             "score"
         ]
         for seed in range(_SHUFFLES)

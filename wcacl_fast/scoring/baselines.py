@@ -6,6 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.tasks.task import Task
 
 # They keep the baselines to a few seconds a task.
@@ -18,14 +19,14 @@ def baselines(task: Task, splits: Mapping[str, Examples]) -> dict[str, float]:
     """Scores on `splits`. The kinds that label every token have none."""
     affordable = _MOST_TARGETS // len(task.head.labels)
     train = task.train.sample_rows(min(max(affordable, _LEAST_ROWS), _MOST_ROWS))
-    if (targets := task.kind.ideal_logits(train, task.head)) is None:
+    if (targets := task.kind.ideal_logits(train)) is None:
         return {}
     mean = targets.mean(axis=0)
     logits = {"constant": [np.broadcast_to(mean, (len(own), len(mean))) for own in splits.values()]}
     if len(train) <= affordable:
         logits["tfidf"] = _tfidf_logits(train, targets, list(splits.values()))
     return {
-        name: task.measure(dict(zip(splits, own, strict=True)), splits)["score"]
+        name: measure(task, dict(zip(splits, own, strict=True)), splits)["score"]
         for name, own in logits.items()
     }
 

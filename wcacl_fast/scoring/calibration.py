@@ -10,11 +10,13 @@ from scipy.optimize import minimize_scalar
 
 from wcacl_fast.batching.packing import pack_all
 from wcacl_fast.data.examples import Examples, fixed_order
+from wcacl_fast.data.identity import units_of
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.thresholds import LEAST_OF_EACH
+from wcacl_fast.model.objectives import mean_loss
 from wcacl_fast.scoring.appraisal import take_rows
 from wcacl_fast.scoring.diagnosis import calibration_error, reliability
-from wcacl_fast.tasks.holdout import units_of
+from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.tasks.task import Task
 
 LEAST_ROWS = 50
@@ -89,7 +91,7 @@ def _fit(task: Task, parts: list[Part]) -> tuple[Calibration, list[str]]:
             f"it makes under {_LEAST_MISTAKES} mistakes on its dev rows, too few to fit a temperature."
         )
     largest = max(parts, key=lambda part: len(part[1]))  # only MNLI has several, and it has no threshold
-    calibration, lacking = task.kind.calibrated(calibration).fitted(*largest, task.head)
+    calibration, lacking = task.kind.calibrated(calibration).fitted(*largest)
     if lacking:
         warnings.append(
             f"{lacking[:10]} keep the usual threshold: to fit one takes {LEAST_OF_EACH} dev rows with that "
@@ -101,13 +103,11 @@ def _fit(task: Task, parts: list[Part]) -> tuple[Calibration, list[str]]:
 def _temperature(task: Task, parts: list[Part]) -> float:
     """The one that gives the lowest training loss."""
     kind = task.kind
-    prepared = [
-        (torch.from_numpy(kind.masked(logits, task.head)), pack_all(examples)) for logits, examples in parts
-    ]
+    prepared = [(torch.from_numpy(kind.masked(logits)), pack_all(examples)) for logits, examples in parts]
 
     def loss(log_temperature: float) -> float:
         return sum(
-            float(kind.mean_loss(logits / np.exp(log_temperature), batch)) for logits, batch in prepared
+            float(mean_loss(task.head, logits / np.exp(log_temperature), batch)) for logits, batch in prepared
         )
 
     return float(np.exp(minimize_scalar(loss, bounds=np.log(_TEMPERATURES), options={"xatol": 1e-3}).x))
@@ -118,9 +118,7 @@ Trial = tuple[Calibration, list[Part]]
 
 def _judged(task: Task, trials: list[Trial]) -> tuple[np.ndarray, np.ndarray]:
     """Each row's confidence, and whether it is right."""
-    verdicts = [
-        task.kind.calibrated(own).verdicts(*part, task.head) for own, parts in trials for part in parts
-    ]
+    verdicts = [task.kind.calibrated(own).verdicts(*part) for own, parts in trials for part in parts]
     return np.concatenate([own.confidences for own in verdicts]), np.concatenate(
         [own.right for own in verdicts]
     )
@@ -129,7 +127,7 @@ def _judged(task: Task, trials: list[Trial]) -> tuple[np.ndarray, np.ndarray]:
 def _mean_score(task: Task, trials: list[Trial]) -> float:
     def score(calibration: Calibration, parts: list[Part]) -> float:
         logits, examples = ({str(n): part[side] for n, part in enumerate(parts)} for side in (0, 1))
-        return replace(task, calibration=calibration).measure(logits, examples)["score"]  # type: ignore[arg-type]
+        return measure(replace(task, calibration=calibration), logits, examples)["score"]  # type: ignore[arg-type]
 
     return float(np.mean([score(*trial) for trial in trials]))
 

@@ -21,8 +21,8 @@ class Diagnosis:
     def __init__(self, task: Task, outputs: Mapping[str, np.ndarray], splits: Mapping[str, Examples]) -> None:
         """`outputs` are the logits of each split, or their gist."""
         self._task, self._splits, kind = task, splits, task.kind
-        own = [kind.verdicts(outputs[name], examples, task.head) for name, examples in splits.items()]
-        self._truths = [truth for examples in splits.values() for truth in kind.truths(examples, task.head)]
+        own = [kind.verdicts(outputs[name], examples) for name, examples in splits.items()]
+        self._truths = [truth for examples in splits.values() for truth in kind.truths(examples)]
         self._verdicts = Verdicts(
             [answer for each in own for answer in each.answers],
             np.concatenate([each.right for each in own]),
@@ -68,7 +68,7 @@ class Diagnosis:
         for name, examples in self._splits.items():
             own = wanted[(first <= wanted) & (wanted < first + examples.n_rows)]
             if len(own):
-                inputs = self._task.reader.inputs(self._task.sources[name], examples.take_rows(own - first))
+                inputs = self._task.inputs(name, examples.take_rows(own - first))
                 found |= dict(zip(own.tolist(), inputs, strict=True))
             first += examples.n_rows
         return found

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.tasks import Task
 
 Scores = dict[str, Any]  # `tasks`, `average` and `worst`, as in results.json
@@ -24,7 +25,7 @@ class Outputs(NamedTuple):
     splits: dict[str, Examples]
 
     def measure(self) -> dict[str, Any]:
-        return self.task.measure(self.logits, self.splits)
+        return measure(self.task, self.logits, self.splits)
 
 
 def outputs_of(logits: Logits, task: Task, rows: int | None = None) -> Outputs:
@@ -48,9 +49,7 @@ def _condensed(logits: Logits, task: Task, examples: Examples) -> np.ndarray:
     rows = max(rows_that_fit(task, examples, MOST_LOGITS), _LEAST_ROWS)
     if examples.n_rows <= rows:
         return logits(examples, task.head)
-    return np.concatenate(
-        [task.kind.gist(logits(part, task.head), task.head) for part in examples.parts(rows)]
-    )
+    return np.concatenate([task.kind.gist(logits(part, task.head)) for part in examples.parts(rows)])
 
 
 def sampled(splits: Mapping[str, Examples], rows: int | None) -> dict[str, Examples]:

@@ -5,9 +5,9 @@ from itertools import islice
 from typing import Any
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.tasks.locations import require_present, sources_of
-from wcacl_fast.tasks.readers import reader_of
-from wcacl_fast.tasks.settings import resolved
+from wcacl_fast.data.locations import require_present, sources_of
+from wcacl_fast.kinds import KINDS
+from wcacl_fast.kinds.settings import resolved
 
 # A fifth of English prose, and rare in other languages: so not "a", "in", "is", "of", "to" or "was".
 _COMMON = re.compile(
@@ -23,6 +23,6 @@ def is_english(config: TaskConfig, in_memory: Any = None) -> bool:
     if config.preset:
         return True
     require_present(config, source := sources_of(config, in_memory)["train"])
-    texts = islice(reader_of(resolved(config)).texts(source), _TEXTS)
+    texts = islice(KINDS[resolved(config).kind].reader(config).texts(source), _TEXTS)
     words = [word for text in texts for word in re.findall(r"[a-z]+|[^\W\d_a-z]{1,3}", text[:1000].lower())]
     return sum(bool(_COMMON.fullmatch(word)) for word in words) >= _LEAST_SHARE * len(words)

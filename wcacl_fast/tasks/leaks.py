@@ -5,64 +5,80 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.tasks.overlap import Marks, numbered
-from wcacl_fast.tasks.task import Task
+from wcacl_fast.data.identity import Marks, keys_of, numbered, spread, units_of
+from wcacl_fast.data.locations import IN_MEMORY
+from wcacl_fast.kinds import TaskSpec
+from wcacl_fast.tasks.task import HELD_OUT, Task
 
 
 def leaks_between(tasks: Sequence[Task]) -> Iterator[str]:
     """A warning for each dev or test split whose rows another task trains on."""
-    if len(tasks) < 2:
-        return
     scored = [(task, *split) for task in tasks for split in (task.dev | task.test).items()]
-    for (task, split, _), (rows, trainers) in zip(scored, _given_away(tasks, scored, own=False), strict=True):
-        if rows.any():
-            yield (
-                f"task {task.name!r}: {rows.sum():,} of {len(rows):,} {split} rows are training rows of "
-                f"{trainers}, which flatters the score. Remove them from one side."
-            )
+    for leak in _leaks(tasks, scored if len(tasks) > 1 else [], within_a_task=False):
+        yield f"{leak} Remove them from one side."
 
 
 def leaks_of_held_out(tasks: Sequence[Task]) -> Iterator[str]:
-    """A warning for each task that was divided alone, and whose held-out rows any task trains on."""
-    scored = [
-        (task, "dev", task.dev["dev"])
-        for task in tasks
-        if task.held_out is not None and not len(task.held_out)
-    ]
-    for (task, _, _), (rows, trainers) in zip(scored, _given_away(tasks, scored, own=True), strict=True):
-        if rows.any():
-            yield (
-                f"task {task.name!r}: {rows.sum():,} of {len(rows):,} held-out rows are training rows of "
-                f"{trainers}, which flatters the score. If release 0.1 began this run, train a new one. "
-                "Otherwise the task has too few distinct texts: add some, or give it a `dev`."
-            )
+    """A warning for each task whose held-out rows were not kept apart, and which any task trains on."""
+    scored = [(task, HELD_OUT, task.dev["dev"]) for task in tasks if task.holds_out and task.held_out is None]
+    for leak in _leaks(tasks, scored, within_a_task=True):
+        yield (
+            f"{leak} A new run keeps them apart, unless the task has too few distinct texts: then add some, "
+            "or give it a `dev`."
+        )
+
+
+def leaks_from_earlier(tasks: Sequence[Task], earlier: Sequence[TaskSpec]) -> Iterator[str]:
+    """A warning for each task that holds out rows which an earlier task has probably trained on."""
+    known = np.concatenate([np.zeros(0, np.uint64), *(t.held_out for t in earlier if t.held_out is not None)])
+    for task in tasks:
+        if task.holds_out and (related := [other for other in earlier if _shares_rows(task, other)]):
+            dev = task.dev["dev"]
+            if doubtful := int((~spread(np.isin(keys_of(dev), known), units_of(dev))).sum()):
+                yield (
+                    f"task {task.name!r}: the earlier run's {related[0].config.name!r} may have trained on "
+                    f"{doubtful:,} of its {dev.n_rows:,} held-out rows, which would flatter the score. "
+                    "Give it a `dev` that the earlier run has not seen."
+                )
 
 
 def rows_trained_on(task: Task, examples: Examples) -> int:
-    [(rows, _)] = _given_away([task], [(task, "dev", examples)], own=True)
-    return int(rows.sum())
+    (train, scored), size = numbered([task.train, examples])
+    return int(Marks(size, [train]).give_away(scored).sum())
 
 
-def _given_away(
-    tasks: Sequence[Task], scored: Sequence[tuple[Task, str, Examples]], own: bool
-) -> Iterator[tuple[np.ndarray, str]]:
-    """For each scored split: [rows] bool, and the tasks that train on them. `own` counts its own task."""
+def _shares_rows(task: Task, earlier: TaskSpec) -> bool:
+    now, then = task.config, earlier.config
+    if earlier.held_out is not None:
+        if any(np.isin(keys_of(rows), earlier.held_out).any() for rows in (task.train, task.dev["dev"])):
+            return True
+        if (now.text, now.split_by, now.group) == (then.text, then.split_by, then.group):
+            return False  # the same rows would have had the same keys
+    return now.name == then.name or now.train == then.train != IN_MEMORY
+
+
+def _leaks(
+    tasks: Sequence[Task], scored: Sequence[tuple[Task, str, Examples]], within_a_task: bool
+) -> Iterator[str]:
+    """Says of each scored split that training gives away how much of it, and by which tasks."""
     if not scored:
         return
     rows, size = numbered([*(task.train for task in tasks), *(examples for _, _, examples in scored)])
-    everything = Marks(size)
-    for split in rows[len(tasks) :]:
-        everything.add(split)
+    everything = Marks(size, splits := rows[len(tasks) :])
     # Few rows overlap as a rule, so only those are compared task by task.
-    suspects = [
-        (task, train.take(everything.give_away(train))) for task, train in zip(tasks, rows, strict=False)
-    ]
-    suspects = [(task, train) for task, train in suspects if len(train.inputs)]
-    for (task, _, _), split in zip(scored, rows[len(tasks) :], strict=True):
-        scoring, trained, names = Marks(size), Marks(size), []
-        scoring.add(split)
-        for other, train in suspects:
-            if (own or other is not task) and scoring.give_away(train).any():
-                trained.add(train)
-                names.append(repr(other.name))
-        yield trained.give_away(split), ", ".join(names[:3]) + " and others" * (len(names) > 3)
+    suspects = {
+        task: train.take(everything.give_away(train)) for task, train in zip(tasks, rows, strict=False)
+    }
+    suspects = {task: train for task, train in suspects.items() if len(train.inputs)}
+    for (task, name, _), split in zip(scored, splits, strict=True):
+        scoring = Marks(size, [split])
+        others = (other for other in suspects if within_a_task or other is not task)
+        if trainers := [other for other in others if scoring.give_away(suspects[other]).any()]:
+            leaked = Marks(size, map(suspects.__getitem__, trainers)).give_away(split)
+            names = ", ".join(repr(other.name) for other in trainers[:3]) + " and others" * (
+                len(trainers) > 3
+            )
+            yield (
+                f"task {task.name!r}: {leaked.sum():,} of {len(leaked):,} {name} rows are training rows of "
+                f"{names}, which flatters the score."
+            )

@@ -3,78 +3,29 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.data.columns import n_named
-from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.data.fasttext import is_fasttext
+from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.files import read_lines
+from wcacl_fast.data.formats.columns import n_named
+from wcacl_fast.data.formats.fasttext import is_fasttext
+from wcacl_fast.data.formats.tables import read_header
+from wcacl_fast.data.locations import file_source, memory_source
 from wcacl_fast.data.memory import is_dataset, is_path, items_of
+from wcacl_fast.data.sequencer import chunked
 from wcacl_fast.data.sources import FileSource, LinesSource, Source
-from wcacl_fast.data.tables import read_header
-from wcacl_fast.data.tokeniser import chunked
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds import Kind
-from wcacl_fast.kinds.calibration import Calibration
-from wcacl_fast.tasks.locations import file_source, memory_source
-from wcacl_fast.tasks.readers import Reader, Reading, reader_of
-from wcacl_fast.tasks.readers.base import CHUNK_ROWS
-from wcacl_fast.tasks.settings import kind_of
+from wcacl_fast.kinds import KINDS, TaskSpec
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS
+from wcacl_fast.kinds.settings import resolved
 
 _HEADER = re.compile(r'"?\w+"?([,;|]"?\w+"?)+')  # names of columns: prose has a space after a comma
 
 
-@dataclass(frozen=True, eq=False)
-class Trained:
-    """A task of a saved model."""
-
-    config: TaskConfig
-    tokenizer: Any
-    max_length: int
-    head: Head
-    calibration: Calibration = field(default_factory=Calibration)
-
-    @property
-    def name(self) -> str:
-        return self.config.name
-
-    @cached_property
-    def kind(self) -> Kind:
-        return kind_of(self.config, self.head).calibrated(self.calibration)
-
-    @cached_property
-    def reader(self) -> Reader:
-        return reader_of(self.config)
-
-    @cached_property
-    def reading(self) -> Reading:
-        return Reading.of(self.config, self.tokenizer, self.max_length)
-
-    def stream(self, source: Source) -> Iterator[Examples]:
-        """Every row, in chunks and in order. `kind.predictions` decodes their logits."""
-        _ = self.kind  # refuses a head that does not fit
-        return self.reader.stream(source, self.reading)
-
-    def marked(
-        self, answers: list[dict[str, Any]], logits: np.ndarray, examples: Examples
-    ) -> list[dict[str, Any]]:
-        """With their confidence, and whether that is enough, if the task is calibrated for a precision."""
-        if (least := self.calibration.least_confidence) is None:
-            return answers
-        confidences = self.kind.confidences(logits, examples, self.head).tolist()
-        return [
-            row | {"confidence": own, "sure": own >= least}
-            for row, own in zip(answers, confidences, strict=True)
-        ]
-
-
-def copied_columns(task: Trained, source: Source, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+def copied_columns(task: TaskSpec, source: Source, names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """For each row that is answered."""
     if not task.reader.is_table(source):
         raise InputError(
@@ -102,7 +53,7 @@ def unlabelled_source(config: TaskConfig, data: Any, first: int = 1) -> Source:
 def _holds_plain_lines(config: TaskConfig, source: FileSource) -> bool:
     """As fastText takes them: a .txt file whose first line is neither a header nor a row of a table."""
     texts, is_txt = source.columns.text, source.path.name.lower().removesuffix(".gz").endswith(".txt")
-    if not is_txt or len(texts) > 1 or source.layout.headerless or kind_of(config).per_token:
+    if not is_txt or len(texts) > 1 or source.layout.headerless or KINDS[resolved(config).kind].per_token:
         return False
     first = next(filter(str.strip, read_lines(source.path, source.encoding)), "").strip()
     names = [name.strip('" ') for name in re.split("[,;|]", first)]
@@ -120,7 +71,7 @@ def require_no_text(data: Any) -> None:
         )
 
 
-def portions(tasks: Sequence[Trained], data: Any) -> Iterator[list[Source]]:
+def portions(tasks: Sequence[TaskSpec], data: Any) -> Iterator[list[Source]]:
     """Each task's source of the same rows. What may be readable only once comes a part at a time."""
     if is_path(data) or is_dataset(data):
         yield [unlabelled_source(task.config, data) for task in tasks]
@@ -129,23 +80,25 @@ def portions(tasks: Sequence[Trained], data: Any) -> Iterator[list[Source]]:
         yield [unlabelled_source(task.config, items, 1 + number * CHUNK_ROWS) for task in tasks]
 
 
-def load_in_step(tasks: Sequence[Trained], sources: Sequence[Source]) -> Iterator[list[Examples]]:
+def load_in_step(
+    tasks: Sequence[TaskSpec], sources: Sequence[Source], tokenizer: Any
+) -> Iterator[list[Examples]]:
     """The same rows as each task reads them. Tasks that read alike get the same object."""
     pairs = list(zip(tasks, sources, strict=True))
     views = {task.reader.reads_as(source): task for task, source in pairs}
     if len(views) > 1:
         found = ", but ".join(f"{task.name!r} reads it as {view}" for view, task in views.items())
         raise InputError(f"{sources[0]}: {found}. Give a table such as a .csv, or predict them one by one.")
-    ways = [_way_of_reading(task) for task in tasks]
+    ways = [_way_of_reading(task, tokenizer) for task in tasks]
     readers = dict(zip(ways, pairs, strict=True))
-    for chunks in zip_longest(*(task.stream(source) for task, source in readers.values())):
+    for chunks in zip_longest(*(task.stream(source, tokenizer) for task, source in readers.values())):
         if len({chunk and chunk.n_rows for chunk in chunks}) > 1:
             raise InputError(f"{sources[0]}: the tasks find different rows in it. Predict them one by one.")
         by_way = dict(zip(readers, chunks, strict=True))
         yield [by_way[way] for way in ways]
 
 
-def _way_of_reading(task: Trained) -> object:
+def _way_of_reading(task: TaskSpec, tokenizer: Any) -> object:
     config = task.config
     source = config.preset, tuple(config.text), config.encoding, config.sheet
-    return type(task.reader).stream, source, task.reading.settings
+    return type(task.reader).stream, source, task.reading(tokenizer).settings

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.tasks.settings import kind_of
+from wcacl_fast.kinds.settings import default_head
 
 log = logging.getLogger(__name__)
 
@@ -22,4 +22,4 @@ def warn_of_forgotten_prefixes(tasks: Sequence[TaskConfig], earlier: Sequence[Ta
 
 
 def _head(task: TaskConfig) -> str:
-    return task.head or kind_of(task).own_head
+    return task.head or default_head(task)

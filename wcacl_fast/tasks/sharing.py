@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
@@ -69,8 +68,7 @@ def _joined(keys: dict[int, np.ndarray]) -> dict[int, SharedRows]:
 
 def _keys(examples: Examples) -> np.ndarray:
     """Equal for equal tokens. The n-th of several duplicates is matched with the other task's n-th."""
-    offsets = pairwise(examples.offsets.tolist())
-    hashes = np.fromiter((hash(examples.tokens[start:stop].tobytes()) for start, stop in offsets), np.int64)
+    hashes = examples.token_hashes()
     order = np.argsort(hashes, kind="stable")
     hashes[order] += np.arange(len(order)) - np.searchsorted(hashes[order], hashes[order])
     return hashes

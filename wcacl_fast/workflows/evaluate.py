@@ -8,6 +8,7 @@ from math import isclose, nan
 from pathlib import Path
 from typing import Any
 
+from wcacl_fast.data.locations import sources_of
 from wcacl_fast.data.memory import is_path
 from wcacl_fast.data.sources import HubSource
 from wcacl_fast.errors import InputError
@@ -19,7 +20,6 @@ from wcacl_fast.scoring.evaluation import Outputs, outputs_of, summarise
 from wcacl_fast.tasks import Task, leaks_of_held_out, load_for_evaluation, load_tasks
 from wcacl_fast.tasks.leaks import rows_trained_on
 from wcacl_fast.tasks.loading import load_with_training_rows
-from wcacl_fast.tasks.locations import sources_of
 from wcacl_fast.tasks.task import Metric
 from wcacl_fast.workflows.destinations import file_at
 from wcacl_fast.workflows.row_files import format_of, write_rows
@@ -68,24 +68,22 @@ def with_dev_rows(run: TrainedModel, names: Names) -> list[Task]:
     tasks = []
     for trained in run.tasks(names or run.usual_names):
         try:
-            tasks.append(load_for_evaluation(trained, held_out=run.records[trained.name].held_out))
+            tasks.append(load_for_evaluation(trained, run.sequencer))
         except InputError as error:
             if names or trained.name in run.own_names:
                 raise
             log.warning("The earlier task %r is left out: %s", trained.name, error)
-    if guessed := [
-        task for task in tasks if task.held_out is not None and run.records[task.name].held_out is None
-    ]:
+    if guessed := [task for task in tasks if task.holds_out and task.held_out is None]:
         _warn_of_guessed_splits(run, guessed)
     return tasks
 
 
 def with_data(run: TrainedModel, names: Names, data: Any) -> list[Task]:
     if is_path(data):
-        tasks = [load_for_evaluation(own, path=str(data)) for own in run.tasks(names)]
+        tasks = [load_for_evaluation(own, run.sequencer, path=str(data)) for own in run.tasks(names)]
     else:
         untested = (replace(own, config=own.config.replace(test=None)) for own in run.tasks(names))
-        tasks = [load_for_evaluation(own, in_memory={"dev": data}) for own in untested]
+        tasks = [load_for_evaluation(own, run.sequencer, in_memory={"dev": data}) for own in untested]
     for task in tasks:
         _warn_of_training_rows(run, task)
     return tasks
@@ -96,7 +94,7 @@ def _warn_of_training_rows(run: TrainedModel, task: Task) -> None:
     with suppress(InputError):  # the training file may be gone
         if isinstance(sources_of(task.config, None).get("train"), HubSource):
             return
-        trained = load_with_training_rows(run.task(task.name), run.records[task.name].held_out)
+        trained = load_with_training_rows(run.task(task.name), run.sequencer)
         if seen := rows_trained_on(trained, task.dev["dev"]):
             log.warning(
                 "task %r: %s of these rows are in its training file, so the run may look better than it is. "
@@ -134,11 +132,9 @@ def _warn_of_guessed_splits(run: TrainedModel, guessed: Sequence[Task]) -> None:
                 "changed. It may have trained on the rows that are scored. Give other rows with --data.",
                 task.name,
             )
-    everyone = run.tasks(run.own_names)
-    configs, lengths = [own.config for own in everyone], [own.max_length for own in everyone]
-    tokenizer, heads = run.pretrained.tokenizer, run.pretrained.known_heads
+    configs = [task.config for task in run.tasks(run.own_names)]
     with suppress(InputError):  # another task's training file may be gone
-        guessed = load_tasks(configs, tokenizer, lengths, heads, as_in_format_1=True)
+        guessed = load_tasks(configs, run.sequencer, run.pretrained.known_heads, alone=True)
     for warning in leaks_of_held_out(guessed):
         log.warning("%s", warning)
 

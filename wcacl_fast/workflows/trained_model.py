@@ -15,17 +15,19 @@ import numpy as np
 from wcacl_fast import hardware
 from wcacl_fast.config.file import overridden_task, task_of
 from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.locations import sources_of
+from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import FileSource, Source
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.inference.network import Predictor
+from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.precision import lowered
 from wcacl_fast.plan.reading import trained_task
 from wcacl_fast.run.folder import Run
-from wcacl_fast.tasks import Trained, head_name
-from wcacl_fast.tasks.locations import sources_of
+from wcacl_fast.tasks import head_name
 from wcacl_fast.tasks.prediction import copied_columns, load_in_step, portions, require_no_text
 from wcacl_fast.training.ranks import single
 
@@ -57,7 +59,7 @@ class TrainedModel:
         self.own_names = [task.name for task in self.experiment.tasks]
         # What a command takes when it is given no name. Only a frozen run vouches for the tasks it inherited.
         self.usual_names = list(self.records) if self.experiment.model.frozen else self.own_names
-        self._trained: dict[str, Trained] = {}
+        self._trained: dict[str, TaskSpec] = {}
 
     @property
     def pretrained(self) -> Base:
@@ -68,6 +70,10 @@ class TrainedModel:
     def predictor(self) -> Predictor:
         with LOADING:
             return self._predictor
+
+    @cached_property
+    def sequencer(self) -> Sequencer:
+        return Sequencer.of(self.pretrained.tokenizer)
 
     @cached_property
     def _pretrained(self) -> Base:
@@ -93,7 +99,7 @@ class TrainedModel:
         sources = [source for config in self.configs.values() for source in sources_of(config, None).values()]
         return self.folder.entries() + [source.path for source in sources if isinstance(source, FileSource)]
 
-    def task(self, name: str | None) -> Trained:
+    def task(self, name: str | None) -> TaskSpec:
         """The experiment's only task needs no name."""
         path, configs = self.folder.path, self.configs
         if name is None and len(self.own_names) > 1:
@@ -105,7 +111,7 @@ class TrainedModel:
             trained = self._trained[name] = self._with_its_head(name)
         return trained
 
-    def tasks(self, names: Names) -> list[Trained]:
+    def tasks(self, names: Names) -> list[TaskSpec]:
         if isinstance(names, str) or not names:
             return [self.task(names if isinstance(names, str) else None)]
         return [self.task(name) for name in dict.fromkeys(names)]
@@ -125,15 +131,12 @@ class TrainedModel:
     def logits(self, examples: Examples, head: Head) -> np.ndarray:
         return self.predictor.logits(examples, head)
 
-    def answers(self, tasks: Sequence[Trained], chunks: Sequence[Examples]) -> list[list[Answer]]:
+    def answers(self, tasks: Sequence[TaskSpec], chunks: Sequence[Examples]) -> list[list[Answer]]:
         """Each task's, to its own reading of the same rows."""
         logits = self.predictor.shared_logits(chunks, [task.head for task in tasks])
-        return [
-            task.marked(task.kind.predictions(own, chunk, task.head), own, chunk)
-            for task, own, chunk in zip(tasks, logits, chunks, strict=True)
-        ]
+        return [task.answers(own, chunk) for task, own, chunk in zip(tasks, logits, chunks, strict=True)]
 
-    def _with_its_head(self, name: str) -> Trained:
+    def _with_its_head(self, name: str) -> TaskSpec:
         config, heads = self.configs[name], self.pretrained.known_heads
         if (head := head_name(config, heads)) not in heads:
             raise InputError(
@@ -141,7 +144,8 @@ class TrainedModel:
                 "with."
             )
         return replace(
-            trained_task(config, self.experiment, self.pretrained), calibration=self._calibration(name)
+            trained_task(self.records[name], self.experiment, self.pretrained),
+            calibration=self._calibration(name),
         )
 
     def _calibration(self, name: str) -> Calibration:
@@ -151,13 +155,13 @@ class TrainedModel:
         )
 
     def _rows(
-        self, tasks: Sequence[Trained], data: Any, copy: Sequence[str], by_name: bool
+        self, tasks: Sequence[TaskSpec], data: Any, copy: Sequence[str], by_name: bool
     ) -> Iterator[Answer]:
         tally, names = _Tally(names=[task.name for task in tasks]), [task.name for task in tasks]
         for sources in portions(tasks, data):
             rows = (
                 dict(zip(names, own, strict=True)) if by_name else own[0]
-                for chunks in load_in_step(tasks, sources)
+                for chunks in load_in_step(tasks, sources, self.sequencer)
                 for own in zip(*self.answers(tasks, tally.counted(chunks)), strict=True)
             )
             yield from _with_copies(rows, tasks[0], sources[0], copy) if copy else rows
@@ -165,7 +169,7 @@ class TrainedModel:
 
 
 def _with_copies(
-    rows: Iterator[Answer], task: Trained, source: Source, copy: Sequence[str]
+    rows: Iterator[Answer], task: TaskSpec, source: Source, copy: Sequence[str]
 ) -> Iterator[Answer]:
     for copies, row in zip(copied_columns(task, source, copy), rows, strict=True):
         if clash := next((name for name in copies if name in row and name != "id"), None):

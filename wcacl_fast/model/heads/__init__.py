@@ -1,24 +1,22 @@
 """Everything above the encoder: a pooler, and a head for each task. `Heads` is all of that together."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.config.tasks import ALIGNED, SAN, SIAMESE
 from wcacl_fast.data.examples import Head
-from wcacl_fast.errors import InputError
-from wcacl_fast.kinds import KINDS, Kind
-from wcacl_fast.kinds.base import Loss
+from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.heads.aligned import AlignedHeads
 from wcacl_fast.model.heads.base import HeadType, HeadWeights
 from wcacl_fast.model.heads.linear import LinearHeads
 from wcacl_fast.model.heads.pooling import Features, PackedStates, Pooler, States, Weights
 from wcacl_fast.model.heads.san import SanHeads
 from wcacl_fast.model.heads.siamese import SiameseHeads
+from wcacl_fast.model.objectives import OBJECTIVES, Loss, users_losses, widened
 
 LINEAR = "linear"
 # By a task's `head_type`.
@@ -52,7 +50,7 @@ class Heads(nn.Module):
         self.apart = frozenset(number for number, own in types if own.reads_texts_apart)
         pairs = [(self._type_of[head], head.kind) for head in heads]
         self._objectives = list(dict.fromkeys(pairs))
-        self._own_losses: dict[int, Loss] = {}  # by the head's number
+        self._users_losses: dict[int, Loss] = {}  # by the head's number
         constants = {
             "rates": [dropouts.get(head.name, 0.0) for head in heads],
             "places": [[list(own).index(h) if h in own else 0 for h in heads] for own in members.values()],
@@ -69,7 +67,7 @@ class Heads(nn.Module):
 
     def train_with(self, head: Head, loss: Loss) -> None:
         """A user's loss, in place of its kind's."""
-        self._own_losses[self.index(head.name)] = loss
+        self._users_losses[self.index(head.name)] = loss
 
     def index(self, name: str) -> int:
         return [head.name for head in self.heads].index(name)
@@ -121,40 +119,23 @@ class Heads(nn.Module):
         }
         # Keeps every module in the graph even if no loss reads it, so that ZeRO-3 gathers it on every rank.
         losses = torch.stack([mixed.sentences[:, 0] for mixed in logits.values()]).sum(0) * 0
-
-        def take(
-            losses: Tensor, own: Tensor, name: str, kind: Kind, compute: Callable[..., Tensor]
-        ) -> Tensor:
-            if (own_logits := logits[name].tokens if kind.per_token else logits[name].sentences) is None:
-                return losses
-            padded = F.pad(targets * own[:, None], (0, max(kind.targets - batch.shape.targets, 0)))
-            return torch.where(own, compute(own_logits, padded, batch), losses)
-
         objectives = self.objectives[numbers]
-        for number, (name, kind_name) in enumerate(self._objectives):
-            losses = take(losses, objectives == number, name, KINDS[kind_name], KINDS[kind_name].losses)
-        for number, loss in self._own_losses.items():
+        turns = [
+            (objectives == number, name, kind, OBJECTIVES[kind].losses)
+            for number, (name, kind) in enumerate(self._objectives)
+        ]
+        for number, loss in self._users_losses.items():
             head = self.heads[number]
-            losses = take(
-                losses, numbers == number, self._type_of[head], KINDS[head.kind], partial(_by, loss, head)
+            turns.append(
+                (numbers == number, self._type_of[head], head.kind, partial(users_losses, loss, head))
             )
+        for chosen, name, kind, compute in turns:
+            if (
+                outputs := logits[name].tokens if KINDS[kind].per_token else logits[name].sentences
+            ) is not None:
+                computed = compute(outputs, widened(targets * chosen[:, None], batch), batch)
+                losses = torch.where(chosen, computed, losses)
         return losses
-
-
-def _by(loss: Loss, head: Head, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
-    """The rows of other heads pass through the user's function too, so they are made harmless."""
-
-    def checked(outputs: Tensor, labels: Tensor) -> Tensor:
-        if (losses := loss(outputs, labels)).shape != outputs.shape[:1]:
-            raise InputError(
-                f"losses: that of {head.name!r} returns the shape {list(losses.shape)} for {len(outputs)} "
-                "rows. "
-                'Return one number for each row, as reduction="none" does.'
-            )
-        return losses
-
-    own = logits[:, : len(head.labels)]
-    return KINDS[head.kind].losses_by(checked, own.masked_fill(own == -torch.inf, 0), targets, batch)
 
 
 def _dropped(features: Features, rates: Tensor, owners: Tensor) -> Features:

@@ -6,20 +6,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from wcacl_fast.config import Experiment, ExpertsConfig, MetaConfig, SamplerConfig
 from wcacl_fast.errors import InputError
 from wcacl_fast.fitting import make_plan
-from wcacl_fast.kinds.blending import BLENDINGS
 from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.run.folder import Results, Run
-from wcacl_fast.tasks import HELD_OUT, Task
-from wcacl_fast.tasks.holdout import Pool, divide, divide_alone
+from wcacl_fast.tasks import HELD_OUT, Task, with_tenths_held_out
 from wcacl_fast.training.meta import inner_steps
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.experts.blending import gate_and_blend
+from wcacl_fast.workflows.experts.blends import BLENDINGS
 from wcacl_fast.workflows.experts.mixture import expert_folder
 from wcacl_fast.workflows.experts.table import FINE_TUNED, SYSTEMS
 from wcacl_fast.workflows.parts import claimed, finish, fit_part
@@ -76,15 +73,12 @@ def _require_alike(tasks: Sequence[Task]) -> None:
 
 def _holding_out(plan: Plan) -> list[Task]:
     """The tasks, each with a tenth of its training rows in place of its dev rows."""
-    pools, tasks = [Pool(task.train, task.reader, holds_out=True) for task in plan.tasks], []
-    divisions = list(map(divide_alone, pools)) if plan.conventions.splits_alone else divide(pools)
-    for task, division in zip(plan.tasks, divisions, strict=True):
-        if not (division.train.any() and division.dev.any()):
+    tasks = with_tenths_held_out(plan.tasks, alone=plan.conventions.splits_alone)
+    for task in tasks:
+        if not (len(task.train) and len(task.dev[HELD_OUT])):
             raise InputError(
                 f'task {task.name!r} has no row to spare. Add rows, or set experts.choose_on = "dev".'
             )
-        train, held = (task.train.take_rows(np.flatnonzero(rows)) for rows in (division.train, division.dev))
-        tasks.append(replace(task, train=train, dev={HELD_OUT: held}, test={}))
     return tasks
 
 

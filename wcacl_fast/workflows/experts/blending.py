@@ -17,7 +17,6 @@ from torch import Tensor
 from wcacl_fast.config import ExpertsConfig
 from wcacl_fast.files import atomically
 from wcacl_fast.inference.network import Predictor
-from wcacl_fast.kinds.blending import BLENDINGS, Experts
 from wcacl_fast.model.gate import Gate, refit_gate, train_gate
 from wcacl_fast.model.storage import ENCODER_WEIGHTS
 from wcacl_fast.plan.plan import Plan
@@ -26,6 +25,7 @@ from wcacl_fast.run.parts import Parts
 from wcacl_fast.scoring.evaluation import sampled
 from wcacl_fast.tasks import Task
 from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.workflows.experts.blends import BLENDINGS, Experts
 from wcacl_fast.workflows.experts.mixture import GATE_FILE, load_predictor
 from wcacl_fast.workflows.experts.table import BASE, LEARNT, Part, gate_table, systems_table
 

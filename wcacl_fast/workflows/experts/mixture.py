@@ -12,15 +12,14 @@ from torch import Tensor
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.inference.network import Predictor
-from wcacl_fast.kinds import KINDS
-from wcacl_fast.kinds.blending import BLENDINGS, Experts
+from wcacl_fast.kinds import KINDS, TaskSpec
 from wcacl_fast.model.gate import Gate
 from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.storage import load_heads, require_intact
 from wcacl_fast.run.folder import Run
 from wcacl_fast.run.parts import folder_name
-from wcacl_fast.tasks import Trained
 from wcacl_fast.training.ranks import Ranks, single
+from wcacl_fast.workflows.experts.blends import BLENDINGS, Experts
 from wcacl_fast.workflows.trained_model import LOADING, Answer, TrainedModel
 
 GATE_FILE = "gate.safetensors"
@@ -66,10 +65,10 @@ class Mixture(TrainedModel):
         parts = [system["run"] for system in self.results["systems"].values() if "run" in system]
         return super().own_files() + [self.folder.path / entry for entry in (GATE_FILE, *parts)]
 
-    def answers(self, tasks: Sequence[Trained], chunks: Sequence[Examples]) -> list[list[Answer]]:
+    def answers(self, tasks: Sequence[TaskSpec], chunks: Sequence[Examples]) -> list[list[Answer]]:
         return [self._blended(task, chunk) for task, chunk in zip(tasks, chunks, strict=True)]
 
-    def _blended(self, task: Trained, examples: Examples) -> list[Answer]:
+    def _blended(self, task: TaskSpec, examples: Examples) -> list[Answer]:
         experts, gate = self._ask(examples, task.head)
         rows = BLENDINGS[task.head.kind].predictions(task.kind, experts, gate, self.blend)
         weights = (

@@ -7,9 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.kinds.blending import BLENDINGS
 from wcacl_fast.scoring.evaluation import summarise
+from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.tasks import Task
+from wcacl_fast.workflows.experts.blends import BLENDINGS
 
 BASE, FINE_TUNED, LEARNT = "base", "fine-tuned", "learnt blend"
 SYSTEMS = (BASE, FINE_TUNED, "hard", "even", "soft", LEARNT)  # besides one per expert
@@ -33,11 +34,9 @@ def systems_table(logits: Mapping[str, Sequence[np.ndarray]], parts: Sequence[Pa
                 if owner is task
             }
             splits = {split: examples for owner, split, examples in parts if owner is task}
-            scores[name] = task.measure(own, splits)
+            scores[name] = measure(task, own, splits)
             by_row = BLENDINGS[task.head.kind].row_scores
-            rows[system].append(
-                np.concatenate([by_row(task.kind, own[key], splits[key], task.head) for key in own])
-            )
+            rows[system].append(np.concatenate([by_row(task.kind, own[key], splits[key]) for key in own]))
         gains = [ours - base for ours, base in zip(rows[system], rows[BASE], strict=True)]
         table[system] = summarise(scores) | {"gain": bootstrap(gains)}
     for blend in {"soft", LEARNT} & table.keys():

@@ -7,8 +7,8 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.run.folder import source_of
-from wcacl_fast.tasks import Trained
 from wcacl_fast.workflows.trained_model import TrainedModel
 
 _TEMPLATES = Environment(
@@ -20,7 +20,7 @@ _LABELS_SHOWN = 50
 _MOST_ANCESTORS = 20
 
 
-def write_card(run: TrainedModel, task: Trained, folder: Path) -> None:
+def write_card(run: TrainedModel, task: TaskSpec, folder: Path) -> None:
     base, kind = _base_model(run), task.kind.name
     data = ModelCardData(
         base_model=base,
@@ -29,7 +29,7 @@ def write_card(run: TrainedModel, task: Trained, folder: Path) -> None:
         tags=["wcacl-fast"],
     )
     _TEMPLATES.filters["code"] = _code
-    labels = list(task.kind.readout(task.head).names.values())
+    labels = list(task.kind.readout().names.values())
     text = _TEMPLATES.get_template("card.md").render(
         base=base,
         task=task,
@@ -56,7 +56,7 @@ def _base_model(run: TrainedModel) -> str | None:
     return encoder if _HUB_NAME.fullmatch(encoder) and run.experiment.model.pretrained else None
 
 
-def _scores(run: TrainedModel, task: Trained) -> dict[str, Any]:
+def _scores(run: TrainedModel, task: TaskSpec) -> dict[str, Any]:
     """By the rows that they are of."""
     results = run.results
     found = {

@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from wcacl_fast.batching.pairs import padded_halves
+from wcacl_fast.config.tasks import SAN
 from wcacl_fast.errors import InputError
+from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.adapters.base import AdapterWeights
 from wcacl_fast.model.encoders import PackedEncoder
 from wcacl_fast.model.heads.pooling import PaddedStates
 from wcacl_fast.model.stock import quietly
-from wcacl_fast.tasks import Trained
 from wcacl_fast.workflows.export.decoding import decoding_of
 from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.trained_model import TrainedModel
@@ -36,12 +37,12 @@ _LARGEST = 2**31 - 2**26  # bytes of weights: a protobuf ends at 2 GiB, and the 
 class _Exported(nn.Module):
     """The run's own heads, on the encoder of `transformers`: it takes padded inputs, and can be traced."""
 
-    def __init__(self, run: TrainedModel, tasks: Sequence[Trained]) -> None:
+    def __init__(self, run: TrainedModel, tasks: Sequence[TaskSpec]) -> None:
         super().__init__()
         with quietly():
             self.encoder = AutoModel.from_pretrained(run.folder.model, attn_implementation="eager")
         self.heads = copy.deepcopy(run.predictor.network.heads).cpu()
-        self.readouts = [task.kind.readout(task.head) for task in tasks]
+        self.readouts = [task.kind.readout() for task in tasks]
         self.numbers = [self.heads.index(task.head.name) for task in tasks]
         self.adapters = {
             number: run.pretrained.heads[task.head].adapter
@@ -80,7 +81,7 @@ class _Exported(nn.Module):
         return hooks
 
 
-def write_onnx(run: TrainedModel, tasks: Sequence[Trained], path: Path) -> None:
+def write_onnx(run: TrainedModel, tasks: Sequence[TaskSpec], path: Path) -> None:
     if not (find_spec("onnxscript") and find_spec("onnxruntime")):
         raise InputError(
             "--format onnx needs ONNX Script and ONNX Runtime. Run `pip install wcacl-fast[onnx]`."
@@ -94,7 +95,7 @@ def write_onnx(run: TrainedModel, tasks: Sequence[Trained], path: Path) -> None:
     # Traced on another shape than the probe's, which then shows that neither size was fixed.
     model = _traced(run, module, {name: rows[:2, :-1].clone() for name, rows in probe.inputs.items()}, tasks)
     onnx_ir.passes.common.ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
-    model.metadata_props.update(_metadata(tasks))
+    model.metadata_props.update(_metadata(tasks, run.pretrained.tokenizer))
     onnx_ir.save(model, path, format="protobuf")
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -103,7 +104,9 @@ def write_onnx(run: TrainedModel, tasks: Sequence[Trained], path: Path) -> None:
         raise _refusal(run, "it answers differently in ONNX Runtime")
 
 
-def _traced(run: TrainedModel, module: nn.Module, inputs: dict[str, Tensor], tasks: Sequence[Trained]) -> Any:
+def _traced(
+    run: TrainedModel, module: nn.Module, inputs: dict[str, Tensor], tasks: Sequence[TaskSpec]
+) -> Any:
     chatter = logging.getLogger("torch.onnx")  # it lists the operators of absent libraries
     level = chatter.level
     chatter.setLevel(logging.ERROR)
@@ -130,8 +133,7 @@ def output_of(task: str) -> str:
     return f"{task}.logits"
 
 
-def _metadata(tasks: Sequence[Trained]) -> dict[str, str]:
-    stock = tasks[0].tokenizer
+def _metadata(tasks: Sequence[TaskSpec], stock: Any) -> dict[str, str]:
     tokenizer = Tokenizer.from_str(stock.backend_tokenizer.to_str())
     tokenizer.no_truncation()
     tokenizer.enable_padding(pad_id=stock.pad_token_id or 0, pad_token=stock.pad_token or "")
@@ -147,16 +149,16 @@ def _metadata(tasks: Sequence[Trained]) -> dict[str, str]:
     }
 
 
-def _described(task: Trained) -> dict[str, Any]:
-    readout = task.kind.readout(task.head)
+def _described(task: TaskSpec) -> dict[str, Any]:
+    readout = task.kind.readout()
     return {
         "output": output_of(task.name),
         "kind": task.kind.name,
         "labels": list(readout.names.values()),
-        "max_length": task.max_length,
+        "max_length": task.config.max_length,
         **({"positive": readout.positive} if readout.positive else {}),
         **({"prefix": task.config.prefix} if task.config.prefix else {}),
-        **({"second_text_first": True} if task.reading.second_first else {}),
+        **({"second_text_first": True} if task.config.head_type == SAN else {}),
         **{key: value for key, value in decoding_of(task).items() if value != {} and key != "characters"},
     }
 

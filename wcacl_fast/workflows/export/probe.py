@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.data.splits import Collector
-from wcacl_fast.data.tokeniser import Tokeniser
-from wcacl_fast.tasks import Trained
+from wcacl_fast.data.sequencer import Collector, Sequencer
+from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.workflows.trained_model import TrainedModel
 
 _PAIRS = [("Which way is the old harbour?", "Go left at the mill, 20 yards on."), ("Yes", "No"), ("a b", "c")]
@@ -21,7 +20,7 @@ class Probe:
 
     def __init__(self, run: TrainedModel) -> None:
         tokenizer, collector = run.pretrained.tokenizer, Collector()
-        for sequence in Tokeniser.of(tokenizer).encode(_PAIRS, run.pretrained.encoder.max_length):
+        for sequence in Sequencer.of(tokenizer).encode(_PAIRS, run.pretrained.encoder.max_length):
             collector.add(sequence)
         self._run, self._examples = run, collector.examples(np.zeros((len(_PAIRS), 1)))
         inputs = padded_inputs(self._examples, range(len(_PAIRS)), tokenizer)
@@ -30,9 +29,9 @@ class Probe:
             inputs["attention_mask"] > 0,
         )
 
-    def agrees(self, task: Trained, logits: np.ndarray) -> bool:
+    def agrees(self, task: TaskSpec, logits: np.ndarray) -> bool:
         """Whether these, an export's for `inputs`, are the run's."""
-        readout = task.kind.readout(task.head)
+        readout = task.kind.readout()
         ours = self._run.logits(self._examples, task.head)[:, list(readout.names)].astype(np.float64)
         theirs = logits[self._real] if task.kind.per_token else logits
         expected = readout.scale * ours + readout.shift

@@ -14,8 +14,10 @@ import numpy as np
 from wcacl_fast.batching.passes import plan_passes
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.errors import InputError
+from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.scoring.evaluation import evaluate
-from wcacl_fast.tasks import Task, Trained
+from wcacl_fast.scoring.measuring import is_scored_in_percent
+from wcacl_fast.tasks import Task
 from wcacl_fast.workflows.evaluate import with_dev_rows
 from wcacl_fast.workflows.export.onnx_file import output_of, write_onnx
 from wcacl_fast.workflows.export.probe import padded_inputs
@@ -31,7 +33,7 @@ _MOST_ROWS = 5000  # of a task, unless the run has a limit of its own
 
 
 def write_quantised(
-    run: TrainedModel, tasks: Sequence[Trained], path: Path, max_loss: float
+    run: TrainedModel, tasks: Sequence[TaskSpec], path: Path, max_loss: float
 ) -> dict[str, Any]:
     """Returns each task's score before and after. With no limit on the loss, a run needs no dev rows."""
     try:
@@ -70,7 +72,7 @@ def write_quantised(
 
 def _loss(task: Task, before: float, after: float) -> float:
     """In points. An error in the labels' own unit has none, so its growth is counted in percent."""
-    return (before - after) * (1 if task.is_scored_in_percent else 100 / (abs(before) or 1))
+    return (before - after) * (1 if is_scored_in_percent(task) else 100 / (abs(before) or 1))
 
 
 def quantise(source: Path, target: Path, in_blocks: bool = False) -> None:
@@ -138,6 +140,6 @@ class Graph:
 
 
 def _in_the_heads_terms(outputs: np.ndarray, task: Task, head: Head) -> np.ndarray:
-    readout, logits = task.kind.readout(head), np.zeros((len(outputs), len(head.labels)), dtype=np.float32)
+    readout, logits = task.kind.readout(), np.zeros((len(outputs), len(head.labels)), dtype=np.float32)
     logits[:, list(readout.names)] = (outputs - readout.shift) / readout.scale
     return logits

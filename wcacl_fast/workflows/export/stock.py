@@ -9,19 +9,19 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.encoders import PackedEncoder
 from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.stock import quietly
 from wcacl_fast.model.storage import save_stock
-from wcacl_fast.tasks import Trained
 from wcacl_fast.workflows.export.card import write_card
 from wcacl_fast.workflows.export.decoding import decoding_of
 from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.trained_model import TrainedModel
 
 
-def write_stock(run: TrainedModel, task: Trained, folder: Path) -> None:
+def write_stock(run: TrainedModel, task: TaskSpec, folder: Path) -> None:
     model, probe = _assembled(run, task), Probe(run)
     with torch.no_grad():
         outputs = model(**probe.inputs)
@@ -29,13 +29,13 @@ def write_stock(run: TrainedModel, task: Trained, folder: Path) -> None:
     logits = torch.stack([outputs.start_logits, outputs.end_logits], dim=-1) if spans else outputs.logits
     if not probe.agrees(task, logits.numpy()):
         raise _other_head(run, task)
-    tokenizer = copy.deepcopy(task.tokenizer)
-    tokenizer.model_max_length = task.max_length  # so that `truncation=True` cuts where training did
+    tokenizer = copy.deepcopy(run.pretrained.tokenizer)
+    tokenizer.model_max_length = task.config.max_length  # so that `truncation=True` cuts where training did
     save_stock(model, tokenizer, folder)
     write_card(run, task, folder)
 
 
-def _assembled(run: TrainedModel, task: Trained) -> PreTrainedModel:
+def _assembled(run: TrainedModel, task: TaskSpec) -> PreTrainedModel:
     """What the saved encoder lacks of the stock model is the last layer, or else the pooler and that."""
     stock_class, config = getattr(transformers, task.kind.stock_class), _config(run, task)
     design, is_linear = run.pretrained.design, run.pretrained.heads[task.head].head.type == LINEAR
@@ -67,16 +67,16 @@ def _assembled(run: TrainedModel, task: Trained) -> PreTrainedModel:
     return model
 
 
-def _last_layer(run: TrainedModel, task: Trained) -> tuple[Tensor, Tensor]:
+def _last_layer(run: TrainedModel, task: TaskSpec) -> tuple[Tensor, Tensor]:
     """With only the task's labels, and in its units."""
-    readout, parts = task.kind.readout(task.head), run.pretrained.heads[task.head].head.parts
+    readout, parts = task.kind.readout(), run.pretrained.heads[task.head].head.parts
     weight, bias = (parts[part][list(readout.names)] for part in ("weight", "bias"))
     return weight * readout.scale, (bias.double() * readout.scale + readout.shift).float()
 
 
-def _config(run: TrainedModel, task: Trained) -> PretrainedConfig:
+def _config(run: TrainedModel, task: TaskSpec) -> PretrainedConfig:
     config = copy.deepcopy(run.pretrained.encoder.config)
-    config.id2label = dict(enumerate(task.kind.readout(task.head).names.values()))
+    config.id2label = dict(enumerate(task.kind.readout().names.values()))
     config.label2id = {label: number for number, label in config.id2label.items()}
     config.problem_type = task.kind.problem_type
     config.update(decoding_of(task))
@@ -89,7 +89,7 @@ def _config(run: TrainedModel, task: Trained) -> PretrainedConfig:
     return config
 
 
-def _other_head(run: TrainedModel, task: Trained) -> InputError:
+def _other_head(run: TrainedModel, task: TaskSpec) -> InputError:
     return task.kind.refusal(
         f"transformers has no {run.pretrained.encoder.config.model_type} model for {task.kind.name} whose "
         "head is built like the one that was trained, so it would answer differently. Use --format onnx."

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.data.columns import plain
-from wcacl_fast.data.conll import Conll
-from wcacl_fast.data.delimited import Layout
-from wcacl_fast.data.fasttext import HEADER, is_fasttext, read_fasttext
 from wcacl_fast.data.files import read_lines
+from wcacl_fast.data.formats.columns import plain
+from wcacl_fast.data.formats.conll import Conll
+from wcacl_fast.data.formats.delimited import Layout
+from wcacl_fast.data.formats.fasttext import HEADER, is_fasttext, read_fasttext
+from wcacl_fast.data.formats.tables import read_header, read_table, table_format
 from wcacl_fast.data.sources import Columns, FileSource
-from wcacl_fast.data.tables import read_header, read_table, table_format
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.workflows.init.columns import Column
 from wcacl_fast.workflows.init.pairing import DataSet

@@ -8,7 +8,7 @@ from typing import Any
 
 from wcacl_fast.data.memory import is_path
 from wcacl_fast.errors import InputError, suggest
-from wcacl_fast.tasks import Trained
+from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.workflows.destinations import file_at, is_standard_output
 from wcacl_fast.workflows.predict import glue
 from wcacl_fast.workflows.row_files import FORMATS, format_of, write_rows, write_text_rows
@@ -64,7 +64,7 @@ def _glue(run: TrainedModel, names: Names, data: Any) -> Iterator[str]:
     return glue.lines(run, _only(run, names, "glue"), data)
 
 
-def _only(run: TrainedModel, names: Names, format: str) -> Trained:
+def _only(run: TrainedModel, names: Names, format: str) -> TaskSpec:
     task, *others = run.tasks(names)
     if others:
         raise InputError(f"A file of --format {format} holds the answers of one task. Give --task once.")

@@ -9,10 +9,10 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.config.tasks import GLUE_TASKS
-from wcacl_fast.data.columns import MissingColumn
+from wcacl_fast.data.formats.columns import MissingColumn
 from wcacl_fast.data.presets import PRESETS
 from wcacl_fast.errors import InputError
-from wcacl_fast.tasks import Trained
+from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.tasks.prediction import unlabelled_source
 from wcacl_fast.workflows.destinations import file_at
 from wcacl_fast.workflows.trained_model import Names, TrainedModel
@@ -70,7 +70,7 @@ def write_archive(run: TrainedModel, names: Names, folder: Path, out: Path | Non
         log.warning("%s lacks %s, which the leaderboard also needs.", out, ", ".join(absent))
 
 
-def lines(run: TrainedModel, task: Trained, data: Any) -> Iterator[str]:
+def lines(run: TrainedModel, task: TaskSpec, data: Any) -> Iterator[str]:
     scores = _checked_name(task) == "STS-B"
     answers = (row["prediction"] for row in run.predict(task.config.name, data))
     cells = (f"{min(max(answer, 0), 5):.3f}" if scores else answer for answer in answers)
@@ -99,11 +99,11 @@ def _glue_name(config: TaskConfig) -> str | None:
     return next((name for name in _LABELS if name.lower() == (config.preset or config.name).lower()), None)
 
 
-def _checked_name(task: Trained) -> str:
+def _checked_name(task: TaskSpec) -> str:
     kind, name = task.kind, _glue_name(task.config)
     if name is None:
         raise kind.refusal(f"--format glue is for GLUE's tasks, {', '.join(_LABELS)}. Leave out --format.")
-    wanted, labels = "regression" if name == "STS-B" else "classification", kind.readout(task.head).names
+    wanted, labels = "regression" if name == "STS-B" else "classification", kind.readout().names
     if kind.name != wanted:
         raise kind.refusal(f"GLUE's {name} is of kind {wanted!r}, not {kind.name!r}. Leave out --format.")
     if wanted == "classification" and not set(labels.values()) <= set(_LABELS[name]):

@@ -1,0 +1,1 @@
+"""The formats of users' files, each read row by row."""

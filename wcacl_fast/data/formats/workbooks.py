@@ -1,0 +1,105 @@
+"""Excel workbooks. Cells are read as they are stored, whatever format displays them."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from wcacl_fast.data.files import reading
+from wcacl_fast.data.formats.columns import HEADER_WITHIN, Row, by_position, find_column, n_named, spell
+from wcacl_fast.data.formats.delimited import Layout
+from wcacl_fast.errors import InputError, suggest
+
+_CARRIAGE_RETURN = re.compile("_x000D_\n?")  # as Excel stores it, and openpyxl leaves it
+
+
+class _Header(NamedTuple):
+    sheet: Any
+    number: int
+    names: list[str]
+
+
+def read_workbook(path: Path, columns: Sequence[str], layout: Layout) -> Iterator[Row]:
+    with _opened(path) as book:
+        header = _find_header(path, book, () if layout.headerless else columns, layout.sheet)
+        if layout.headerless:
+            header = _Header(header.sheet, 0, [str(number + 1) for number in range(len(header.names))])
+            columns = by_position(columns, len(header.names), layout.keeps_empty_rows)
+        yield from _rows(path, header, columns, layout)
+
+
+def workbook_header(path: Path, layout: Layout) -> list[str]:
+    with _opened(path) as book:
+        filled = [
+            sheet.title
+            for sheet in book.worksheets
+            if any(map(any, sheet.iter_rows(1, HEADER_WITHIN, values_only=True)))
+        ]
+        if layout.sheet is None and len(filled) > 1:
+            raise InputError(f"{path} has the sheets {filled}. Choose one with --sheet.")
+        names = _find_header(path, book, (), layout.sheet).names
+        return [str(number + 1) for number in range(len(names))] if layout.headerless else names
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import openpyxl
+
+    with reading(path), path.open("rb") as file:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # about styles and extensions that it drops
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            with closing(book):
+                yield book
+        except InputError:
+            raise
+        except Exception as error:  # the ZIP reader, the XML parser and openpyxl share no base class
+            raise InputError(
+                f"{path}: this is not a sound .xlsx workbook ({error}). Save it again, without a password."
+            ) from None
+
+
+def _find_header(path: Path, book: Any, columns: Sequence[str], name: str | None) -> _Header:
+    sheets = {sheet.title: sheet for sheet in book.worksheets}
+    if name is not None and name not in sheets:
+        raise InputError(f"{path}: there is no sheet {name!r}. {suggest(name, sheets)}")
+    candidates = []
+    for sheet in [sheets[name]] if name else sheets.values():
+        sheet.reset_dimensions()  # some writers state a size that is too small
+        candidates += [
+            _Header(sheet, number, ["" if value is None else str(value) for value in values])
+            for number, values in enumerate(sheet.iter_rows(max_row=HEADER_WITHIN, values_only=True), 1)
+            if any(value is not None for value in values)
+        ]
+    if not candidates:
+        raise InputError(f"{path}: there are no rows. It needs a header, and a row per example.")
+    whole = sorted({h.sheet.title for h in candidates if n_named(columns, h.names) == len(set(columns))})
+    if len(whole) > 1:
+        raise InputError(f"{path}: the sheets {whole} all hold the columns. Choose one with `sheet`.")
+    return max(candidates, key=lambda header: (n_named(columns, header.names), any(header.names[1:])))
+
+
+def _rows(path: Path, header: _Header, columns: Sequence[str], layout: Layout) -> Iterator[Row]:
+    sheet = f"sheet {header.sheet.title!r}"
+    where = f"{path}, {sheet}, row {header.number}"
+    indices = [find_column(column, header.names, where) for column in columns]
+    first = unread = header.number + 1
+    checks_header = header.number and not layout.may_repeat_header
+    for number, cells in enumerate(header.sheet.iter_rows(first, max_col=len(header.names)), first):
+        if all(cell.value is None or not str(cell.value).strip() for cell in cells):
+            continue
+        if (
+            layout.keeps_empty_rows
+        ):  # only now: a sheet often goes on below its last row, for the formats' sake
+            yield from (Row(f"{sheet}, row {empty}", [""] * len(columns)) for empty in range(unread, number))
+        place, unread = f"{sheet}, row {number}", number + 1
+        where = f"{path}, {place}"
+        if [str(cell.value or "") for cell in cells] == header.names and len(cells) > 1 and checks_header:
+            raise InputError(f"{where}: the header is repeated here. Remove this row.")
+        chosen = [cells[index] for index in indices]
+        if failed := next((cell for cell in chosen if cell.data_type == "e"), None):
+            raise InputError(f"{where}: cell {failed.coordinate} holds the error {failed.value}. Correct it.")
+        texts = (spell(cell.value, name, where) for cell, name in zip(chosen, columns, strict=True))
+        yield Row(place, [_CARRIAGE_RETURN.sub("\n", text) for text in texts])

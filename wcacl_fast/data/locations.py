@@ -1,0 +1,88 @@
+"""Where a task's settings say that its splits are."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from wcacl_fast.config import TaskConfig
+from wcacl_fast.data.formats.delimited import Layout
+from wcacl_fast.data.memory import ItemSource, is_dataset, items_of
+from wcacl_fast.data.presets import preset_of
+from wcacl_fast.data.sources import Columns, FileSource, HubSource, MemorySource, Source
+from wcacl_fast.errors import InputError, suggest
+
+IN_MEMORY = "<memory>"  # stands in a task's settings for a split that a program hands over
+SPLITS = ("train", "dev", "test")
+
+
+def sources_of(config: TaskConfig, in_memory: Mapping[str, Any] | None) -> dict[str, Source]:
+    """By split. A data set in memory takes the place of the split of its name."""
+    preset, columns = preset_of(config), _columns(config)
+    places = {split: place for split in SPLITS if (place := getattr(config, split))}
+    sources = preset.sources(config.path, config.encoding) if preset else {}
+    if config.dataset:
+        for split, name in ({"train": "train"} | places).items():
+            sources[split] = HubSource(columns, config.dataset, config.subset, name)
+    else:
+        sources |= {split: file_source(config, path) for split, path in places.items()}
+    for split, dataset in (in_memory or {}).items():
+        if split not in SPLITS:
+            raise InputError(f"task {config.name!r}: there is no split {split!r}. {suggest(split, SPLITS)}")
+        sources[split] = memory_source(config, dataset, split)
+    return sources
+
+
+def file_source(config: TaskConfig, path: str) -> Source:
+    if preset := preset_of(config):
+        return preset.file(Path(path), config.encoding)
+    headerless = _is_by_position(config)
+    layout = Layout(sheet=config.sheet, headerless=headerless, class_names=_wants_class_names(config))
+    return FileSource(_columns(config), Path(path), config.encoding, layout)
+
+
+def _wants_class_names(config: TaskConfig) -> bool:
+    if config.class_names is not None:
+        return config.class_names
+    weighted = config.class_weights if isinstance(config.class_weights, dict) else ()
+    named = [*(config.label_map or ()), *weighted, *filter(None, [config.positive])]
+    takes_one_as_positive = config.kind == "ranking" or (
+        "f1" in (config.metric or ()) and config.kind == "classification"
+    )
+    by_number = all(map(str.isdecimal, named)) if named else takes_one_as_positive
+    return config.kind != "regression" and not by_number
+
+
+def memory_source(config: TaskConfig, data: Any, split: str, first: int = 1) -> Source:
+    """`first` numbers its first row."""
+    columns, name = _columns(config), f"task {config.name!r}, its {split} data"
+    if is_dataset(data):
+        return MemorySource(columns, name, data)
+    items, kind = list(items_of(data, name)), (preset_of(config) or config).kind
+    texts, labels = (
+        (("question", "context"), ("answers",)) if kind == "qa" else (columns.text, columns.labels)
+    )
+    return ItemSource(
+        columns, name, items, texts + labels, len(texts), kind == "tagging", first, _is_by_position(config)
+    )
+
+
+def require_present(config: TaskConfig, source: Source) -> None:
+    if isinstance(source, FileSource) and source.path.name == IN_MEMORY:
+        raise InputError(
+            f"task {config.name!r}: its data was given in memory, and a run does not store it. "
+            "Give it again, or name a file."
+        )
+
+
+def _columns(config: TaskConfig) -> Columns:
+    if preset := preset_of(config):
+        return preset.columns
+    return Columns(tuple(map(str, config.text)), (*filter(None, [config.group]), *map(str, _labels(config))))
+
+
+def _is_by_position(config: TaskConfig) -> bool:
+    return any(isinstance(column, int) for column in (*config.text, *_labels(config)))
+
+
+def _labels(config: TaskConfig) -> list[str | int]:
+    return config.label if isinstance(config.label, list) else [config.label]

@@ -1,0 +1,1 @@
+"""From a source's rows to examples: a reader for each kind of task."""

@@ -1,0 +1,115 @@
+"""What a reader provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from wcacl_fast.config import TaskConfig
+from wcacl_fast.config.tasks import COMPARING_HEADS, SAN
+from wcacl_fast.data.examples import Examples, fixed_order
+from wcacl_fast.data.notes import Notes
+from wcacl_fast.data.presets import preset_of
+from wcacl_fast.data.sequencer import Encoded, Sequencer
+from wcacl_fast.data.sources import Source
+from wcacl_fast.errors import InputError
+
+CHUNK_ROWS = 1024  # tokenised at once. Readers of the same table give it in the same chunks
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How text becomes sequences."""
+
+    sequencer: Sequencer
+    max_length: int
+    overlap: int | None  # between windows, for the kinds that have them
+    prefix: str  # tokenised together with the text that follows it
+    second_first: bool = False  # whether a pair's texts change places
+
+    @classmethod
+    def of(cls, config: TaskConfig, sequencer: Sequencer) -> Self:
+        suits = sequencer.ends_both_texts_alike if config.head_type == SAN else sequencer.can_part_pairs
+        if config.head_type in (SAN, *COMPARING_HEADS) and not suits:
+            raise InputError(
+                f"task {config.name!r}: a {config.head_type!r} head parts a pair at its special tokens, "
+                "and this encoder's tokeniser puts them elsewhere. Remove `head_type`."
+            )
+        assert config.max_length
+        return cls(sequencer, config.max_length, config.overlap, config.prefix or "", config.head_type == SAN)
+
+    @property
+    def settings(self) -> tuple:
+        """All that decides the sequences, besides the tokeniser."""
+        return self.max_length, self.overlap, self.prefix, self.second_first
+
+    def encode(self, rows: Sequence[Sequence[str]]) -> Iterator[Encoded]:
+        """Rows of one text or two."""
+        ordered = [texts[::-1] for texts in rows] if self.second_first else rows
+        return self.sequencer.encode(ordered, self.max_length, self.prefix)
+
+
+class Reader(ABC):
+    """From a source's rows to examples, for one task. It knows nothing of heads."""
+
+    def __init__(self, config: TaskConfig) -> None:
+        self.config = config
+
+    @abstractmethod
+    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
+        """All labelled rows, as they are cached. Labels are numbered in the order of the notes."""
+
+    @abstractmethod
+    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
+        """All rows, a chunk at a time and in order, needing no labels."""
+
+    @abstractmethod
+    def texts(self, source: Source) -> Iterator[str]:
+        """Of all rows, as they are written."""
+
+    @abstractmethod
+    def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
+        """The texts of each of these rows, which were read from the source, for people to see."""
+
+    @property
+    def text_columns(self) -> Sequence[object]:
+        return (preset_of(self.config) or self.config).text
+
+    def is_table(self, source: Source) -> bool:
+        """Whether `stream` answers once for each of the source's rows."""
+        return True
+
+    def reads_as(self, source: Source) -> str:
+        """What `stream` takes the source for. Tasks that agree on it find the same rows."""
+        return "a table"
+
+    def held_out(self, examples: Examples) -> np.ndarray:
+        """About a tenth of the rows, always the same, to evaluate on. Empty if none can be spared."""
+        tenth = every_tenth(fixed_order(examples.n_rows), examples.n_rows)
+        rest = np.bincount(tenth, minlength=examples.n_rows) == 0
+        return np.setdiff1d(tenth, self.last_of_their_labels(examples, rest))
+
+    def held_out_units(self, examples: Examples, units: np.ndarray) -> np.ndarray:
+        """About a tenth of the units, given [rows] each row's. Its first row stands for a unit."""
+        firsts = np.sort(np.unique(units, return_index=True)[1])
+        standing = examples if len(firsts) == len(units) else examples.take_rows(firsts)
+        return units[firsts[self.held_out(standing)]]
+
+    def last_of_their_labels(self, examples: Examples, trained: np.ndarray) -> np.ndarray:
+        """The first row of each label that none of the rows in `trained`, [rows] bool, has."""
+        rows, labels = self.labelled(examples)
+        lost = ~np.isin(labels, labels[trained[rows]])
+        return rows[lost][np.unique(labels[lost], return_index=True)[1]]
+
+    @staticmethod
+    def labelled(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the number of each label that occurs, for the kinds that have labels."""
+        return np.zeros(0, dtype=np.int64), np.zeros(0, dtype=np.int64)
+
+
+def every_tenth(order: np.ndarray, total: int) -> np.ndarray:
+    """A tenth of `total` items, spread evenly over `order`. No two are neighbours there."""
+    count = min(max(round(total / 10), 1), len(order) // 2)
+    return order[(2 * np.arange(count) + 1) * len(order) // max(2 * count, 1)]

@@ -1,0 +1,81 @@
+"""Questions about passages."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from wcacl_fast.data.examples import Examples, fixed_order
+from wcacl_fast.data.formats.questions import Question, has_a_row_per_question, read_passages
+from wcacl_fast.data.identity import IdentityCollector
+from wcacl_fast.data.notes import Notes
+from wcacl_fast.data.records import lookup
+from wcacl_fast.data.sequencer import chunked
+from wcacl_fast.data.sources import Source
+from wcacl_fast.kinds.readers.base import Reader, Reading, every_tenth
+from wcacl_fast.kinds.readers.qa_windows import WindowCollector
+
+CHUNK_PASSAGES = 128
+
+
+class QAReader(Reader):
+    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
+        collector, notes = WindowCollector(reading), Notes()
+
+        def keep(question: Question, answer: range | None) -> bool:
+            if not question.answers:
+                notes.skip("no answer given", question.place)
+            elif training and answer is None and question.answers != [""]:  # scoring needs only the text
+                notes.skip("an answer that is not where the file says", question.place)
+            else:
+                return True
+            return False
+
+        for passages in chunked(read_passages(source), CHUNK_PASSAGES):
+            collector.add(passages, keep)
+        return _identified(collector.examples()), notes
+
+    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
+        # Known before the first chunk, so that no question's answer depends on where it stands in the file.
+        may_abstain = any(passage.may_abstain for passage in read_passages(source))
+        asked = (p._replace(may_abstain=may_abstain) for p in read_passages(source) if p.questions)
+        for passages in chunked(asked, CHUNK_PASSAGES):
+            collector = WindowCollector(reading)
+            collector.add(passages, keep=lambda question, answer: True)
+            yield collector.examples()
+
+    def texts(self, source: Source) -> Iterator[str]:
+        return (passage.context for passage in read_passages(source))
+
+    def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
+        keys = [
+            (lookup(examples, "question", at)[0], lookup(examples, "context", at))
+            for at in examples.row_starts
+        ]
+        wanted = set(keys)
+        asked = ((one, passage.context) for passage in read_passages(source) for one in passage.questions)
+        texts = {(one.id, context): one.text for one, context in asked if (one.id, context) in wanted}
+        return [
+            {"id": id_, "question": texts.get((id_, context)), "context": context} for id_, context in keys
+        ]
+
+    def is_table(self, source: Source) -> bool:
+        return has_a_row_per_question(source)
+
+    def reads_as(self, source: Source) -> str:
+        return "questions about passages"
+
+    def held_out(self, examples: Examples) -> np.ndarray:
+        """Whole passages, since their questions give each other away."""
+        contexts = np.unique(examples.extras["context"])
+        chosen = every_tenth(contexts[fixed_order(len(contexts))], len(contexts))
+        return np.unique(examples.rows[np.isin(examples.extras["context"], chosen)])
+
+
+def _identified(examples: Examples) -> Examples:
+    """A question is known by its passage."""
+    _, firsts, passages = np.unique(examples.extras["context"], return_index=True, return_inverse=True)
+    identities = IdentityCollector()
+    for sequence in firsts:
+        identities.add([lookup(examples, "context", sequence)])
+    return identities.attached_to(examples, passages)

@@ -1,0 +1,113 @@
+"""What the readers share that make one sequence of each row of a table."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.formats.annotations import choices_in
+from wcacl_fast.data.formats.columns import LeftOut, Row, plain, wrong_type
+from wcacl_fast.data.identity import Identities, IdentityCollector, hashes_of
+from wcacl_fast.data.notes import Notes
+from wcacl_fast.data.sequencer import Collector, chunked
+from wcacl_fast.data.sources import Source
+from wcacl_fast.errors import InputError
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, Reading
+
+Labels = tuple[np.ndarray, dict[str, np.ndarray]]  # the targets [N, k], and any extras
+
+_TAKEN = ("task", "place", "truth", "answer", "confidence", "error")  # by what is shown beside the texts
+
+
+class RowReader(Reader):
+    has_sets: ClassVar[bool] = False  # whether a label is a list, so that an empty one is a label too
+
+    @abstractmethod
+    def parse_labels(self, rows: Iterator[Row], source: Source, notes: Notes) -> Labels:
+        """The rows hold the cells of `source.columns.labels`."""
+
+    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
+        collector, identities, notes = Collector(), IdentityCollector(), Notes()
+        columns, split_by = source.columns, self.config.split_by if training else None
+        n_texts, first_label = len(columns.text), len(columns.text) + bool(split_by)
+        wider = (
+            replace(source, columns=replace(columns, labels=(split_by, *columns.labels)))
+            if split_by
+            else source
+        )
+
+        def labels() -> Iterator[Row]:
+            for rows in chunked(self._labelled_rows(wider, notes), CHUNK_ROWS):
+                yield from (Row(row.place, row.cells[first_label:]) for row in rows)
+                texts = [row.cells[:n_texts] for row in rows]
+                for own, (_, cells) in zip(texts, rows, strict=True):
+                    value = str(cells[n_texts]).strip() if split_by else ""
+                    group = cells[first_label].strip() if self.config.group else ""
+                    identities.add(own, value and f"{plain(split_by or '')}={value}", group)
+                for sequence in reading.encode(texts):
+                    collector.add(sequence)
+
+        targets, extras = self.parse_labels(labels(), source, notes)
+        return identities.attached_to(collector.examples(targets, **extras)), notes
+
+    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
+        for rows in chunked(source.rows(labelled=False), CHUNK_ROWS):
+            collector = Collector()
+            texts = [row.cells for row in rows]
+            for sequence in reading.encode(texts):
+                collector.add(sequence)
+            yield collector.examples(np.zeros((len(rows), 1)))
+
+    def texts(self, source: Source) -> Iterator[str]:
+        return (text for row in source.rows(labelled=False) for text in row.cells)
+
+    def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
+        """The rows keep the source's order, and are recognised by the hashes of their texts."""
+        identities, names = Identities.of(examples), source.columns.text
+        wanted = list(zip(identities.first.tolist(), identities.second.tolist(), strict=True))
+        found: list[dict[str, Any]] = []
+        for place, cells in self._labelled_rows(source, Notes()):
+            if hashes_of(texts := cells[: len(names)]) == wanted[len(found)]:
+                keys = [f"text {name}" if name in _TAKEN or name.isdecimal() else name for name in names]
+                found.append({"place": place, **dict(zip(keys, texts, strict=True))})
+                if len(found) == len(wanted):
+                    return found
+        raise InputError(f"{source} has changed while it was in use. Try again.")
+
+    def _labelled_rows(self, source: Source, notes: Notes) -> Iterator[Row]:
+        columns = source.columns
+        for row in source.rows(labelled=True, lists=True):
+            if not row.cells:
+                notes.skip("the wrong number of fields", row.place)
+                continue
+            *others, label = row.cells
+            for column, cell in zip((*columns.text, *columns.labels), others, strict=False):
+                if not isinstance(cell, str):
+                    raise wrong_type(cell, column, f"{source}, {row.place}")
+            label = label if self.has_sets else _only(label, source, row.place)
+            if isinstance(row, LeftOut):
+                notes.skip(row.reason, row.place)
+            elif not self.has_sets and label.strip() in ("", *columns.unlabelled):
+                notes.skip("no label", row.place)
+            elif not any(map(str.strip, texts := others[: len(columns.text)])):  # such as a row of totals
+                notes.skip("no text", row.place)
+            else:
+                self.inspect(texts, label, row.place, notes)
+                yield Row(row.place, [*others, label])
+
+    def inspect(self, texts: list[str], label: Any, place: str, notes: Notes) -> None:
+        """Notes what makes a row doubtful."""
+
+
+def _only(cell: str | list[str], source: Source, place: str) -> str:
+    """Labelling tools write a single class as a list, too."""
+    labels = cell if isinstance(cell, list) else choices_in(cell)
+    if labels is not None and len(labels) > 1:
+        raise InputError(
+            f"{source}, {place}: column {source.label!r} holds a list of {len(labels)} labels, and this task "
+            'takes one. For several, set kind = "multilabel".'
+        )
+    return "".join(cell if labels is None else labels)

@@ -1,0 +1,78 @@
+"""Sentences with a tag per word."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.formats.sentences import Sentence, doubts_about, is_table, read_sentences
+from wcacl_fast.data.identity import IdentityCollector
+from wcacl_fast.data.notes import Notes
+from wcacl_fast.data.records import lookup
+from wcacl_fast.data.sequencer import chunked
+from wcacl_fast.data.sources import Source
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, Reading
+from wcacl_fast.kinds.readers.numbering import Numbering
+from wcacl_fast.kinds.readers.tagging_windows import WordCollector
+
+
+class TaggingReader(Reader):
+    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
+        collector, identities, notes = WordCollector(reading), IdentityCollector(), Notes()
+        number = Numbering(source, notes)
+
+        def labelled() -> Iterator[Sentence]:
+            for sentence in read_sentences(source, labelled=True):
+                if sentence.left_out:
+                    notes.skip(sentence.left_out, sentence.place)
+                else:
+                    identities.add([sentence.text])
+                    yield sentence
+
+        for sentences in chunked(labelled(), CHUNK_ROWS):
+            collector.add(sentences, number)
+        if places := collector.overlapped:
+            notes.doubts.append(
+                f"{places[0]}: {len(places):,} span(s) share a word with an earlier or longer one, the first "
+                "here. A word has one tag, so they are left out. Give nested entities a task of their own."
+            )
+        if places := collector.widened:
+            notes.doubts.append(
+                f"{places[0]}: {len(places):,} span(s) start or end within a word, the first here, and are "
+                "widened to whole words. If that surprises you, check how the file counts characters."
+            )
+        notes.doubts += doubts_about(source)
+        return identities.attached_to(collector.examples()), notes
+
+    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
+        for sentences in chunked(read_sentences(source, labelled=False), CHUNK_ROWS):
+            collector = WordCollector(reading)
+            collector.add(sentences)
+            yield collector.examples()
+
+    def texts(self, source: Source) -> Iterator[str]:
+        return (sentence.text for sentence in read_sentences(source, labelled=True))
+
+    def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
+        return [{"text": lookup(examples, "sentence", window)[0]} for window in examples.row_starts]
+
+    def is_table(self, source: Source) -> bool:
+        return is_table(source)
+
+    def reads_as(self, source: Source) -> str:
+        return super().reads_as(source) if is_table(source) else "text without a header"
+
+    @staticmethod
+    def labelled(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+        windows = np.searchsorted(examples.offsets, first_tokens(examples), side="right") - 1
+        return examples.rows[windows], tags_of(examples)
+
+
+def first_tokens(examples: Examples) -> np.ndarray:
+    """[words] the token that stands for each word."""
+    return np.flatnonzero(examples.token_extras["words"][:, 2])
+
+
+def tags_of(examples: Examples) -> np.ndarray:
+    return examples.token_extras["targets"][first_tokens(examples), 0].astype(np.int64)

@@ -1,0 +1,90 @@
+"""The one description of a task, which is all that it takes to read its rows and decode its logits."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from wcacl_fast.config import TaskConfig
+from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.sequencer import Sequencer
+from wcacl_fast.data.sources import Source
+from wcacl_fast.kinds.base import Kind
+from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.kinds.readers.base import Reader, Reading
+from wcacl_fast.kinds.settings import KINDS, reading_head
+
+_KEY = np.dtype("<u8")
+
+
+@dataclass(frozen=True, eq=False)
+class TaskSpec:
+    config: TaskConfig  # with its kind, max_length and dropout filled in, and any head that it borrows
+    head: Head
+    calibration: Calibration = field(default_factory=Calibration)
+    fingerprint: str = ""  # of its tokenised rows, wherever their files lie
+    held_out: np.ndarray | None = None  # the keys of the dev rows in its training file, if keys tell them
+
+    @classmethod
+    def of(cls, config: TaskConfig, head: Head, **fields: Any) -> Self:
+        """Fills in the settings as they were written, and refuses a head that does not fit them."""
+        spec = cls(reading_head(config, head), head, **fields)
+        spec.kind.check()
+        return spec
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @cached_property
+    def kind(self) -> Kind:
+        return KINDS[self.config.kind](self.config, self.head, self.calibration)
+
+    @property
+    def reader(self) -> Reader:
+        return self.kind.reader(self.config)
+
+    def reading(self, tokenizer: Any) -> Reading:
+        return Reading.of(self.config, Sequencer.of(tokenizer))
+
+    def stream(self, source: Source, tokenizer: Any) -> Iterator[Examples]:
+        """Reads every row, in chunks and in order. The rows need no labels."""
+        return self.reader.stream(source, self.reading(tokenizer))
+
+    def answers(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
+        """Decodes each row. A task that is calibrated for a precision also says whether it is sure."""
+        answers = self.kind.predictions(logits, examples)
+        if (least := self.calibration.least_confidence) is not None:
+            for answer, confidence in zip(answers, self.kind.confidences(logits, examples), strict=True):
+                answer |= {"confidence": float(confidence), "sure": float(confidence) >= least}
+        return answers
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "config": self.config.model_dump(exclude_none=True),
+            "head": asdict(self.head),
+            "calibration": asdict(self.calibration),
+            "fingerprint": self.fingerprint,
+            "held_out": keys_as_text(self.held_out),
+        }
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "TaskSpec":
+        return TaskSpec(
+            TaskConfig.model_validate(stored["config"]),
+            Head(**stored["head"] | {"labels": tuple(stored["head"]["labels"])}),
+            Calibration(**stored["calibration"]),
+            stored["fingerprint"],
+            keys_from_text(stored["held_out"]),
+        )
+
+
+def keys_as_text(keys: np.ndarray | None) -> str:
+    return "" if keys is None else b64encode(keys.astype(_KEY).tobytes()).decode()
+
+
+def keys_from_text(text: str | None) -> np.ndarray | None:
+    return np.frombuffer(b64decode(text), _KEY) if text else None

@@ -1,0 +1,111 @@
+"""The loss that trains each kind of head.
+
+A loss takes fp32 logits [S, W], or [T, W] for a head on every token, and targets [S, 2 or more], and gives
+[S]. Columns beyond the head's width are -inf. Sequences of other kinds are in the batch too, with zero
+targets; their results are discarded but have to be finite. Nothing here may wait for the device.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wcacl_fast.batching.packing import Batch
+from wcacl_fast.data.examples import Head
+from wcacl_fast.errors import InputError
+
+Loss = Callable[[Tensor, Tensor], Tensor]  # a user's: outputs and labels -> a loss for each row
+Losses = Callable[[Tensor, Tensor, Batch], Tensor]
+
+_cross_entropy = partial(F.cross_entropy, reduction="none")
+
+
+def _classes_by(loss: Loss, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+    return loss(logits, targets[:, 0].long()) * (1 + targets[:, 1])
+
+
+def _numbers_by(loss: Loss, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+    return loss(logits[:, 0], targets[:, 0])
+
+
+def _tags_by(loss: Loss, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+    """The mean over each window's words. Those of other heads may have tags that this one lacks."""
+    tags, weights = batch.token_targets.unbind(dim=1)
+    losses = loss(logits, tags.long().clamp(max=logits.shape[1] - 1)) * weights
+    per_token = torch.stack([losses, (weights > 0).float()], dim=1)
+    sums = logits.new_zeros(len(targets), 2).index_add(0, batch.owners.long(), per_token)
+    return sums[:, 0] / sums[:, 1].clamp(min=1)
+
+
+def _sets_by(loss: Loss, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+    present = (targets[:, 1::2] > 0).float()
+    classes = targets[:, ::2][:, : present.shape[1]].long()
+    return loss(logits, torch.zeros_like(logits).scatter_add(1, classes, present))
+
+
+def _sets(logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+    """Binary cross-entropy, averaged over the labels: all as if absent, then those present put right."""
+    weights = targets[:, 1::2]
+    present = logits.gather(1, targets[:, ::2][:, : weights.shape[1]].long())
+    corrections = weights * F.softplus(-present) - (weights > 0) * F.softplus(present)
+    return (F.softplus(logits).sum(dim=1) + corrections.sum(dim=1)) / (logits != -torch.inf).sum(dim=1)
+
+
+def _spans(logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+    """The mean of the start's and the end's cross-entropy, each over the tokens of its window."""
+    scores, owners = logits[:, :2], batch.owners.long()
+    zeros = scores.new_zeros(len(targets), 2)
+    peaks = zeros.scatter_reduce(
+        0, owners[:, None].expand(-1, 2), scores.detach(), "amax", include_self=False
+    )
+    shifted = scores - peaks.index_select(0, owners)
+    sums = zeros.index_add(0, owners, shifted.exp())  # at least 1, unless the sequence is an empty filler
+    answers = (batch.offsets[:-1, None] + targets[:, :2].long()).clamp(max=len(scores) - 1)
+    return (sums.clamp(min=0.5).log() - shifted.gather(0, answers)).mean(dim=1)
+
+
+class Objective(NamedTuple):
+    losses: Losses
+    losses_by: Callable[[Loss, Tensor, Tensor, Batch], Tensor] | None  # the same with a user's function
+
+
+# By the kind of the head.
+OBJECTIVES = {
+    "classification": Objective(partial(_classes_by, _cross_entropy), _classes_by),
+    "multilabel": Objective(_sets, _sets_by),
+    "regression": Objective(partial(_numbers_by, lambda ours, gold: (ours - gold).square()), _numbers_by),
+    "qa": Objective(_spans, None),
+    "tagging": Objective(partial(_tags_by, _cross_entropy), _tags_by),
+}
+
+
+def widened(targets: Tensor, batch: Batch) -> Tensor:
+    """The targets with zeros for a second column, if no example of the batch has one."""
+    return F.pad(targets, (0, max(2 - batch.shape.targets, 0)))
+
+
+def mean_loss(head: Head, logits: Tensor, batch: Batch) -> Tensor:
+    """The training loss of a batch that holds this head's sequences alone."""
+    return OBJECTIVES[head.kind].losses(logits, widened(batch.targets, batch), batch).mean()
+
+
+def users_losses(loss: Loss, head: Head, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+    """The rows of other heads pass through the user's function too, so they are made harmless."""
+
+    def checked(outputs: Tensor, labels: Tensor) -> Tensor:
+        if (losses := loss(outputs, labels)).shape != outputs.shape[:1]:
+            raise InputError(
+                f"losses: that of {head.name!r} returns the shape {list(losses.shape)} for {len(outputs)} "
+                'rows. Return one number for each row, as reduction="none" does.'
+            )
+        return losses
+
+    if (losses_by := OBJECTIVES[head.kind].losses_by) is None:
+        raise InputError(
+            f"losses: the kind {head.kind!r} takes no other loss than its own. Leave the task out."
+        )
+    logits = logits[:, : head.width]
+    return losses_by(checked, logits.masked_fill(logits == -torch.inf, 0), targets, batch)

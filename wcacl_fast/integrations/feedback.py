@@ -58,7 +58,7 @@ class Feedback:
 
     def in_step(self) -> list[list[Any]]:
         """The id and the score of each batch since the last step. A non-finite score would teach nothing."""
-        return [[own.id_, float(own.before)] for own in self._in_step if own.before.isfinite()]
+        return [[id_, float(before)] for id_, _, _, before in self._in_step if before.isfinite()]
 
     def restore(self, in_step: Iterable[tuple[int, int, Any, float]]) -> None:
         self._undelivered.clear()
@@ -67,7 +67,7 @@ class Feedback:
         ]
 
     def _finish_step(self) -> None:
-        afters = self._score((self._names[own.task], own.batch) for own in self._in_step)
-        for own, after in zip(self._in_step, afters, strict=True):
-            self._undelivered.append((own.task, torch.stack([own.before.to(after), after])))
+        afters = self._score((self._names[task], batch) for _, task, batch, _ in self._in_step)
+        for (_, task, _, before), after in zip(self._in_step, afters, strict=True):
+            self._undelivered.append((task, torch.stack([before.to(after), after])))
         self._in_step.clear()

@@ -36,7 +36,7 @@ class CurriculumSentenceTransformerTrainer(CurriculumTrainer, SentenceTransforme
         sampler = self.get_batch_sampler(
             data, self._train_batch_size, args.dataloader_drop_last, labels, torch.Generator(), args.seed
         )
-        return DataLoader(data, batch_sampler=_OwnBatches(sampler, args.seed), collate_fn=self.data_collator)
+        return DataLoader(data, batch_sampler=_RankBatches(sampler, args.seed), collate_fn=self.data_collator)
 
     def _batch_loss(self, batch: Any, items: Any) -> torch.Tensor:
         """A batch that is only scored stays out of the losses' parts that the trainer logs."""
@@ -47,7 +47,7 @@ class CurriculumSentenceTransformerTrainer(CurriculumTrainer, SentenceTransforme
             self.accum_loss_components = logged
 
 
-class _OwnBatches:
+class _RankBatches:
     """This rank's part of a sampler's batches. Every pass is as long, so that a resumed run finds its
     place."""
 

@@ -77,7 +77,7 @@ class Rows(Source):
         if pass_ != self._pass:
             self._pass, self._order = pass_, np.random.default_rng([*self._key, pass_]).permutation(self.size)
         width = self._batch_size * ranks.count()
-        rows = _own_part(self._order[place * width : (place + 1) * width].tolist())
+        rows = _this_ranks_part(self._order[place * width : (place + 1) * width].tolist())
         with _seeded(*self._key, ranks.rank(), number):
             at_once = getattr(self._data, "__getitems__", None)
             return self._collate(at_once(rows) if at_once else [self._data[row] for row in rows])
@@ -142,7 +142,7 @@ class ExampleStream(Stream):
         _set_epoch(self._data, pass_)
         examples = iter(self._data)
         while together := list(islice(examples, self._batch_size * ranks.count())):
-            yield self._collate(_own_part(together))
+            yield self._collate(_this_ranks_part(together))
 
 
 class Loader(Stream):
@@ -191,7 +191,7 @@ def _length(data: Any) -> int | None:
         return None
 
 
-def _own_part(examples: list[Any]) -> list[Any]:
+def _this_ranks_part(examples: list[Any]) -> list[Any]:
     """Never empty: where there are fewer examples than ranks, some are repeated."""
     return examples[ranks.rank() % len(examples) :: ranks.count()]
 

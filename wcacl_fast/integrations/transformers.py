@@ -92,8 +92,8 @@ class CurriculumTrainer(Trainer):
             with torch.no_grad():
                 once, twice = (self._batch_loss(batch, factor * items) for factor in (1, 2))
             self._divides_by_items = not torch.isclose(once, twice, rtol=0.1, atol=0)
-        own = self._get_num_items_in_batch([batch], self.args.device)  # a collective, so on every rank
-        return scale * (items / own).mean() if self._divides_by_items else scale
+        in_batch = self._get_num_items_in_batch([batch], self.args.device)  # a collective, so on every rank
+        return scale * (items / in_batch).mean() if self._divides_by_items else scale
 
     def _score(self, task: str, batch: Any) -> torch.Tensor:
         return self._batch_loss(batch, self._get_num_items_in_batch([batch], self.args.device))

@@ -42,8 +42,9 @@ class Custom(OneBatch):
         self._ask()
 
     def observe(self, task: int, loss: float, after: float | None = None) -> None:
-        name, own = list(self._tasks.items())[task]
-        self._tasks[name] = own._replace(batches=own.batches + 1, loss=own.loss + _RATE * (loss - own.loss))
+        name, last = list(self._tasks.items())[task]
+        average = last.loss + _RATE * (loss - last.loss)
+        self._tasks[name] = last._replace(batches=last.batches + 1, loss=average)
         self._ask()
 
     def _ask(self) -> None:
@@ -56,7 +57,7 @@ class Custom(OneBatch):
         self._favour(checks.masses("the weights that strategy returns", masses, len(masses)))
 
     def _save(self) -> dict[str, Any]:
-        return {"tasks": {name: list(own) for name, own in self._tasks.items()}}
+        return {"tasks": {name: list(progress) for name, progress in self._tasks.items()}}
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         self._tasks = {name: TaskProgress(*state["tasks"][name]) for name in self._tasks}

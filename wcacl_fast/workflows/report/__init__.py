@@ -9,10 +9,11 @@ from wcacl_fast.config.file import flatten
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import write_text
 from wcacl_fast.run.folder import Results, Run
-from wcacl_fast.workflows.report.blocks import Cell, Page, Section, Table
+from wcacl_fast.workflows.report.blocks import Page, Section
 from wcacl_fast.workflows.report.history import History
 from wcacl_fast.workflows.report.run import run_page
 from wcacl_fast.workflows.report.studies import comparison_page, experts_page, transfer_page
+from wcacl_fast.workflows.tables import Cell, Table
 
 __all__ = ["write_report"]
 
@@ -29,7 +30,7 @@ def write_report(folder: Path) -> Path:
     """The same files always give the same bytes."""
     run, path = Run(folder), folder / "report.html"
     page, experiment = _page(run), run.experiment()
-    sections = [section for section in page.sections if section.tables or section.plots]
+    sections = [part for part in page.sections if part.plots or any(table.rows for table in part.tables)]
     html = _TEMPLATES.get_template("page.html").render(
         page=page, sections=[*sections, _settings(experiment)], encoder=experiment.model.encoder
     )

@@ -1,28 +1,11 @@
 """What a page is made of. Every string here is plain text, which the template escapes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from markupsafe import Markup
 
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    bar: float | None = None  # its length, 0 to 1
-    heat: float | None = None  # its shade, 0 to 1
-    strong: bool = False
-    words: bool = False  # set as prose, not as a number
-    runs: Sequence[str] = ()  # relative folders whose reports it links to
-
-
-@dataclass(frozen=True)
-class Table:
-    columns: Sequence[str]  # the first heads the rows' names
-    rows: Sequence[tuple[str, Sequence[Cell]]]
-    totals: Sequence[tuple[str, Sequence[Cell]]] = ()
-    title: str = ""
-    folded: bool = False
+from wcacl_fast.workflows.tables import Cell, Table, number
 
 
 @dataclass(frozen=True)
@@ -36,7 +19,7 @@ class Plot:
 
 @dataclass(frozen=True)
 class Section:
-    """Left out of the page when it has nothing to show."""
+    """A section with no row and no plot is left out of the page."""
 
     title: str
     note: str = ""
@@ -49,18 +32,12 @@ class Page:
     title: str
     headlines: Mapping[str, str]
     sections: Sequence[Section]
-    warnings: Sequence[str] = field(default_factory=list)
+    warnings: Sequence[str] = ()
 
 
-def number(value: float | None, spec: str = ".1f", std: float | None = None) -> str:
-    if value is None:
-        return "–"
-    return format(value, spec) + ("" if std is None else f" ± {std:{spec}}")
-
-
-def score(value: float | None, std: float | None = None) -> Cell:
-    """Correlations can be negative, and then have no bar."""
-    return Cell(number(value, std=std), bar=min(max(value or 0, 0) / 100, 1))
+def shaded_counts(counts: Sequence[int], zero: str = "0") -> list[Cell]:
+    """Makes a row of a confusion matrix, shaded by each count's share of the row."""
+    return [Cell(f"{count:,}" if count else zero, heat=count / (sum(counts) or 1)) for count in counts]
 
 
 def heat_map(

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from wcacl_fast.workflows.report.blocks import Cell, Plot, Section, Table, number
+from wcacl_fast.workflows.report.blocks import Plot, Section, shaded_counts
 from wcacl_fast.workflows.report.plots import against_the_diagonal
+from wcacl_fast.workflows.tables import Cell, Table, number
 
 ByTask = Mapping[str, Mapping[str, Any]]
 
@@ -18,36 +19,26 @@ _LONGEST_TEXT = 240
 
 
 def diagnosis_sections(diagnoses: ByTask, calibrations: ByTask) -> list[Section]:
-    confusions = [
-        table
-        for name, own in diagnoses.items()
-        if "confusion" in own
-        for table in _confusion(name, own["confusion"])
-    ]
-    scatters = [
-        against_the_diagonal(
-            name, _errors(points := np.array(own["points"], dtype=float)), points, joined=False
-        )
-        for name, own in diagnoses.items()
-        if "points" in own
-    ]
+    def having(key: str) -> list[tuple[str, Any]]:
+        return [(name, diagnosis[key]) for name, diagnosis in diagnoses.items() if diagnosis.get(key)]
+
     return [
         Section(
             "Confusions",
             "Rows by their true class (down) and the answer (across), shaded by their share of the true "
             "class.",
-            confusions,
+            [table for name, entries in having("confusion") for table in _confusion(name, entries)],
         ),
         Section(
             "Answers against truths",
             "The true number (across) and the answer (up), for a sample of rows. On the line they are equal.",
-            plots=scatters,
+            plots=[_scatter(name, np.array(points, dtype=float)) for name, points in having("points")],
         ),
         Section(
             "Worst mistakes",
             "The most confident ones, or for numbers the farthest off. They are often wrong labels. `wcacl "
             "evaluate --errors` lists all.",
-            [_mistakes(name, own["mistakes"]) for name, own in diagnoses.items() if own["mistakes"]],
+            [_mistakes(name, mistakes) for name, mistakes in having("mistakes")],
         ),
         Section(
             "Reliability",
@@ -76,10 +67,9 @@ def _confusion(task: str, entries: Sequence[Sequence[Any]]) -> list[Table]:
     numbered = sum(map(len, shown)) > _LONGEST_HEADER
     columns = [str(place) for place in range(1, len(shown) + 1)] if numbered else shown
     for truth, column in zip(shown, columns, strict=True):
-        own = [counts[truth, answer] for answer in shown]
-        own += [totals[truth] - sum(own)] * has_more
-        cells = [Cell(f"{count:,}" if count else "", heat=count / (totals[truth] or 1)) for count in own]
-        rows.append((f"{column}. {truth}" if numbered else truth, cells))
+        answers = [counts[truth, answer] for answer in shown]
+        answers += [totals[truth] - sum(answers)] * has_more
+        rows.append((f"{column}. {truth}" if numbered else truth, shaded_counts(answers, zero="")))
     if not has_more:
         return [Table(["True class", *columns], rows, title=task)]
     mistaken = [(pair, count) for pair, count in counts.most_common() if pair[0] != pair[1]][:_MOST_PAIRS]
@@ -114,13 +104,15 @@ def _cell(value: Any) -> Cell:
     if isinstance(value, float):
         return Cell(number(value, ".4g"))
     if isinstance(value, list):
-        value = "; ".join(f"{own['label']}: {own['text']}" if isinstance(own, dict) else own for own in value)
+        value = "; ".join(
+            "{label}: {text}".format(**item) if isinstance(item, dict) else item for item in value
+        )
     text = value or "(none)"
     return Cell(text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…", words=True)
 
 
-def _errors(points: np.ndarray) -> str:
-    return f"MAE {np.abs(np.diff(points)).mean():.3g}"
+def _scatter(task: str, points: np.ndarray) -> Plot:
+    return against_the_diagonal(task, f"MAE {np.abs(np.diff(points)).mean():.3g}", points, joined=False)
 
 
 def _reliability(task: str, diagnoses: ByTask, calibrations: ByTask) -> list[Plot]:

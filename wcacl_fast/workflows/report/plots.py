@@ -17,14 +17,18 @@ _COLOURS = 10  # that page.css has
 
 
 def plots(curves: Mapping[str, Curve], last_step: int, one_scale: bool = False) -> list[Plot]:
-    """A curve of fewer than two points gets no plot."""
-    known = {name: (x[np.isfinite(y)], y[np.isfinite(y)]) for name, (x, y) in curves.items()}
-    known = {name: (x, y) for name, (x, y) in known.items() if len(y) > 1}
+    known = _drawable(curves)
     everything = np.concatenate([y for _, y in known.values()] or [np.empty(0)])
     return [
         Plot(name, _short(y[-1], 3), _chart(x, y, last_step, _span(everything if one_scale else y)))
         for name, (x, y) in known.items()
     ]
+
+
+def _drawable(curves: Mapping[str, Curve]) -> dict[str, Curve]:
+    """Keeps the curves that have two known points or more, and only those points."""
+    known = {name: (x[np.isfinite(y)], y[np.isfinite(y)]) for name, (x, y) in curves.items()}
+    return {name: (x, y) for name, (x, y) in known.items() if len(y) > 1}
 
 
 def _span(values: np.ndarray) -> tuple[float, float]:
@@ -36,8 +40,7 @@ def _span(values: np.ndarray) -> tuple[float, float]:
 
 def overlaid(curves: Mapping[str, Curve], last_step: int, title: str) -> list[Plot]:
     """Several curves in one large chart, with a legend. More than colours can tell apart get none."""
-    known = {name: (x[np.isfinite(y)], y[np.isfinite(y)]) for name, (x, y) in curves.items()}
-    known = {name: (x, y) for name, (x, y) in known.items() if len(y) > 1}
+    known = _drawable(curves)
     if not 1 < len(known) <= _COLOURS:
         return []
     span = _span(np.concatenate([y for _, y in known.values()]))

@@ -1,16 +1,22 @@
 """The page of one training run or meta-run."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
-from wcacl_fast.run.folder import Results
-from wcacl_fast.workflows.report.blocks import Cell, Page, Section, Table, heat_map, number, score
+from wcacl_fast.workflows.report.blocks import Page, Section, heat_map
 from wcacl_fast.workflows.report.diagnosis import ByTask, diagnosis_sections
 from wcacl_fast.workflows.report.history import History
 from wcacl_fast.workflows.report.plots import overlaid, plots
-from wcacl_fast.workflows.report.scores import class_section, score_table
+from wcacl_fast.workflows.tables import (
+    Cell,
+    Record,
+    Results,
+    Table,
+    earlier_table,
+    number,
+    score,
+    score_table,
+    tabulate,
+)
 
 _COSTS = {
     "steps": ("Steps", ","),
@@ -39,7 +45,11 @@ def run_page(results: Results, history: History, diagnoses: ByTask, calibrations
     sections = [
         Section(f"{rows} scores", kept, [score_table(results)]),
         Section("Test scores", "Scored once, at the end.", [score_table(test)] if test else []),
-        _earlier(results),
+        Section(
+            "Earlier tasks",
+            "The tasks of the run that this one started from, on their dev rows.",
+            [earlier_table(results)],
+        ),
         *diagnosis_sections(diagnoses, calibrations),
         _mix(results, history),
         *_curves(history, is_meta, rows),
@@ -51,15 +61,6 @@ def run_page(results: Results, history: History, diagnoses: ByTask, calibrations
     return Page("Meta-run" if is_meta else "Training run", headlines, sections, warnings)
 
 
-def _earlier(results: Results) -> Section:
-    rows = [
-        (name, [score(own["before"]), score(own["after"])])
-        for name, own in results.get("earlier", {}).items()
-    ]
-    note = "The tasks of the run that this one started from, on their dev rows."
-    return Section("Earlier tasks", note, [Table(["Task", "Before", "After"], rows)] if rows else [])
-
-
 def _mix(results: Results, history: History) -> Section:
     epochs, tables = history.batches_per_epoch(), []
     if epochs:
@@ -67,8 +68,8 @@ def _mix(results: Results, history: History) -> Section:
         shares = dict(zip(history.tasks, (batches / batches.sum(axis=0)).tolist(), strict=True))
         tables.append(heat_map(columns, shares, ".1%", "Share of batches"))
         passes = {
-            name: (task["passes"] * own / max(own.sum(), 1)).tolist()
-            for (name, task), own in zip(results["tasks"].items(), batches, strict=True)
+            name: (task["passes"] * by_epoch / max(by_epoch.sum(), 1)).tolist()
+            for (name, task), by_epoch in zip(results["tasks"].items(), batches, strict=True)
             if "passes" in task
         }
         if passes:
@@ -116,7 +117,7 @@ def _curves(history: History, is_meta: bool, rows: str) -> list[Section]:
     ]
 
 
-def cost_section(train: Mapping[str, Any], note: str = "") -> Section:
+def cost_section(train: Results, note: str = "") -> Section:
     rows = [(name, [Cell(number(train[key], spec))]) for key, (name, spec) in _COSTS.items() if key in train]
     if seconds := train.get("seconds"):
         rows += [
@@ -124,4 +125,14 @@ def cost_section(train: Mapping[str, Any], note: str = "") -> Section:
             for key in ("examples", "tokens")
             if key in train
         ]
-    return Section("Speed", note, [Table([], rows)] if rows else [])
+    return Section("Speed", note, [Table([], rows)])
+
+
+def class_section(title: str, scores: Results) -> Section:
+    def record(label: Results) -> Record:
+        rates = {key.title(): number(label[key]) for key in ("precision", "recall")}
+        return {"F1": score(label["f1"]), **rates, "Examples": label["examples"]}
+
+    classes = {name: task["classes"] for name, task in scores["tasks"].items() if task.get("classes")}
+    tables = [tabulate("Class", labels, record, title=name, folded=True) for name, labels in classes.items()]
+    return Section(title, tables=tables)

@@ -1,16 +1,25 @@
 """The pages of the commands that make several runs: experts, comparisons and transfer."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from wcacl_fast.run.folder import Results
-from wcacl_fast.workflows.report.blocks import Cell, Page, Plot, Section, Table, heat_map, number, score
+from wcacl_fast.workflows.report.blocks import Page, Plot, Section, heat_map, shaded_counts
 from wcacl_fast.workflows.report.history import History
 from wcacl_fast.workflows.report.plots import Curve, overlaid
-from wcacl_fast.workflows.report.run import cost_section
-from wcacl_fast.workflows.report.scores import class_section, score_table, side_by_side
+from wcacl_fast.workflows.report.run import class_section, cost_section
+from wcacl_fast.workflows.tables import (
+    Cell,
+    Record,
+    Results,
+    Table,
+    number,
+    score,
+    score_table,
+    side_by_side,
+    strategy_record,
+    tabulate,
+)
 
 _FLATTERED = (
     "The experts and the gate were chosen on the dev rows that are reported here, which flatters these "
@@ -26,13 +35,12 @@ def experts_page(results: Results) -> Page:
         "Gate accuracy": number(results["gate_accuracy"]),
         "Chosen on": f"{results['chosen_on']} rows",
     }
-    rows = [(name, _system_cells(system)) for name, system in systems.items()]
     sections = [
         Section(
             "Systems",
             f"The gain is in {results['gain_measure']} over the base model, with a 95% bootstrap interval. "
             "It is bold where the interval excludes zero.",
-            [Table(["System", "Average", "Worst", "Gain", "Interval", "Run"], rows)],
+            [tabulate("System", systems, _system_record)],
         ),
         Section("Scores per task", "The highest of each row is bold.", [side_by_side(systems)]),
         Section(
@@ -54,7 +62,7 @@ def experts_page(results: Results) -> Page:
     return Page("Experts", headlines, sections, [_FLATTERED] if results["chosen_on"] == "dev" else [])
 
 
-def _gate_curves(gate: Mapping[str, Any]) -> list[Plot]:
+def _gate_curves(gate: Results) -> list[Plot]:
     if not (history := gate.get("history")):
         return []
     steps = np.array([line["step"] for line in history])
@@ -64,24 +72,22 @@ def _gate_curves(gate: Mapping[str, Any]) -> list[Plot]:
     return overlaid(curves, history[-1]["step"], "Its accuracy by step, on the rows that chose it")
 
 
-def _system_cells(system: Mapping[str, Any]) -> list[Cell]:
-    cells = [score(system["average"]), Cell(number(system["worst"]))]
-    if gain := system.get("gain"):
-        cells += [
-            Cell(number(gain["mean"], "+.1f"), strong=not gain["low"] <= 0 <= gain["high"]),
-            Cell(f"{gain['low']:+.1f} to {gain['high']:+.1f}"),
-        ]
-    else:
-        cells += [Cell(number(None))] * 2
-    return [*cells, Cell("", words=True, runs=[system["run"]] if "run" in system else [])]
+def _system_record(system: Results) -> Record:
+    gain = system.get("gain")
+    return {
+        "Average": score(system["average"]),
+        "Worst": number(system["worst"]),
+        "Gain": gain and Cell(f"{gain['mean']:+.1f}", strong=not gain["low"] <= 0 <= gain["high"]),
+        "Interval": gain and f"{gain['low']:+.1f} to {gain['high']:+.1f}",
+        "Run": Cell("", words=True, runs=[system["run"]] if "run" in system else []),
+    }
 
 
-def _confusion(gate: Mapping[str, Any]) -> Table:
+def _confusion(gate: Results) -> Table:
     names, rows = list(gate["confusion"]), []
     for name, chosen in gate["confusion"].items():
-        counts = [chosen.get(other, 0) for other in names]
-        cells = [Cell(number(count, ","), heat=count / (sum(counts) or 1)) for count in counts]
-        rows.append((name, [*cells, Cell(number(gate["accuracy"][name]))]))
+        counts = shaded_counts([chosen.get(other, 0) for other in names])
+        rows.append((name, [*counts, Cell(number(gate["accuracy"][name]))]))
     return Table(["True task", *names, "Accuracy"], rows)
 
 
@@ -98,20 +104,19 @@ def comparison_page(results: Results, histories: Mapping[str, Sequence[History]]
         warnings.append(f"The lead of {results['best']} is within the noise over: {', '.join(close)}.")
     if any(row["verdict"] == "one seed" for row in strategies.values()):
         warnings.append("One seed cannot tell a difference from noise. Add --seeds 3 --resume.")
-    columns = ["Strategy", "Average", "Worst task", "Verdict", "p", "Seeds", "Steps", "Seconds"]
     shares = {
         task: [row["tasks"].get(task, {}).get("share") for row in strategies.values()]
         for task in best["tasks"]
     }
     transfers = {name: row["transfer"] for name, row in strategies.items() if "transfer" in row}
-    fractions = dict.fromkeys(fraction for own in transfers.values() for fraction in own)
+    fractions = dict.fromkeys(fraction for by_fraction in transfers.values() for fraction in by_fraction)
     runs = [(name, [Cell("", words=True, runs=row.get("runs", []))]) for name, row in strategies.items()]
     sections = [
         Section(
             "Strategies",
             "Mean ± standard deviation over seeds. The verdict compares each average with the highest, by "
             "Welch's t-test with Bonferroni's correction for all pairs of rows.",
-            [Table(columns, [(name, _strategy_cells(row)) for name, row in strategies.items()])],
+            [tabulate("Strategy", strategies, strategy_record)],
         ),
         Section("Scores per task", "The highest of each row is bold.", [side_by_side(strategies)]),
         *_curve_sections(histories),
@@ -120,7 +125,7 @@ def comparison_page(results: Results, histories: Mapping[str, Sequence[History]]
             "Transfer",
             "Scores on new data sets, after training on a part of their rows.",
             [
-                side_by_side({name: own[key] for name, own in transfers.items() if key in own}, _shots(key))
+                side_by_side({name: row[key] for name, row in transfers.items() if key in row}, _shots(key))
                 for key in fractions
             ],
         ),
@@ -130,9 +135,9 @@ def comparison_page(results: Results, histories: Mapping[str, Sequence[History]]
 
 
 def _curve_sections(histories: Mapping[str, Sequence[History]]) -> list[Section]:
-    last = max((history.last_step for own in histories.values() for history in own), default=0)
-    averages = {name: _mean([history.dev("average") for history in own]) for name, own in histories.items()}
-    losses = [plot for name, own in histories.items() for plot in overlaid(own[0].losses(), last, name)]
+    last = max((history.last_step for seeds in histories.values() for history in seeds), default=0)
+    averages = {name: _mean([history.dev("average") for history in runs]) for name, runs in histories.items()}
+    losses = [plot for name, seeds in histories.items() for plot in overlaid(seeds[0].losses(), last, name)]
     return [
         Section("Dev average by step", "The mean over seeds.", plots=overlaid(averages, last, "All rows")),
         Section(
@@ -145,18 +150,6 @@ def _mean(curves: Sequence[Curve]) -> Curve:
     """As far as the shortest goes."""
     length = min(len(steps) for steps, _ in curves)
     return curves[0][0][:length], np.mean([values[:length] for _, values in curves], axis=0)
-
-
-def _strategy_cells(row: Mapping[str, Any]) -> list[Cell]:
-    return [
-        score(row["average"], row.get("std")),
-        Cell(number(row["worst"], std=row.get("worst_std"))),
-        Cell(row["verdict"], words=True, strong=row["verdict"] == "best"),
-        Cell(number(row.get("p_value"), ".2g")),
-        Cell(number(row.get("seeds"), ",")),
-        Cell(number(row.get("steps"), ",")),
-        Cell(number(row.get("seconds"), ",.1f")),
-    ]
 
 
 def transfer_page(results: Results) -> Page:

@@ -28,15 +28,11 @@ def systems_table(logits: Mapping[str, Sequence[np.ndarray]], parts: Sequence[Pa
     for system, outputs in logits.items():
         scores, rows[system] = {}, []
         for name, task in tasks.items():
-            own = {
-                split: output
-                for (owner, split, _), output in zip(parts, outputs, strict=True)
-                if owner is task
-            }
             splits = {split: examples for owner, split, examples in parts if owner is task}
-            scores[name] = measure(task, own, splits)
+            found = {part[1]: output for part, output in zip(parts, outputs, strict=True) if part[0] is task}
+            scores[name] = measure(task, found, splits)
             by_row = BLENDINGS[task.head.kind].row_scores
-            rows[system].append(np.concatenate([by_row(task.kind, own[key], splits[key]) for key in own]))
+            rows[system].append(np.concatenate([by_row(task.kind, found[key], splits[key]) for key in found]))
         gains = [ours - base for ours, base in zip(rows[system], rows[BASE], strict=True)]
         table[system] = summarise(scores) | {"gain": bootstrap(gains)}
     for blend in {"soft", LEARNT} & table.keys():
@@ -50,19 +46,20 @@ def systems_table(logits: Mapping[str, Sequence[np.ndarray]], parts: Sequence[Pa
 def bootstrap(gains: Sequence[np.ndarray]) -> dict[str, float]:
     """The mean over tasks of each task's mean gain, and its 95% interval. Rows are resampled within tasks."""
     generator, means = np.random.default_rng(0), []
-    for own in gains:
-        values, counts = np.unique(own, return_counts=True)
-        means.append(generator.multinomial(len(own), counts / len(own), _RESAMPLES) @ values / len(own))
+    for by_row in gains:
+        values, counts = np.unique(by_row, return_counts=True)
+        resampled = generator.multinomial(len(by_row), counts / len(by_row), _RESAMPLES)
+        means.append(resampled @ values / len(by_row))
     low, high = np.percentile(np.mean(means, axis=0), [2.5, 97.5]).tolist()
-    return {"mean": float(np.mean([own.mean() for own in gains])), "low": low, "high": high}
+    return {"mean": float(np.mean([by_row.mean() for by_row in gains])), "low": low, "high": high}
 
 
 def gate_table(scores: Sequence[Tensor], parts: Sequence[Part]) -> dict[str, Any]:
     """`scores` has the gate's, part by part."""
     names = list(dict.fromkeys(task.name for task, _, _ in parts))
     confusion = {name: dict.fromkeys(names, 0) for name in names}
-    for own, (task, _, _) in zip(scores, parts, strict=True):
-        for chosen in own.argmax(dim=1).tolist():
+    for by_expert, (task, _, _) in zip(scores, parts, strict=True):
+        for chosen in by_expert.argmax(dim=1).tolist():
             confusion[task.name][names[chosen]] += 1
     accuracy = {name: 100 * row[name] / sum(row.values()) for name, row in confusion.items()}
     return {"accuracy": accuracy, "confusion": confusion}

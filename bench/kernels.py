@@ -17,7 +17,7 @@ from wcacl_fast.ops.dropout import Dropout, dropout
 from wcacl_fast.ops.geglu import geglu
 from wcacl_fast.ops.gelu import bias_gelu
 from wcacl_fast.ops.layer_norm import residual_layer_norm
-from wcacl_fast.ops.optimizer import Rule, optimizer_step, optimizer_step_reference, squared_norm
+from wcacl_fast.ops.optimizer import Rule, Segments, optimizer_step, optimizer_step_reference, squared_norm
 from wcacl_fast.ops.pre_norm import add_layer_norm
 
 WIDTH, HEADS, P = 768, 12, 0.1
@@ -178,9 +178,11 @@ def optimizer_case(rule: Rule, compiling: bool) -> Candidates:
     with torch.device("cpu"):  # Adamax makes its step counts on the default device, and reads each every step
         stock.step()
 
+    segments = Segments({0: (1.0, 0.0)}, weights.device)
+
     def ours() -> None:
         controls[2] = squared_norm(grad).rsqrt().clamp(max=1)
-        optimizer_step(rule, weights, grad, moments, controls, 0.0)
+        optimizer_step(rule, weights, grad, moments, controls, segments)
 
     def eager() -> None:
         torch.nn.utils.clip_grad_norm_(params, 1.0)
@@ -192,7 +194,7 @@ def optimizer_case(rule: Rule, compiling: bool) -> Candidates:
 
         def compiled() -> None:
             controls[2] = torch.dot(grad, grad).rsqrt().clamp(max=1)
-            flat_step(rule, weights, grad, moments, controls, 0.0)
+            flat_step(rule, weights, grad, moments, controls, segments)
 
         candidates["compiled"] = compiled
     return candidates

@@ -27,7 +27,6 @@ from wcacl_fast.model.loading import load_base
 from wcacl_fast.sampling.driver import Driver, Judge
 from wcacl_fast.sampling.strategy import Strategy
 from wcacl_fast.tasks import Task, resolved
-from wcacl_fast.training.backends.graphs import GraphedBackend
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.multitask import MultiTaskLoop
 from wcacl_fast.training.ranks import single
@@ -134,6 +133,7 @@ class Workload:
                 "steps": steps,
                 "epochs": 1,
                 "precision": self.precision,
+                "cuda_graphs": graphs,
                 "batch_size": self.script.batch_size,
                 "accumulation": self.script.accumulation,
             },
@@ -141,9 +141,7 @@ class Workload:
         )
         dropouts = {task.name: task.config.dropout for task in self.tasks}
         network = self.pretrained().network([task.head for task in self.tasks], dropouts)
-        arguments = network, experiment.train, single()
-        longest = LONGEST_DOCUMENT if self.script == DOCUMENTS else MAX_LENGTH
-        backend = GraphedBackend(*arguments, longest, targets=1) if graphs else PlainBackend(*arguments)
+        backend = PlainBackend(network, experiment.train, single())
         loop = MultiTaskLoop(experiment, self.tasks, backend)
         loop.driver = _ScriptedDriver(loop.strategy, len(self.tasks), self.script)
         return loop

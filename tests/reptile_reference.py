@@ -8,7 +8,7 @@ from toy_run import loop_of
 
 from wcacl_fast.batching.order import BatchOrder
 from wcacl_fast.batching.packing import Item, Wanted, pack
-from wcacl_fast.model.parameters import parameter_groups
+from wcacl_fast.model.parameters import treatments
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW, "adamax": torch.optim.Adamax}
 
@@ -24,7 +24,7 @@ def meta_train(plan, drawn):
         BatchOrder(plan.settings.seed, n, len(t.train), train.batch_size) for n, t in enumerate(plan.tasks)
     ]
     numbers = [count() for _ in plan.tasks]
-    rates = {name: own.rate for own, names in parameter_groups(network, train).items() for name in names}
+    rates = {name: treatment.rate for name, treatment in treatments(network, train).items()}
 
     def backward(model, number, queued):
         task, head = plan.tasks[number], model.heads.index(plan.tasks[number].head.name)

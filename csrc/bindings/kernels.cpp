@@ -116,11 +116,11 @@ struct Argument<cpu::Quantised> {
 
 template <>
 struct Argument<OptimizerStep> {
-  using Python = std::tuple<int64_t, Address, Address, Address, Address, Address, int, Address, int, double,
-                            double, double, double, bool>;
+  using Python = std::tuple<int64_t, Address, Address, Address, Address, Address, int, Address, int64_t,
+                            Address, Address, int, double, double, double, bool>;
   static OptimizerStep read(const Python& value) {
-    const auto [size, weights, grad, first, second, copy, copy_dtype, controls, rule, beta1, beta2, eps,
-                weight_decay, clear_grad] = value;
+    const auto [size, weights, grad, first, second, copy, copy_dtype, controls, segments, starts, factors,
+                rule, beta1, beta2, eps, clear_grad] = value;
     return {size,
             at<float>(weights),
             at<void>(grad),
@@ -129,11 +129,13 @@ struct Argument<OptimizerStep> {
             at<void>(copy),
             DType(copy_dtype),
             at<const float>(controls),
+            segments,
+            at<const int64_t>(starts),
+            at<const float>(factors),
             Rule(rule),
             beta1,
             beta2,
             eps,
-            weight_decay,
             clear_grad};
   }
 };

@@ -17,16 +17,19 @@ struct OptimizerStep {
   void* copy;             // of the new weights in 16 bits, or null
   DType copy_dtype;
   const float* controls;  // learning rate, step count from 1, gradient scale
+  int64_t segments;
+  const int64_t* starts;  // [segments], rising from 0. The last segment ends with the weights
+  const float* factors;   // [segments, 2]: the multiple of the learning rate, and the weight decay
   Rule rule;
-  double beta1, beta2, eps, weight_decay;
+  double beta1, beta2, eps;
   bool clear_grad;
 };
 
-// What is the same for every weight.
+// What is the same for every weight. `in_segment` completes it.
 struct Coefficients {
   Rule rule;
   bool skip;
-  float grad_scale, decay, rate, first_gain, beta2, second_gain, second_correction, eps;
+  float grad_scale, lr, decay, rate, first_gain, beta2, second_gain, second_correction, eps;
 };
 
 WCACL_SHARED Coefficients make_coefficients(const OptimizerStep& step) {
@@ -35,7 +38,8 @@ WCACL_SHARED Coefficients make_coefficients(const OptimizerStep& step) {
   c.rule = step.rule;
   c.grad_scale = step.controls[2];
   c.skip = !(fabsf(c.grad_scale) < INFINITY);
-  c.decay = float(1 - lr * step.weight_decay);
+  c.lr = float(lr);
+  c.decay = 1;
   c.rate = float(step.rule == Rule::sgd ? lr : lr / (1 - pow(step.beta1, count)));
   c.first_gain = float(1 - step.beta1);
   c.beta2 = float(step.beta2);
@@ -43,6 +47,18 @@ WCACL_SHARED Coefficients make_coefficients(const OptimizerStep& step) {
   c.second_correction = float(1 / (1 - pow(step.beta2, count)));
   c.eps = float(step.eps);
   return c;
+}
+
+WCACL_SHARED Coefficients in_segment(Coefficients c, const OptimizerStep& step, int64_t segment) {
+  const float multiple = step.factors[2 * segment], weight_decay = step.factors[2 * segment + 1];
+  c.decay = 1 - c.lr * multiple * weight_decay;
+  c.rate *= multiple;
+  return c;
+}
+
+WCACL_SHARED int64_t end_of_segment(const OptimizerStep& step, int64_t segment) {
+  const bool ends_sooner = segment + 1 < step.segments && step.starts[segment + 1] < step.size;
+  return ends_sooner ? step.starts[segment + 1] : step.size;
 }
 
 template <class Real>

@@ -8,14 +8,16 @@ import pytest
 import torch
 import toy_models
 from reptile_reference import distance
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.distributed.runs import allowing_fp16
+from wcacl_fast.batching.packing import pack
 from wcacl_fast.config import Experiment
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.parameters import freeze
 from wcacl_fast.ops.mode import using_kernels
 from wcacl_fast.training.backends.base import WEIGHTS
-from wcacl_fast.training.backends.deepspeed.backend import ZeroBackend
+from wcacl_fast.training.backends.deepspeed.backend import zero_backend
 from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.training.feeder import Feeder
 
@@ -38,7 +40,7 @@ def make_backend(ranks, encoder, config, dropout=0.0, build=toy_models.network, 
     network = freeze(build(encoder, dropout), experiment.train)
     if experiment.train.activation_checkpointing:
         network.encoder.recompute_activations()
-    return ZeroBackend(network, experiment.train, ranks, settings)
+    return zero_backend(network, experiment.train, ranks, settings)
 
 
 def take_steps(backend, steps):
@@ -124,7 +126,9 @@ def test_three_ranks_equal_the_plain_back_end(launch, ds_config, encoders, stage
         (3, {"stage3_max_live_parameters": 0, "stage3_max_reuse_distance": 0}),
         (2, {"overlap_comm": True, "round_robin_gradients": True, "parameter_alignment": True}),
         (2, {"contiguous_gradients": False, "reduce_scatter": False}),
-        (2, {"use_multi_rank_bucket_allreduce": False}),
+        (2, {"reduce_scatter": True}),
+        (2, {"reduce_scatter": True, "use_multi_rank_bucket_allreduce": False}),
+        (2, {"cpu_offload": True}),
         (1, {"offload_optimizer": {"device": "cpu"}, "overlap_comm": True}),
     ],
     ids=str,
@@ -162,7 +166,7 @@ def test_other_optimizers_equal_pytorchs_and_resume(on_ranks, ds_config, encoder
     def step(_):
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
-        reference.steps += 1
+        reference.controls.steps += 1
 
     reference.step = step
     block = {"type": name, "params": params | {"weight_decay": 0}}
@@ -220,6 +224,34 @@ def test_written_shards_and_a_reset_start_afresh(on_ranks, ds_config, encoders, 
         assert_close(second, first, tolerance=0.05)
     else:
         assert_identical(second, first)
+
+
+def sums_in_fp32(ranks, encoder, config):
+    backend = make_backend(ranks, encoder, config, precision="bf16", **SGD)
+    return backend.passes_are_collective, trajectory(backend)
+
+
+def test_gradients_that_are_to_be_summed_in_fp32_reach_zero_after_each_pass(on_ranks, ds_config, encoders):
+    config = ds_config(2, data_types={"grad_accum_dtype": "fp32"})
+    each_pass, actual = on_ranks(sums_in_fp32, encoders["bert"], config)
+    assert each_pass
+    assert_close(actual, plain_trajectory(encoders["bert"]), 0.05)
+
+
+def layers_alive_after_the_forward_pass(ranks, encoder, config):
+    backend, storages, alive = make_backend(ranks, encoder, config), [], []
+    for layer in backend.network.encoder.layers:
+        layer.register_forward_pre_hook(
+            lambda layer, _: storages.append(StorageWeakRef(layer.flat_0.untyped_storage()))
+        )
+    backend.network.register_forward_hook(lambda *_: alive.extend(not each.expired() for each in storages))
+    backend.learn(pack(toy_models.random_items([9, 4])), key=0)
+    return alive
+
+
+def test_stage_3_frees_a_layers_weights_between_its_forward_and_backward_pass(launch, ds_config, encoders):
+    frugal = ds_config(3, zero={"stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0})
+    assert launch(2)(layers_alive_after_the_forward_pass, encoders["bert"], frugal) == [False, False]
 
 
 def refusal(ranks, encoder, config):

@@ -54,7 +54,7 @@ def test_every_auto_is_filled_from_the_experiment(read):
     train, settings = read(ALL_AUTO, 3, lr=0.5, warmup=0.4, max_grad_norm=0.25, precision="bf16")
     assert '"auto"' not in json.dumps(settings.config)
     assert (train.optimizer, train.batch_size, train.accumulation) == ("adamw", 8, 4)
-    assert settings.config["gradient_clipping"] == 0.25
+    assert settings.table["gradient_clipping"] == 0.25
     assert settings.config["bf16"]["enabled"] and not settings.config["fp16"]["enabled"]
     rates = list(map(settings.schedule(10), range(10)))
     assert rates == pytest.approx(

@@ -12,7 +12,7 @@ import toy_run
 from tests.distributed.forked import Job, as_torchrun
 from wcacl_fast.plan import reading
 from wcacl_fast.run import checkpoints
-from wcacl_fast.training.backends.deepspeed.backend import ZeroBackend
+from wcacl_fast.training.backends.base import Backend
 
 
 @pytest.fixture
@@ -89,16 +89,16 @@ def test_a_different_copy_of_the_data_is_refused(tmp_path, start):
 
 
 def spoil_a_later_pass(how, rank):
-    learn = ZeroBackend.learn
+    learn = Backend.learn
 
     def spoilt(backend, batch, *arguments, **options):
-        if rank == 1 and backend.steps == 3:
+        if rank == 1 and backend.state_dict()["steps"] == 3:
             if how == "memory":
                 torch.empty(2**60, dtype=torch.uint8)
             return learn(backend, batch, *arguments, **options) * torch.nan
         return learn(backend, batch, *arguments, **options)
 
-    ZeroBackend.learn = spoilt
+    Backend.learn = spoilt
 
 
 @pytest.mark.parametrize(

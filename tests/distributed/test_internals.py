@@ -54,8 +54,8 @@ def test_the_table_lists_every_member_and_no_other_file_uses_one():
 @allowing_fp16
 def absent_members(ranks, encoder, config, holder, names):
     precision = "fp16" if holder == "scaler" else "bf16"
-    with mock.patch.object(internals, "skip_steps_that_are_not_finite"):  # it sets some of them
-        engine = make_backend(ranks, encoder, config, precision=precision).engine
+    with mock.patch.object(internals, "keep_going_at_the_least_loss_scale"):  # it sets one of them
+        engine = make_backend(ranks, encoder, config, precision=precision).zero.engine
     holders = {
         "engine": engine,
         "zero": engine.optimizer,
@@ -77,9 +77,17 @@ def places_and_publishing(ranks, encoder, config):
     covered = sum(len(shard.weights) for shard in backend.shards)
     for shard in backend.shards:
         shard.weights.copy_(torch.arange(len(shard.weights)) + shard.offset)
-    internals.publish(backend.engine)
-    with internals.import_deepspeed().zero.GatheredParameters(list(backend.network.parameters())):
-        right = all(p.flatten().equal(torch.arange(p.numel()).float()) for p in backend.network.parameters())
+    internals.publish(backend.zero.engine)
+    network = backend.network
+    with internals.import_deepspeed().zero.GatheredParameters(list(network.parameters())):
+        weights = {name: p for name, p in network.named_parameters() if name in backend.shapes}
+        for module in network.modules():
+            for flat, layout in getattr(module, "layouts", {}).items():
+                weights |= layout.views(flat)
+        right = all(
+            weights[name].flatten().equal(torch.arange(float(shape.numel())))
+            for name, shape in backend.shapes.items()
+        )
     return right, sum(ranks.everyones(covered)) / sum(shape.numel() for shape in backend.shapes.values())
 
 
@@ -90,7 +98,7 @@ def test_places_cover_each_weight_once_and_publish_reaches_the_network(launch, d
 
 def states_at_each_wait(ranks, encoder, config):
     backend = make_backend(ranks, encoder, config, precision="bf16")
-    parts, seen = backend.engine.optimizer.fp16_partitioned_groups_flat[0], []
+    parts, seen = backend.zero.engine.optimizer.fp16_partitioned_groups_flat[0], []
     for shard in backend.shards:
         shard.weights.fill_(7)
     accelerator = internals.import_deepspeed().get_accelerator()
@@ -107,7 +115,7 @@ def test_stage_3_waits_for_all_streams_before_and_after_it_writes_weights(launch
 @allowing_fp16
 def scales(ranks, encoder, config):
     backend = make_backend(ranks, encoder, config, precision="fp16")
-    internals.load_loss_scale_state(backend.engine, {"loss_scale": 4.0, "since_overflow": 8})
+    backend.load_state_dict(backend.state_dict() | {"loss_scale": 4.0, "since_overflow": 8})
     seen = []
     for step in range(3):
         take_steps(backend, [step])

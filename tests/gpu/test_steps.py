@@ -23,8 +23,7 @@ from transformers import BertConfig
 from bench import workload
 from wcacl_fast import hardware
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.errors import InputError
-from wcacl_fast.training.backends.graphs import GraphedBackend
+from wcacl_fast.training.backends.graphs import obstacle_to_graphs
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.feeder import Feeder
 from wcacl_fast.training.ranks import Ranks
@@ -32,7 +31,6 @@ from wcacl_fast.training.ranks import Ranks
 GPU = torch.device("cuda", 0)
 DEVICES = [pytest.param(CPU, id="cpu"), pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)]
 TOLERANCES = {"fp32": 2e-3, "bf16": 0.15, "fp16": 0.03}
-GRAPHED = {"kind": GraphedBackend, "arguments": (64, 2)}  # the longest sequence, and the targets
 
 # A fast path that fails its check falls back to its reference with this warning, and would pass untested.
 pytestmark = pytest.mark.filterwarnings("error:The fast .* failed its check")
@@ -106,17 +104,20 @@ def test_recomputed_activations_get_the_same_masks(folder, device):
 @pytest.mark.parametrize("family", ["bert", "mpnet", "deberta-v2", "modernbert"])
 def test_graphs_equal_eager_passes(tmp_path, family, precision, dropout):
     folder = saved(family, tmp_path)
-    graphed = backend(folder, GPU, dropout, precision=precision, **GRAPHED)
-    eager = backend(folder, GPU, dropout, precision=precision)
+    graphed = backend(folder, GPU, dropout, precision=precision)
+    eager = backend(folder, GPU, dropout, precision=precision, cuda_graphs=False)
     eager.rounding = graphed.rounding  # PyTorch's masks depend on the shapes
-    for step, spans in enumerate([False, True, False, True]):  # each graph is captured, then used again
+    for step, spans in enumerate([False, True] * 3):  # each shape is met, captured, and then used again
         batches = random_batches(step, spans)
         assert_same_step(one_step(graphed, batches, step), one_step(eager, batches, step), precision)
+    assert len(graphed.graphs) > 0
 
 
-def test_graphs_refuse_activation_checkpointing(folder):
-    with pytest.raises(InputError, match="Set one to false"):
-        backend(folder, activation_checkpointing=True, **GRAPHED)
+def test_graphs_exclude_activation_checkpointing():
+    assert obstacle_to_graphs(TrainConfig(), on_gpu=True, packed=True) is None
+    assert "activation_checkpointing" in obstacle_to_graphs(
+        TrainConfig(activation_checkpointing=True), True, True
+    )
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -30,6 +30,7 @@ from wcacl_fast.training.backends.graphs import bucket
 from wcacl_fast.training.feeder import Feeder
 from wcacl_fast.training.ranks import Ranks
 
+BUCKETS = [partial(bucket, longest=64, pads=pads) for pads in (False, True)]
 LENGTHS = st.lists(st.integers(1, 64), max_size=80)
 
 
@@ -45,7 +46,7 @@ def learned(plain, batches, max_tokens=10_000, step=0):
 
 @pytest.mark.parametrize("spans", [False, True])
 @pytest.mark.parametrize("max_tokens", [10_000, 70, 1])
-@pytest.mark.parametrize("rounding", [None, partial(bucket, max_length=64, targets=2)], ids=["", "bucket"])
+@pytest.mark.parametrize("rounding", [None, *BUCKETS], ids=["", "bucket", "padded bucket"])
 def test_merged_passes_equal_one_pass_per_batch(folder, spans, max_tokens, rounding):
     batches, separate = random_batches(spans=spans), network(folder)
     means = torch.stack([toy_models.losses(separate, items).mean() for items in batches])
@@ -124,7 +125,7 @@ def test_where_attention_pads_the_limit_counts_that(tmp_path, kernels, device, d
     assert [len(indices) for indices, _ in feeder.passes(random_items([50] + [2] * 20), Wanted())] == sizes
 
 
-@given(LENGTHS, st.sampled_from([round_shape, partial(bucket, max_length=64, targets=2)]))
+@given(LENGTHS, st.sampled_from([round_shape, *BUCKETS]))
 def test_filling_sequences_are_weightless_and_of_a_valid_length(lengths, rounding):
     items = [item._replace(weight=1.0) for item in random_items(lengths)] if lengths else []
     batch = pack(items, rounding)
@@ -136,7 +137,7 @@ def test_filling_sequences_are_weightless_and_of_a_valid_length(lengths, roundin
 
 
 def test_steps_of_glue_sizes_need_few_buckets():
-    shapes = {bucket(Shape(tokens, 32, 100), max_length=512, targets=1) for tokens in range(300, 3000)}
+    shapes = {bucket(Shape(tokens, 32, 100), longest=512, pads=False) for tokens in range(300, 3000)}
     assert len(shapes) <= 14
 
 

@@ -10,7 +10,7 @@ from wcacl_fast.ops.dropout import Dropout, dropout
 from wcacl_fast.ops.geglu import geglu
 from wcacl_fast.ops.gelu import bias_gelu
 from wcacl_fast.ops.layer_norm import residual_layer_norm
-from wcacl_fast.ops.optimizer import Rule, optimizer_step, squared_norm
+from wcacl_fast.ops.optimizer import Rule, Segments, optimizer_step, squared_norm
 from wcacl_fast.ops.pre_norm import add_layer_norm, layer_norm
 from wcacl_fast.ops.reptile import snapshot
 
@@ -26,6 +26,8 @@ ATTENTION = [  # the output, the inputs and the window
     ((5, 4), [OFFSETS, (5, 12), None, (12,), (2, 5), None, None, None, None, None], None),
     ((5, 4), [OFFSETS, (5, 12), None, (12,), None, (3, 4), (3, 4), INDEX, None, None], None),
 ]
+EVEN = Segments({0: (1.0, 0.0)}, torch.device("cpu"))
+TABLES = EVEN.starts, EVEN.factors
 CALLS = [
     ("dropout", [(5, 6), *MASK]),
     ("bias_gelu", [(5, 6), (6,)]),
@@ -43,7 +45,7 @@ CALLS = [
     *[("attention_backward", [out, inputs, 2, window, 1, *MASK]) for out, inputs, window in ATTENTION],
     (
         "optimizer_step",
-        [(5,), (5,), [torch.ones(5), torch.ones(5)], None, CONTROLS, "adamw", 0.9, 0.9, 1e-8, 0.0, True],
+        [(5,), (5,), [torch.ones(5), torch.ones(5)], None, CONTROLS, *TABLES, "adamw", 0.9, 0.9, 1e-8, True],
     ),
     ("squared_norm", [(5,)]),
     ("product", [(5, 3), (3, 4), (5, 4), True]),
@@ -64,7 +66,7 @@ def test_ops_are_registered_correctly(name, arguments):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: optimizer_step(Rule("adamw"), x, x, [x, x], CONTROLS, 0.0),
+        lambda x: optimizer_step(Rule("adamw"), x, x, [x, x], CONTROLS, EVEN),
         lambda x: snapshot(x, x, x),
         lambda x: blend_logits(x.view(0, 3), x.view(3, 0, 5)),
         lambda x: best_spans(x.view(0, 5), x.view(0, 5), x.view(0, 5).bool()),
@@ -109,7 +111,7 @@ def test_fp16_on_the_cpu_falls_back_to_the_references():
     x, bias = torch.randn(4, 6).half(), torch.randn(6).half()
     torch.testing.assert_close(bias_gelu(x, bias), bias_gelu(x.float(), bias.float()).half())
     weights, copy = torch.zeros(6), torch.zeros(6).half()
-    optimizer_step(Rule("sgd"), weights, bias, [], CONTROLS, 0.0, copy)
+    optimizer_step(Rule("sgd"), weights, bias, [], CONTROLS, EVEN, copy)
     torch.testing.assert_close(copy, -0.1 * bias)
 
 
@@ -129,6 +131,6 @@ def test_other_misuse_is_refused():
     with pytest.raises(ValueError, match="below 1"):
         dropout(torch.ones(2, 2), Dropout(1.0, torch.tensor(0), 0))
     with pytest.raises(ValueError, match="grad must be"):
-        optimizer_step(Rule("sgd"), torch.ones(4), torch.ones(3), [], CONTROLS, 0.0)
+        optimizer_step(Rule("sgd"), torch.ones(4), torch.ones(3), [], CONTROLS, EVEN)
     with pytest.raises(InputError, match=r"WCACL_ISA to one of: .*portable"):
         native.set_instruction_set("avx3")

@@ -4,17 +4,40 @@ import pytest
 import torch
 
 from wcacl_fast.ops.optimizer import (
-    FusedOptimizer,
     Rule,
+    Segments,
     optimizer_step,
     optimizer_step_reference,
     squared_norm,
 )
+from wcacl_fast.training.backends.deepspeed.optimizer import FusedOptimizer
 
+CPU = torch.device("cpu")
 RULES = [Rule("adamax", (0.8, 0.99), 1e-6), Rule("adamw", (0.8, 0.99), 1e-6), Rule("sgd")]
 each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 
 pytestmark = pytest.mark.filterwarnings("error:The fast")
+
+
+def segments(target):
+    """Of one weight, within a vector, across the threads' chunks, and beyond the end."""
+    factors = {
+        0: (1, 0.1),
+        1: (0.5, 0),
+        2: (0.5, 0),
+        19: (2, 0.3),
+        9000: (0, 0.1),
+        9001: (1, 0),
+        10**6: (7, 7),
+    }
+    return Segments(factors, target.device)
+
+
+@pytest.mark.parametrize("step", [optimizer_step, optimizer_step_reference])
+def test_each_segment_has_its_own_rate_and_decay(step):
+    weights, by_start = torch.ones(6), {1: (1, 0), 2: (2, 0), 3: (2, 0), 4: (0.5, 4)}
+    step(Rule("sgd"), weights, torch.ones(6), [], torch.tensor([0.25, 1, 1]), Segments(by_start, CPU))
+    assert weights.tolist() == [0.75, 0.75, 0.5, 0.5, 0.375, 0.375]
 
 
 def buffers(target, rule, size):
@@ -33,8 +56,10 @@ def test_step(target, rule, size, clear_grad):
     actual = buffers(target, rule, size)
     expected = copy.deepcopy(actual)
     controls = torch.tensor([0.05, 7, 0.3], device=target.device)
-    optimizer_step(rule, **actual, controls=controls, weight_decay=0.1, clear_grad=clear_grad)
-    optimizer_step_reference(rule, **expected, controls=controls, weight_decay=0.1, clear_grad=clear_grad)
+    optimizer_step(rule, **actual, controls=controls, segments=segments(target), clear_grad=clear_grad)
+    optimizer_step_reference(
+        rule, **expected, controls=controls, segments=segments(target), clear_grad=clear_grad
+    )
     torch.testing.assert_close(actual, expected)
 
 
@@ -47,7 +72,7 @@ def test_an_overflow_only_clears_the_gradient(target, rule, scale, step):
     actual["grad"][3] = torch.inf
     expected["grad"].zero_()
     controls = torch.tensor([0.05, 1, scale], device=target.device)
-    step(rule, **actual, controls=controls, weight_decay=0.1, clear_grad=True)
+    step(rule, **actual, controls=controls, segments=segments(target), clear_grad=True)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
@@ -55,7 +80,9 @@ def test_an_overflow_only_clears_the_gradient(target, rule, scale, step):
 def test_fused_optimizer_follows_torch(rule):
     ours = [torch.randn(shape, requires_grad=True) for shape in [(7, 5), (0,), (3,)]]
     theirs = copy.deepcopy(ours)
-    fused = FusedOptimizer(ours, rule, lr=0.01, weight_decay=0.2)
+    fused = FusedOptimizer(ours, rule)
+    fused.param_groups[0]["lr"] = 0.02
+    fused.segments = dict.fromkeys(ours, Segments({0: (0.5, 0.2)}, CPU))
     stock = {
         "adamax": torch.optim.Adamax(theirs, 0.01, rule.betas, rule.eps),
         "adamw": torch.optim.AdamW(theirs, 0.01, rule.betas, rule.eps, weight_decay=0),
@@ -76,8 +103,9 @@ def test_fused_optimizer_follows_torch(rule):
 @pytest.mark.parametrize("rule", RULES[:2], ids=lambda rule: rule.name)
 def test_idle_moments_never_become_denormal(rule):
     weights, moments = torch.ones(5), [torch.full((5,), 1e-28), torch.full((5,), 1e-28)]
+    even = Segments({0: (1, 0)}, CPU)
     for step in range(1, 500):
-        optimizer_step(rule, weights, torch.zeros(5), moments, torch.tensor([1e-3, step, 1]), 0.0)
+        optimizer_step(rule, weights, torch.zeros(5), moments, torch.tensor([1e-3, step, 1]), even)
     assert not moments[0].any()
     assert torch.equal(moments[1], torch.full((5,), rule.eps if rule.name == "adamax" else 0.0))
 

@@ -84,17 +84,20 @@ def test_every_kernel_is_run():
 @every_dtype
 @pytest.mark.parametrize("name", optimizer._RULE_CODES)
 def test_optimizer_step(kernels, name, dtype):
-    rule, decay = optimizer.Rule(name, (0.8, 0.99), 1e-6), 0.1
+    rule = optimizer.Rule(name, (0.8, 0.99), 1e-6)
+    by_start = {0: (1, 0.1), 3: (0.5, 0), 4: (2, 0.3), 256: (0, 0), 299: (1, 0), 10**9: (7, 7)}
+    segments = optimizer.Segments(by_start, torch.device("cpu"))
+    tables = len(by_start), segments.starts, segments.factors
     for size, scale in [*((size, 0.3) for size in SIZES), (300, torch.inf)]:
         weights, grad = torch.randn(size), torch.randn(size, dtype=dtype)
         moments = [torch.rand(size) + 0.1 for _ in rule.moments]
         copy = None if dtype == torch.float32 else torch.randn(size, dtype=dtype)
         controls, clear = torch.tensor([0.05, 7, scale]), size % 2 == 0
-        actual = [weights, grad, moments, controls, decay, copy, clear]
-        optimizer.optimizer_step_reference(rule, *(expected := deepcopy(actual)))
+        expected = deepcopy(actual := [weights, grad, moments, controls, copy])
+        optimizer.optimizer_step_reference(rule, *expected[:4], segments, expected[4], clear)
         buffers = weights, grad, *(moments or [None, None]), copy, DTYPE_CODES[dtype], controls
-        options = optimizer._RULE_CODES[name], *rule.betas, rule.eps, decay, clear
-        kernels.run("optimizer_step", dtype, size, *buffers, *options)
+        options = optimizer._RULE_CODES[name], *rule.betas, rule.eps, clear
+        kernels.run("optimizer_step", dtype, size, *buffers, *tables, *options)
         torch.testing.assert_close(actual, expected)
 
 

@@ -52,18 +52,20 @@ LOSSES = Wanted()
 Rounding = Callable[[Shape], Shape]
 
 
-def round_shape(exact: Shape, sizes_per_doubling: int = 16) -> Shape:
+def round_up(value: int, least_step: int, sizes_per_doubling: int) -> int:
+    step = max(least_step, (1 << value.bit_length()) // (2 * sizes_per_doubling))
+    return -(-value // step) * step
+
+
+def round_shape(
+    exact: Shape, sizes_per_doubling: int = 16, least_tokens: int = 64, least_sequences: int = 16
+) -> Shape:
     """One of few counts of tokens and of sequences, with room for fillers of 1 to `max_length` tokens."""
-
-    def round_up(value: int, least_step: int) -> int:
-        step = max(least_step, (1 << value.bit_length()) // (2 * sizes_per_doubling))
-        return -(-value // step) * step
-
     sequences = exact.sequences
     while True:
-        sequences = round_up(sequences + 1, least_step=16)
+        sequences = round_up(sequences + 1, least_sequences, sizes_per_doubling)
         fillers = sequences - exact.sequences
-        tokens = round_up(exact.tokens + fillers, least_step=64)
+        tokens = round_up(exact.tokens + fillers, least_tokens, sizes_per_doubling)
         if tokens - exact.tokens <= fillers * exact.max_length:
             return exact._replace(tokens=tokens, sequences=sequences)
 

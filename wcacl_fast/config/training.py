@@ -95,8 +95,8 @@ class TrainConfig(Section):
     """Tokens per pass and rank; more make several passes. Default: 2,048 on a CPU, 16,384 on a GPU."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
-    cuda_graphs: bool = False
-    """Replay passes from CUDA graphs. Needs a GPU, the plain back end and the packed encoder."""
+    cuda_graphs: bool | None = None
+    """Replay passes from CUDA graphs. Default: wherever they can run. `true` refuses a run that cannot."""
     checkpoint_every: Natural = 1000
     """Steps between checkpoints. 0: only when the run is interrupted. Default under `[meta]`: 10."""
     eval_every: Natural | None = None

@@ -11,8 +11,8 @@ from wcacl_fast.model.network import Network
 
 
 class Treatment(NamedTuple):
-    weight_decay: float
     rate: float  # times the schedule's
+    weight_decay: float
 
 
 def freeze(network: Network, train: TrainConfig, *modules: nn.Module) -> Network:
@@ -29,14 +29,14 @@ def trained_parameters(network: Network) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
 
 
-def parameter_groups(network: Network, train: TrainConfig) -> dict[Treatment, dict[str, nn.Parameter]]:
-    """The trained parameters by name. Weight decay applies to matrices, and not to biases and LayerNorm."""
+def treatments(network: Network, train: TrainConfig) -> dict[str, Treatment]:
+    """Of the trained parameters, equal ones together. Only matrices decay, and not biases and LayerNorm."""
     rates = _rates(network, train)
-    groups: dict[Treatment, dict[str, nn.Parameter]] = {}
-    for name, parameter in sorted(trained_parameters(network).items(), key=lambda pair: pair[1].ndim == 1):
-        treatment = Treatment(train.weight_decay * (parameter.ndim > 1), rates[parameter])
-        groups.setdefault(treatment, {})[name] = parameter
-    return groups
+    by_name = {
+        name: Treatment(rates[parameter], train.weight_decay * (parameter.ndim > 1))
+        for name, parameter in trained_parameters(network).items()
+    }
+    return dict(sorted(by_name.items(), key=lambda pair: pair[1]))
 
 
 def require_layers(encoder: Encoder, train: TrainConfig) -> nn.ModuleList:

@@ -1,10 +1,13 @@
 """GPU fast paths, each trusted only after it has matched its reference on the device at hand."""
 
 import functools
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from time import perf_counter
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +21,9 @@ Random = Callable[..., Tensor]  # random(*shape): normal values, with the device
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 2e-3, torch.int8: 0.01}
 _PATHS: "weakref.WeakValueDictionary[str, FastPath]" = weakref.WeakValueDictionary()
 _FAILURES: list[tuple[str, str]] = []
+_seconds = ContextVar("seconds of checks", default=0.0)
+
+CHECKING = threading.RLock()  # checks and the compiler change settings that all threads share
 
 
 def takes_gpu_paths(device: torch.device) -> bool:
@@ -57,8 +63,10 @@ class FastPath:
             return self.reference
         key = (device, dtype if self.per_dtype else torch.float32)
         if key not in self._chosen:
-            passed = trusted(self.name, device, functools.partial(self._check, *key))
-            self._chosen[key] = self.fast if passed else self.reference
+            with CHECKING:
+                if key not in self._chosen:
+                    passed = trusted(self.name, device, functools.partial(self._check, *key))
+                    self._chosen[key] = self.fast if passed else self.reference
         return self._chosen[key]
 
     def _check(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -75,10 +83,11 @@ class FastPath:
 
 
 def trusted(name: str, device: torch.device, check: Callable[[], None]) -> bool:
-    """Whether `check` runs without an exception. One becomes a warning."""
+    """Whether `check` runs without an exception. One becomes a warning, unless memory has run out."""
     on_gpu = device.type == "cuda"
     if on_gpu and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"The fast {name} is not checked yet: call it once before capturing a CUDA graph.")
+    before, started = _seconds.get(), perf_counter()
     try:
         # First use may come inside activation checkpointing, and must leave no trace.
         with (
@@ -86,12 +95,21 @@ def trusted(name: str, device: torch.device, check: Callable[[], None]) -> bool:
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
         ):
             check()
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # compilers and drivers fail in too many ways to list
         message = f"The fast {name} failed its check on {device}; using plain PyTorch. {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
         _FAILURES.append((name, str(error)))
         return False
+    finally:
+        _seconds.set(before + perf_counter() - started)
     return True
+
+
+def seconds_of_checks() -> float:
+    """This thread's so far. Every kernel is compiled, and every graph captured, within its check."""
+    return _seconds.get()
 
 
 def fast_paths() -> list[FastPath]:

@@ -1,8 +1,8 @@
 """Adamax, AdamW and SGD as one elementwise pass over flat buffers."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -27,6 +27,18 @@ class Rule:
         return _MOMENTS[self.name]
 
 
+class Segments:
+    """A flat buffer's stretches, by where each starts: its multiple of the learning rate, and its decay."""
+
+    def __init__(self, by_start: Mapping[int, tuple[float, float]], device: torch.device) -> None:
+        self.by_start: dict[int, tuple[float, float]] = {}
+        for start, factors in sorted(by_start.items()) or [(0, (0.0, 0.0))]:
+            if factors != next(reversed(self.by_start.values()), None):
+                self.by_start[start if self.by_start else 0] = factors
+        self.starts = torch.tensor(list(self.by_start), device=device)
+        self.factors = torch.tensor(list(self.by_start.values()), dtype=torch.float32, device=device)
+
+
 @torch.no_grad()
 def optimizer_step_reference(
     rule: Rule,
@@ -34,7 +46,7 @@ def optimizer_step_reference(
     grad: Tensor,
     moments: Sequence[Tensor],
     controls: Tensor,
-    weight_decay: float,
+    segments: Segments,
     copy: Tensor | None = None,
     clear_grad: bool = False,
 ) -> None:
@@ -57,7 +69,11 @@ def optimizer_step_reference(
             denominator = (second / (1 - beta2**step)).sqrt() + rule.eps
         direction = first / (1 - beta1**step) / denominator
         new_moments = [first, second]
-    new_weights = weights * (1 - lr * weight_decay) - lr * direction
+    new_weights, starts = weights.clone(), list(segments.by_start)
+    for start, end, (rate, decay) in zip(
+        starts, [*starts[1:], None], segments.by_start.values(), strict=True
+    ):
+        new_weights[start:end].mul_(1 - lr * rate * decay).sub_(lr * rate * direction[start:end])
     for old, new in zip([weights, *moments], [new_weights, *new_moments], strict=True):
         old.copy_(new.where(scale.isfinite(), old))
     if copy is not None:
@@ -72,14 +88,14 @@ def optimizer_step(
     grad: Tensor,
     moments: Sequence[Tensor],
     controls: Tensor,
-    weight_decay: float,
+    segments: Segments,
     copy: Tensor | None = None,
     clear_grad: bool = False,
 ) -> None:
     """`optimizer_step_reference` in one pass over memory."""
     on_cpu = native.has_flat_cpu_kernel(grad) and (copy is None or native.has_flat_cpu_kernel(copy))
     step = _native_step if on_cpu else _GPU.pick(grad)
-    step(rule, weights, grad, moments, controls, weight_decay, copy, clear_grad)
+    step(rule, weights, grad, moments, controls, segments, copy, clear_grad)
 
 
 def _native_step(
@@ -88,11 +104,11 @@ def _native_step(
     grad: Tensor,
     moments: Sequence[Tensor],
     controls: Tensor,
-    weight_decay: float,
+    segments: Segments,
     copy: Tensor | None,
     clear_grad: bool,
 ) -> None:
-    options = rule.name, *rule.betas, rule.eps, weight_decay, clear_grad
+    options = segments.starts, segments.factors, rule.name, *rule.betas, rule.eps, clear_grad
     with torch.no_grad():
         _optimizer_step(weights, grad, list(moments), copy, controls, *options)
 
@@ -106,11 +122,12 @@ def _optimizer_step(
     moments: list[Tensor],
     copy: Tensor | None,
     controls: Tensor,
+    starts: Tensor,
+    factors: Tensor,
     rule: str,
     beta1: float,
     beta2: float,
     eps: float,
-    weight_decay: float,
     clear_grad: bool,
 ) -> None:
     size, device = weights.numel(), weights.device
@@ -129,20 +146,23 @@ def _optimizer_step(
         0 if copy is None else flat(copy, "copy", copy_dtype),
         native.DTYPE_CODES[copy_dtype],
         native.address(controls, "controls", (3,), torch.float32, device),
-        *(_RULE_CODES[rule], beta1, beta2, eps, weight_decay, clear_grad),
+        count := max(len(starts), 1),
+        native.address(starts, "starts", (count,), torch.int64, device),
+        native.address(factors, "factors", (count, 2), torch.float32, device),
+        *(_RULE_CODES[rule], beta1, beta2, eps, clear_grad),
     )
     native.run("optimizer_step", grad, step)
 
 
 def _examples(random: Random) -> Iterator[tuple]:
-    size = 777
+    size, segments = 777, Segments({0: (1, 0.1), 70: (0.5, 0), 71: (2, 0.3)}, random(1).device)
     for rule in (Rule("adamax"), Rule("adamw"), Rule("sgd")):
         for dtype in native.DTYPE_CODES:
             for scale in (0.5, torch.inf):
                 weights, grad = random(size), random(size).to(dtype)
                 moments = [random(size).abs() + 0.5 for _ in rule.moments]
                 copy = None if dtype == torch.float32 else random(size).to(dtype)
-                yield rule, weights, grad, moments, weights.new_tensor([0.5, 3, scale]), 0.1, copy, True
+                yield rule, weights, grad, moments, weights.new_tensor([0.5, 3, scale]), segments, copy, True
 
 
 _GPU = FastPath(
@@ -166,30 +186,3 @@ def _squared_norm(flat: Tensor) -> Tensor:
     source = native.addresses(flat, (flat.numel(),), flat=flat)
     native.run_on_cpu(_kernels.squared_norm, flat.dtype, flat.numel(), *source, out.data_ptr())
     return out
-
-
-class FusedOptimizer(torch.optim.Optimizer):
-    """`optimizer_step` on contiguous fp32 parameters. It is elementwise, so ZeRO may hand it any shard."""
-
-    def __init__(self, params: Iterable[Any], rule: Rule, lr: float, weight_decay: float = 0.0) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
-        self.rule = rule
-
-    def step(self, closure: Callable[[], float] | None = None) -> Any:
-        loss = None if closure is None else closure()
-        for group in self.param_groups:
-            for param in group["params"]:
-                if param.grad is not None:
-                    self._update(param, group["lr"], group["weight_decay"])
-        return loss
-
-    def _update(self, param: Any, lr: float, weight_decay: float) -> None:
-        state = self.state[param]
-        if not state:
-            state.update(step=0, **{name: torch.zeros_like(param) for name in self.rule.moments})
-        state["step"] += 1
-        controls = torch.tensor([lr, state["step"], 1.0], dtype=torch.float32)
-        controls = controls.to(param.device, non_blocking=True)
-        moments = [state[name].view(-1) for name in self.rule.moments]
-        weights, grad = param.detach().view(-1), param.grad.reshape(-1)
-        optimizer_step(self.rule, weights, grad, moments, controls, weight_decay)

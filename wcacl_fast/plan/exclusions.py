@@ -8,6 +8,7 @@ from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.parameters import require_layers
 from wcacl_fast.model.precision import INTEGER_PRODUCTS, require_integers
 from wcacl_fast.plan.plan import Plan
+from wcacl_fast.training.backends.graphs import obstacle_to_graphs
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +56,13 @@ def require_consistent(plan: Plan) -> None:
 
 def require_runnable_here(plan: Plan) -> None:
     train, on_gpu = plan.settings.train, plan.machine.on_gpu
+    lacking = obstacle_to_graphs(train, on_gpu, plan.base.encoder.packed)
     _refuse(
+        (train.cuda_graphs and lacking, f"train.cuda_graphs needs {lacking}. Remove the key."),
         (
-            train.cuda_graphs and (not on_gpu or plan.deepspeed or not plan.base.encoder.packed),
-            "train.cuda_graphs needs a GPU, an encoder that runs without padding, and no --ds_config. "
-            "Set it to false.",
+            train.cuda_graphs and plan.deepspeed and plan.deepspeed.is_layered,
+            "train.cuda_graphs needs ZeRO's stage 0, 1 or 2, without offload, sums in fp32 or an optimiser "
+            "of torch.optim. Remove the key.",
         ),
         (
             train.tensorboard and not find_spec("tensorboard"),

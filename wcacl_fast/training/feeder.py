@@ -1,6 +1,7 @@
 """Feeds sequences to a back end: merged into few passes, and shared between ranks by token count."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,9 +12,12 @@ from torch import Tensor
 from wcacl_fast import hardware
 from wcacl_fast.batching.packing import Batch, Item, Rounding, Wanted, pack
 from wcacl_fast.batching.passes import Pass, plan_passes
+from wcacl_fast.errors import TrainingError
 from wcacl_fast.hardware.process import keep_freed_memory
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.training.backends.base import Backend, Inference
+
+log = logging.getLogger(__name__)
 
 
 class Losses(NamedTuple):
@@ -75,19 +79,43 @@ class Feeder:
         places = [
             start + place for losses, start in zip(pending, starts, strict=False) for place in losses.places
         ]
-        everyones = np.zeros(starts[-1])
+        everyones = np.zeros(starts[-1] + self.ranks.size)  # the losses, and then each rank's limit
         everyones[places] = torch.cat([value for losses in pending for value in losses.values]).cpu().numpy()
-        return np.add.reduceat(self.ranks.total(everyones), np.cumsum(sizes) - sizes) / sizes
+        everyones[starts[-1] + self.ranks.rank] = self.max_tokens
+        everyones, limits = np.split(self.ranks.total(everyones), starts[-1:])
+        self.max_tokens = int(limits.min())  # what one rank has found too much, none tries again
+        return np.add.reduceat(everyones, np.cumsum(sizes) - sizes) / sizes
 
     def _losses(self, batches: Sequence[Sequence[Item]], run: Callable[[Batch, int], Tensor]) -> Losses:
+        """If a pass runs out of memory, this rank begins its share again in passes of half that size."""
         items = [item for items in batches for item in items]
         per_token = any(self._per_token[items[0].head] for items in batches)
         wanted = Wanted(per_token, labels=1 + max((len(item.others) for item in items), default=0))
-        losses = Losses([len(items) for items in batches], [], [])
-        for number, (indices, batch) in enumerate(self.passes(items, wanted, self.rounding)):
-            losses.places.extend(indices)
-            losses.values.append(run(batch, number)[: len(indices)])
-        return losses
+        while True:
+            losses, lengths = Losses([len(items) for items in batches], [], []), []
+            try:
+                for number, (indices, batch) in enumerate(self.passes(items, wanted, self.rounding)):
+                    lengths = [items[index].length for index in indices]
+                    losses.places.extend(indices)
+                    losses.values.append(run(batch, number)[: len(indices)])
+                return losses
+            except torch.OutOfMemoryError:
+                if self.backend.passes_are_collective:
+                    raise
+            self._halve(lengths)  # only now, since the exception held the pass's tensors
+
+    def _halve(self, lengths: Sequence[int]) -> None:
+        device = self.backend.device
+        if len(lengths) < 2:
+            raise TrainingError(
+                f"{device} ran out of memory on a single sequence of {sum(lengths)} tokens. Set "
+                "train.activation_checkpointing, or use ZeRO's stage 3 or offload; then continue with "
+                "--resume. A lower model.max_length or a smaller encoder needs a new run."
+            )
+        tokens = max(lengths) * len(lengths) if self._pads else sum(lengths)
+        self.max_tokens = min(self.max_tokens, tokens) // 2
+        self.backend.start_again()
+        log.warning("%s ran out of memory, so a pass now has at most %d tokens.", device, self.max_tokens)
 
 
 def _weighted(item: Item, weight: float) -> Item:

@@ -17,7 +17,6 @@ from wcacl_fast.sampling import Strategy
 from wcacl_fast.tasks import Task
 from wcacl_fast.training.backends.base import WEIGHTS, Backend
 from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings
-from wcacl_fast.training.backends.graphs import GraphedBackend
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.training.meta import MamlLoop, MetaLoop
@@ -183,9 +182,9 @@ def _loop(
     train, meta = settings.train, settings.meta
     if meta and meta.algorithm == "maml":  # it takes raw gradients, and steps itself
         raw = train.replace(optimizer="sgd", max_grad_norm=0.0)
-        backend = _backend(network, raw, tasks, ranks, deepspeed and deepspeed.without_clipping())
+        backend = _backend(network, raw, ranks, deepspeed and deepspeed.without_clipping())
         return MamlLoop(settings, tasks, backend, strategy)
-    backend = _backend(network, train, tasks, ranks, deepspeed)
+    backend = _backend(network, train, ranks, deepspeed)
     if meta:
         if deepspeed and deepspeed.scheduler:
             log.warning("%s: `scheduler` has no effect under [meta].", deepspeed.path)
@@ -195,22 +194,14 @@ def _loop(
 
 
 def _backend(
-    network: Network,
-    train: TrainConfig,
-    tasks: Sequence[Task],
-    ranks: Ranks,
-    deepspeed: DeepSpeedSettings | None,
+    network: Network, train: TrainConfig, ranks: Ranks, deepspeed: DeepSpeedSettings | None
 ) -> Backend:
     if train.activation_checkpointing:
         network.encoder.recompute_activations()
     if deepspeed:
-        from wcacl_fast.training.backends.deepspeed.backend import ZeroBackend
+        from wcacl_fast.training.backends.deepspeed.backend import zero_backend
 
-        return ZeroBackend(network, train, ranks, deepspeed)
-    if train.cuda_graphs:
-        longest = max(int(task.train.lengths.max()) for task in tasks)
-        targets = max(task.train.targets.shape[1] for task in tasks)
-        return GraphedBackend(network, train, ranks, longest, targets)
+        return zero_backend(network, train, ranks, deepspeed)
     return PlainBackend(network, train, ranks)
 
 

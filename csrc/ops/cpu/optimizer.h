@@ -5,13 +5,13 @@
 namespace wcacl::cpu::WCACL_ISA {
 
 template <class T>
-void optimizer_step(OptimizerStep step) {
-  const Coefficients c = make_coefficients(step);
+void update_range(OptimizerStep step, Coefficients c, int64_t start, int64_t end) {
   const bool has_moments = step.rule != Rule::sgd;
   T* grad = static_cast<T*>(step.grad);
   BFloat16* copy = static_cast<BFloat16*>(step.copy);
 
-  each_flat_vector(step.size, [=](int64_t i, int n) {
+  each_flat_vector(end - start, [=](int64_t within, int n) {
+    const int64_t i = start + within;
     if (!c.skip) {
       Vec weight = load(step.weights + i, n);
       Vec first = has_moments ? load(step.first + i, n) : Vec{};
@@ -26,6 +26,17 @@ void optimizer_step(OptimizerStep step) {
     }
     if (step.clear_grad) store(grad + i, Vec{}, n);
   });
+}
+
+template <class T>
+void optimizer_step(OptimizerStep step) {
+  const Coefficients c = make_coefficients(step);
+  for (int64_t segment = 0, start = 0; segment < step.segments; ++segment) {
+    if (const int64_t end = end_of_segment(step, segment); end > start) {
+      update_range<T>(step, in_segment(c, step, segment), start, end);
+      start = end;
+    }
+  }
 }
 
 template <class T>

@@ -8,10 +8,15 @@ __global__ void optimizer_kernel(DType grad_dtype, OptimizerStep step) {
   __shared__ Coefficients shared;
   if (threadIdx.x == 0) shared = make_coefficients(step);
   __syncthreads();
-  const Coefficients c = shared;
+  Coefficients c = shared;
+  int64_t segment = -1, end = 0;
   const bool has_moments = step.rule != Rule::sgd;
 
   each_index(step.size, [&](int64_t i) {
+    if (i >= end) {  // a thread's indices rise, so it meets each segment at most once
+      while (i >= end) end = end_of_segment(step, ++segment);
+      c = in_segment(shared, step, segment);
+    }
     if (!c.skip) {
       float weight = step.weights[i];
       float first = has_moments ? step.first[i] : 0, second = has_moments ? step.second[i] : 0;

@@ -41,7 +41,7 @@ int main(int, char** words) {
   fields = words + 2;
   const DType dtype = _;
   if (kernel == "optimizer_step") {
-    cuda::optimizer_step({}, dtype, {_, _, _, _, _, _, _, _, _, _, _, _, _, _});
+    cuda::optimizer_step({}, dtype, {_, _, _, _, _, _, _, _, _, _, _, _, _, _, _, _});
   } else if (kernel == "reptile") {
     cuda::reptile({}, dtype, {_, _, _, _, _, _});
   } else if (kernel == "blend_logits") {

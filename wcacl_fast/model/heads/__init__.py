@@ -50,7 +50,7 @@ class Heads(nn.Module):
         self.apart = frozenset(number for number, own in types if own.reads_texts_apart)
         pairs = [(self._type_of[head], head.kind) for head in heads]
         self._objectives = list(dict.fromkeys(pairs))
-        self._users_losses: dict[int, Loss] = {}  # by the head's number
+        self.users_losses: dict[int, Loss] = {}  # by the head's number
         constants = {
             "rates": [dropouts.get(head.name, 0.0) for head in heads],
             "places": [[list(own).index(h) if h in own else 0 for h in heads] for own in members.values()],
@@ -67,7 +67,7 @@ class Heads(nn.Module):
 
     def train_with(self, head: Head, loss: Loss) -> None:
         """A user's loss, in place of its kind's."""
-        self._users_losses[self.index(head.name)] = loss
+        self.users_losses[self.index(head.name)] = loss
 
     def index(self, name: str) -> int:
         return [head.name for head in self.heads].index(name)
@@ -124,7 +124,7 @@ class Heads(nn.Module):
             (objectives == number, name, kind, OBJECTIVES[kind].losses)
             for number, (name, kind) in enumerate(self._objectives)
         ]
-        for number, loss in self._users_losses.items():
+        for number, loss in self.users_losses.items():
             head = self.heads[number]
             turns.append(
                 (numbers == number, self._type_of[head], head.kind, partial(users_losses, loss, head))

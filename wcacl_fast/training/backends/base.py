@@ -1,22 +1,29 @@
 """What the loops ask of plain PyTorch and of DeepSpeed alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wcacl_fast.batching.packing import Batch, Rounding
+from wcacl_fast.batching.packing import Batch, Rounding, Shape, pack
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.model.network import Network
-from wcacl_fast.model.parameters import trained_parameters
+from wcacl_fast.model.parameters import trained_parameters, treatments
 from wcacl_fast.model.precision import train_in
+from wcacl_fast.ops import dispatch
 from wcacl_fast.ops.optimizer import Rule
+from wcacl_fast.training.backends.flat import Piece
 from wcacl_fast.training.ranks import Ranks
 
 WEIGHTS = "weights"
+
+_TYPICAL_TOKENS = {"cuda": 4096, "cpu": 512}
+_TYPICAL_LENGTH = 24
 
 
 class Shard(NamedTuple):
@@ -25,6 +32,10 @@ class Shard(NamedTuple):
     name: str
     offset: int
     tensors: dict[str, Tensor]  # fp32: WEIGHTS, and each of the optimiser's moments
+
+    @classmethod
+    def of(cls, piece: Piece, buffers: Mapping[str, Tensor]) -> "Shard":
+        return cls(piece.name, piece.offset, {which: piece.within(flat) for which, flat in buffers.items()})
 
     @property
     def weights(self) -> Tensor:
@@ -35,6 +46,7 @@ class Inference:
     """A network that only computes outputs."""
 
     rounding: Rounding | None = None
+    passes_are_collective = False  # if so, no rank can make more passes than another, or begin again
 
     def __init__(self, network: Network, ranks: Ranks) -> None:
         self.network, self.ranks, self.device = network, ranks, ranks.device
@@ -48,22 +60,38 @@ class Inference:
         """The losses [S]."""
         return self.infer(batch)[0]
 
+    def start_again(self) -> None:
+        """After a pass has run out of memory: forgets the step's gradient, and frees what it can."""
+
 
 class Backend(Inference, ABC):
-    shards: list[Shard]  # of the trained parameters alone, as is all state
     moments: tuple[str, ...]
     partitioned = False  # whether ranks hold different shards
-    startup_seconds = 0.0  # spent once, on compiling or on capturing graphs
 
-    def __init__(self, network: Network, train: TrainConfig, ranks: Ranks) -> None:
+    def __init__(self, network: Network, train: TrainConfig, ranks: Ranks, dtype: torch.dtype) -> None:
         super().__init__(network, ranks)
         train_in(train.precision, network.encoder)
+        self.dtype, self.treatments = dtype, treatments(network, train)
         self.shapes = {name: parameter.shape for name, parameter in trained_parameters(network).items()}
+        self.shards: list[Shard] = []  # of the trained parameters alone, as is all state
         self.key = torch.zeros((), dtype=torch.int64, device=self.device)
+        self.startup_seconds = 0.0  # spent once, on compiling or on capturing graphs
+        self._flat_moments: list[Tensor] = []  # the buffers of which the shards' moments are views
 
-    @abstractmethod
     def learn(self, batch: Batch, key: int) -> Tensor:
         """Adds the gradient of the batch's weighted losses to the step's, and returns the losses [S]."""
+        with self._as_startup(dispatch.seconds_of_checks):
+            return self._learn(batch, key)
+
+    def score(self, batch: Batch) -> Tensor:
+        with self._as_startup(dispatch.seconds_of_checks):
+            return self._score(batch)
+
+    @abstractmethod
+    def _learn(self, batch: Batch, key: int) -> Tensor: ...
+
+    def _score(self, batch: Batch) -> Tensor:
+        return super().score(batch)
 
     @abstractmethod
     def step(self, lr: float) -> None:
@@ -81,9 +109,13 @@ class Backend(Inference, ABC):
     def publish(self) -> None:
         """Makes the network compute with the shards' weights, after they were written."""
 
-    @abstractmethod
     def reset_optimizer(self) -> None:
-        """Zeroes the moments and the step count."""
+        self._set_steps(0)
+        for moment in self._flat_moments:
+            moment.zero_()
+
+    @abstractmethod
+    def _set_steps(self, steps: int) -> None: ...
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
@@ -113,6 +145,21 @@ class Backend(Inference, ABC):
             shard.tensors[which].copy_(read(shard.name).view(-1).narrow(0, shard.offset, len(shard.weights)))
         if which == WEIGHTS:
             self.publish()
+
+    @contextmanager
+    def _as_startup(self, clock: Callable[[], float] = perf_counter) -> Iterator[None]:
+        before, started = self.startup_seconds, clock()
+        try:
+            yield
+        finally:
+            self.startup_seconds = before + clock() - started
+
+    def _typical_pass(self, train: TrainConfig) -> Batch:
+        """Of no weight. Its kernels are built before the first step, and tuned to its size."""
+        length = min(_TYPICAL_LENGTH, self.network.encoder.max_length)
+        tokens = min(_TYPICAL_TOKENS[self.device.type], train.max_tokens or 2**31)
+        sequences = max(tokens // length, 2)
+        return pack([], lambda _: Shape(sequences * length, sequences, length))
 
     def _seed(self, key: int) -> Tensor:
         """Our kernels read the key from the device; PyTorch's draw from its generator."""

@@ -10,7 +10,7 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.hardware import Machine
 from wcacl_fast.model.network import Network
 from wcacl_fast.training.backends.base import Backend
-from wcacl_fast.training.backends.deepspeed.backend import ZeroBackend
+from wcacl_fast.training.backends.deepspeed.backend import zero_backend
 from wcacl_fast.training.backends.deepspeed.file import Table
 from wcacl_fast.training.backends.deepspeed.internals import import_deepspeed
 from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings, read_ds_config
@@ -34,7 +34,7 @@ class Site:
         """That of a run which is started like this."""
         if self.deepspeed and self.trains_under_zero:
             self.ranks.everyones(None)  # this notices a rank that is gone, for which DeepSpeed would wait
-            return ZeroBackend(network, self.train, self.ranks, self.deepspeed)
+            return zero_backend(network, self.train, self.ranks, self.deepspeed)
         return PlainBackend(network, self.train, self.ranks)
 
     def under(self, config: Table, train: TrainConfig) -> "Site":

@@ -39,7 +39,7 @@ def zero(site: Site) -> str:
     if site.deepspeed is None:
         return "ZeRO was not checked, since DeepSpeed is not installed. One device needs none."
     encoder = write_encoder(site.folder, "bert", families()["bert"])
-    users = site.deepspeed.config["zero_optimization"]
+    users = site.deepspeed.table["zero_optimization"]
 
     def under(precision: str) -> Site:
         # SGD, since a rule that normalises would turn the rounding of a zero gradient into whole steps.

@@ -1,1 +1,1 @@
-"""All that knows DeepSpeed. Only `internals.py` reaches past its documented interface."""
+"""Any number of ranks, under DeepSpeed's ZeRO stages 0 to 3."""

@@ -106,11 +106,15 @@ def inner_optimizer(engine: Any) -> torch.optim.Optimizer:
 
 
 def skip_steps_that_are_not_finite(engine: Any) -> None:
-    """At every stage but 0 in fp32 DeepSpeed does so itself. In fp16 it would also end the run."""
+    """At every stage but 0 in fp32 DeepSpeed does so itself."""
     if inner_optimizer(engine) is engine.optimizer:
         engine.optimizer.register_step_pre_hook(_skip_unless_finite)
+
+
+def keep_going_at_the_least_loss_scale(engine: Any) -> None:
+    """The loop stops such a run, and names the task."""
     if scaler := _dynamic_scaler(engine):
-        scaler.raise_error_at_min_scale = False  # the loop stops such a run, and names the task
+        scaler.raise_error_at_min_scale = False
 
 
 def _skip_unless_finite(optimizer: Any, *_: object) -> None:
@@ -120,6 +124,11 @@ def _skip_unless_finite(optimizer: Any, *_: object) -> None:
     optimizer.overflow = not torch.stack(norms).sum().isfinite()
     if optimizer.overflow:
         optimizer.zero_grad()
+
+
+def loss_scale(engine: Any) -> float:
+    """What ZeRO will divide the next gradient by."""
+    return engine.optimizer.loss_scaler.cur_scale if engine.fp16_enabled() else 1.0
 
 
 def loss_scale_state(engine: Any) -> dict[str, Any]:

@@ -38,23 +38,45 @@ _CHOICES_OF_KERNEL = ("torch_adam", "fused", "foreach", "fp32_optimizer_states")
 @dataclass(frozen=True)
 class DeepSpeedSettings:
     path: Path
-    config: Table  # for `deepspeed.initialize`, with no "auto" left
+    table: Table  # the file's keys that are DeepSpeed's to read, with no "auto" left
     optimizer: Table | None  # the block, if the fused optimiser does not compute it
     scheduler: Table | None
     train: TrainConfig
 
     @property
     def stage(self) -> int:
-        return self.config["zero_optimization"]["stage"]
+        return self.table["zero_optimization"]["stage"]
+
+    @property
+    def is_layered(self) -> bool:
+        """Whether ZeRO has to take each layer's gradient as it comes, and not the whole once a step."""
+        zero = self.table["zero_optimization"]
+        offloads = zero.get("cpu_offload") or (zero.get("offload_optimizer") or {}).get("device") == "cpu"
+        sums = self.table.get("data_types", {}).get("grad_accum_dtype") or self.floats
+        return self.stage == 3 or offloads or sums != self.floats or self.optimizer is not None
+
+    @property
+    def config(self) -> Table:
+        """For `deepspeed.initialize`."""
+        table, zero = self.table, self.table["zero_optimization"]
+        if self.is_layered:
+            return table | {"zero_optimization": zero | {"compute_grad_norm": True}}
+        # Each of these would wait for the device. One all-reduce is all that there is to overlap or scatter.
+        lean = {"compute_grad_norm": self.stage == 0, "overlap_comm": False}
+        return table | {
+            "gradient_clipping": 0.0,
+            "bf16": table["bf16"] | {"check_grad_overflow": False},
+            "zero_optimization": {"reduce_scatter": False} | zero | lean,
+        }
 
     def without_clipping(self) -> "DeepSpeedSettings":
         """And with the fused optimiser."""
-        return replace(self, config=self.config | {"gradient_clipping": 0.0}, optimizer=None)
+        return replace(self, table=self.table | {"gradient_clipping": 0.0}, optimizer=None)
 
     @property
     def floats(self) -> str:
         """What weights and activations are kept in."""
-        return next((name for name in ("bf16", "fp16") if self.config[name]["enabled"]), "fp32")
+        return next((name for name in ("bf16", "fp16") if self.table[name]["enabled"]), "fp32")
 
     @property
     def identity(self) -> Table:
@@ -200,14 +222,15 @@ class _Merge:
             if self.file.get(key, self.floats) != self.floats:
                 raise self.file.error(key, f"the weights are {self.floats}. That needs stage 2 or 3")
         fp16 = {"enabled": self.floats == "fp16", "auto_cast": False}
-        return config | {
+        timers = {"timers": {"throughput": {"enabled": False}}}  # they wait for the device twice a step
+        return (timers | config) | {
             MICRO: 1,
             ACCUMULATION: 1,
             "managed_gradient_accumulation": False,
             "gradient_clipping": self.train.max_grad_norm,
             "bf16": {"enabled": self.floats == "bf16"},
             "fp16": {"hysteresis": 1} | self.file.get("fp16", {}) | fp16,
-            "zero_optimization": zero | {"compute_grad_norm": True},
+            "zero_optimization": zero,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
         }

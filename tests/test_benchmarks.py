@@ -11,8 +11,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from toy_run import train, wcacl, write_experiment
 
-from bench import answers, breakdown, cases, gradients, harness, memory, peers, training, workload
+from bench import answers, breakdown, cases, gradients, harness, memory, peers, products, training, workload
 from wcacl_fast.hardware import process
+from wcacl_fast.ops import product
 
 FAMILIES = ["bert", "modernbert", "deberta", "mpnet"]
 TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 1, "intermediate_size": 24}
@@ -150,3 +151,15 @@ def test_every_contender_gives_the_runs_answers(tmp_path, monkeypatch):
     answers.main()
     contenders = json.loads((tmp_path / "answers.json").read_text())["results"]["contenders"]
     assert len(contenders) >= 5 and {own["labels_equal_to_fp32"] for own in contenders.values()} == {1}
+
+
+def test_each_step_s_time_goes_to_the_library_that_computed_it(monkeypatch):
+    """The clock advances with every choice of a library, and three times as far for PyTorch's."""
+    ticks = []
+    monkeypatch.setattr(products, "CLOCKS", {"ticks": lambda: sum(ticks)})
+    monkeypatch.setattr(
+        sys.modules["wcacl_fast.ops.linear"],
+        "library_for",
+        lambda x: ticks.append(3 if product.library_for(x) == "torch" else 1) or product.library_for(x),
+    )
+    assert products.speeds(mix("bert"), "onednn", repeats=2) == {"ticks": [3, 3]}

@@ -15,9 +15,9 @@ from tokenizers import Tokenizer
 
 from bench.harness import interleave, print_table, spread, use_our_malloc_settings, write_report
 from wcacl_fast import api, hardware
-from wcacl_fast.tasks.prediction import unlabelled_source
+from wcacl_fast.inference.unlabelled import unlabelled_source
 from wcacl_fast.workflows.export.quantised import quantise
-from wcacl_fast.workflows.trained_model import TrainedModel
+from wcacl_fast.workflows.finished_run import FinishedRun
 
 Texts = Sequence[str | tuple[str, ...]]
 Answerer = Callable[[Texts], list[str]]  # to their labels
@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--name", default="answers", help="of the report")
     arguments = parser.parse_args()
     use_our_malloc_settings()
-    task = TrainedModel(arguments.run).task(arguments.task)
+    task = FinishedRun(arguments.run).task(arguments.task)
     rows = islice(unlabelled_source(task.config, arguments.file).rows(labelled=False), arguments.rows)
     texts = [cells[0] if len(cells) == 1 else tuple(cells) for _, cells in rows]
     precisions = dict.fromkeys(

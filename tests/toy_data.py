@@ -6,9 +6,9 @@ import string
 from transformers import BertTokenizer, RobertaTokenizer
 
 from wcacl_fast.config import TaskConfig
+from wcacl_fast.inference.unlabelled import unlabelled_source
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.tasks import load_for_evaluation, load_task
-from wcacl_fast.tasks.prediction import unlabelled_source
 
 
 def letter_tokenizer(**options):

@@ -33,9 +33,8 @@ from wcacl_fast.workflows import calibrate as calibration
 from wcacl_fast.workflows import train as training
 from wcacl_fast.workflows.evaluate import evaluate
 from wcacl_fast.workflows.export import export
-from wcacl_fast.workflows.loading import open_run
+from wcacl_fast.workflows.finished_run import FinishedRun, Names
 from wcacl_fast.workflows.predict import write_predictions
-from wcacl_fast.workflows.trained_model import Names, TrainedModel
 
 __all__ = [
     "IN_MEMORY",
@@ -69,7 +68,7 @@ class Run:
     ) -> None:
         self.path, self.results = path, results
         self._overrides, self._blend = overrides, blend
-        self._opened: TrainedModel | None = None
+        self._opened: FinishedRun | None = None
 
     def evaluate(
         self,
@@ -84,7 +83,7 @@ class Run:
         `errors` names a file for the wrong rows. `metrics` is as for `train`.
         """
         _require_names(task)
-        Extensions(metrics=metrics or {}).require_fitting(list(self._model.configs))
+        Extensions(metrics=metrics or {}).require_fitting(list(self._model.records))
         return evaluate(self._model, task, _kept(data), None if errors is None else Path(errors), metrics)
 
     def predict(
@@ -132,9 +131,9 @@ class Run:
         return export(self._model, task, Path(out), format, quantize, max_loss)
 
     @property
-    def _model(self) -> TrainedModel:
+    def _model(self) -> FinishedRun:
         with _OPENING:
-            self._opened = self._opened or open_run(self.path, self._overrides, self._blend)
+            self._opened = self._opened or FinishedRun(self.path, self._overrides, self._blend)
         return self._opened
 
 

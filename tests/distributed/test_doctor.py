@@ -54,7 +54,7 @@ def test_one_rank(tmp_path):
 
 def shorten_the_steps(_rank):
     """Most CPUs only emulate bf16."""
-    speed.max_tokens = lambda *_: 256
+    speed.TOKENS_A_PASS = {"cpu": 256, "cuda": 256}
 
 
 def test_two_ranks_with_the_users_configuration(tmp_path, ds_config):

@@ -6,7 +6,7 @@ from toy_run import assert_same_run, lines, loop_of, planned, results, train, we
 from transformers import AutoModel, AutoTokenizer
 
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.inference.network import Predictor
+from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.training.multitask import linear_rates
 from wcacl_fast.training.ranks import single
 
@@ -152,9 +152,9 @@ def test_a_trained_starting_point_competes_for_the_best(toy, run, tmp_path, meas
 
 
 def test_a_test_file_is_scored_once_at_the_end(toy, tmp_path, monkeypatch):
-    sizes, logits = [], Predictor.logits
+    sizes, logits = [], NetworkModel.logits
     monkeypatch.setattr(
-        Predictor, "logits", lambda *given, **named: sizes.append(len(given[1])) or logits(*given, **named)
+        NetworkModel, "logits", lambda *given, **named: sizes.append(len(given[1])) or logits(*given, **named)
     )
     found = train(toy, tmp_path, f"task.moods.test={toy.parent / 'moods-train.csv'}", "train.eval_rows=10")
     assert sizes == [10] * 6 + [27]

@@ -27,12 +27,12 @@ from wcacl_fast.config import Experiment, ModelConfig, TaskConfig
 from wcacl_fast.data.cache import cache_folder
 from wcacl_fast.errors import InputError
 from wcacl_fast.fitting import make_plan
+from wcacl_fast.inference.unlabelled import load_in_step, portions
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.tasks import (
     load_task,
     warn_of_forgotten_prefixes,
 )
-from wcacl_fast.tasks.prediction import load_in_step, portions
 from wcacl_fast.training.ranks import single
 
 PREFIX = "q: "

@@ -11,16 +11,16 @@ from toy_models import random_model, save
 from toy_run import planned
 
 from wcacl_fast import api
-from wcacl_fast.config import TaskConfig, TrainConfig
+from wcacl_fast.config import TaskConfig
 from wcacl_fast.fitting import fit_into
-from wcacl_fast.inference.network import Predictor
+from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.loading import load_base
 from wcacl_fast.run.folder import Run
 from wcacl_fast.scoring.evaluation import evaluate
 from wcacl_fast.tasks import load_task
 from wcacl_fast.training.ranks import single
 from wcacl_fast.workflows import evaluate as saved
-from wcacl_fast.workflows.trained_model import TrainedModel
+from wcacl_fast.workflows.finished_run import FinishedRun
 
 TEXTS = [
     "My name is Wolfgang Grünewald and I live in Berlin.",
@@ -29,8 +29,8 @@ TEXTS = [
 ]
 
 
-def logits_of(pretrained, *heads):
-    return Predictor.of(pretrained.network(heads), TrainConfig(), single()).logits
+def model_of(pretrained, *heads):
+    return NetworkModel.of(pretrained.network(heads), single())
 
 
 def test_a_squad_model_scores_what_it_scores_on_transformers(real_data):
@@ -38,7 +38,7 @@ def test_a_squad_model_scores_what_it_scores_on_transformers(real_data):
     dev = real_data / "qa" / "oodomain_val" / "relation_extraction"
     config = TaskConfig(name="re", kind="qa", train="unread", dev=str(dev))
     task = to_evaluate(config, pretrained.tokenizer, 384, pretrained.known_heads["qa"])
-    metrics = evaluate(logits_of(pretrained), [task])["tasks"]["re"]["metrics"]
+    metrics = evaluate(model_of(pretrained), [task])["tasks"]["re"]["metrics"]
     assert metrics == pytest.approx({"exact_match": 57.03, "f1": 74.07}, abs=0.1)
 
 
@@ -48,7 +48,7 @@ def test_a_tagger_agrees_with_the_pipeline_of_transformers(tmp_path):
     task = load(tmp_path, rows, rows, ".conll", 128, pretrained.known_heads, tokenizer, kind="tagging")
     (tmp_path / "new.txt").write_text("\n".join(TEXTS), encoding="utf-8")
     (chunk,) = to_answer(task.config, tokenizer, 128, task.head, tmp_path / "new.txt")
-    ours = task.kind.predictions(logits_of(pretrained, task.head)(chunk), chunk)
+    ours = task.kind.predictions(model_of(pretrained, task.head).logits(chunk, task), chunk)
     stock = transformers.pipeline("ner", "dslim/bert-base-NER", aggregation_strategy="first", device="cpu")(
         TEXTS
     )
@@ -79,7 +79,7 @@ def test_a_hub_models_classifier_answers_as_it_did(tmp_path, config, labels, set
     model = random_model("bert", "AutoModelForSequenceClassification", **config)
     pretrained = load_base(save(model, tmp_path / "model"))
     task = load(tmp_path, table(labels), table(labels), heads=pretrained.known_heads, **settings)
-    logits = logits_of(pretrained, task.head)(task.train, task.head)
+    logits = model_of(pretrained, task.head).head_logits(task.train, task.head)
     ours = task.kind.predictions(logits, task.train)[0]
     (stock,) = model(torch.tensor([LETTERS("0")["input_ids"]])).logits.detach()
     if task.kind.name == "regression":
@@ -93,7 +93,7 @@ def test_one_run_learns_every_kind_and_a_later_one_adds_a_label(tmp_path):
     results = fit_into(Run(tmp_path / "run"), planned(write_robust_experiment(tmp_path)), single())
     assert_none_is_starved(results)
 
-    run = TrainedModel(tmp_path / "run")
+    run = FinishedRun(tmp_path / "run")
     assert saved.evaluate(run)["average"] == pytest.approx(results["average"])
     (tmp_path / "new.csv").write_text("text\na z x b c\n")
     answers = {

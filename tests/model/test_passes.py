@@ -22,7 +22,7 @@ from toy_models import (
 from wcacl_fast.batching.packing import Shape, Wanted, pack, round_shape
 from wcacl_fast.batching.passes import plan_passes
 from wcacl_fast.errors import InputError
-from wcacl_fast.inference.network import Predictor
+from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.objectives import OBJECTIVES, widened
 from wcacl_fast.ops.mode import using_kernels
 from wcacl_fast.training.backends.base import Inference
@@ -66,7 +66,7 @@ def test_logits_come_back_in_the_order_of_the_examples(folder, head):
     items, plain = random_items([3, 50, 1, 20, 21], head), backend(folder)
     own = plain.network.heads.heads[head]
     expected = torch.cat([toy_models.logits(plain.network, pack([item]), own) for item in items]).detach()
-    actual = Predictor(Feeder(plain, max_tokens=55)).logits(items[0].examples, own)
+    actual = NetworkModel(Feeder(plain, max_tokens=55), infer=plain.infer).head_logits(items[0].examples, own)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 

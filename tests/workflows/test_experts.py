@@ -6,7 +6,7 @@ import torch
 from toy_models import random_model, save
 from toy_run import contents, lines, results, signal_after, train, wcacl, weights, write_experiment
 
-from wcacl_fast.inference.network import Predictor
+from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.gate import train_gate
 from wcacl_fast.workflows.experts.table import bootstrap
 
@@ -120,8 +120,8 @@ def test_predict_gives_answers_offsets_scores_and_the_gates_weights(toy, run, ca
 
 
 def test_under_a_hard_gate_each_row_runs_through_one_expert(run, monkeypatch):
-    rows, logits = [], Predictor.logits
-    monkeypatch.setattr(Predictor, "logits", lambda *given: rows.append(given[1].n_rows) or logits(*given))
+    rows, logits = [], NetworkModel.logits
+    monkeypatch.setattr(NetworkModel, "logits", lambda *given: rows.append(given[1].n_rows) or logits(*given))
     assert wcacl("evaluate", run, "--blend", "hard") == 0
     assert sum(rows) == 2 * 19
 
@@ -141,7 +141,7 @@ def test_a_run_stopped_while_scoring_scores_nothing_twice(toy, run, tmp_path, mo
         patch.setattr("wcacl_fast.workflows.experts.blending.systems_table", lambda *_: 1 / 0)
         wcacl("experts", toy, "--out", tmp_path)
     for method in ("logits", "mean_states"):
-        monkeypatch.delattr(Predictor, method)
+        monkeypatch.delattr(NetworkModel, method)
     assert train(toy, tmp_path, command="experts")["systems"] == results(run)["systems"]
     assert not list(tmp_path.glob("outputs*"))
 

@@ -13,9 +13,9 @@ from toy_run import contents, wcacl
 from wcacl_fast import api
 from wcacl_fast.config.tasks import GLUE_TASKS
 from wcacl_fast.data.presets import PRESETS
+from wcacl_fast.inference.unlabelled import unlabelled_source
 from wcacl_fast.model.encoders.bert import Bert
-from wcacl_fast.tasks.prediction import unlabelled_source
-from wcacl_fast.workflows.trained_model import TrainedModel
+from wcacl_fast.workflows.finished_run import FinishedRun
 
 TABLE_TASKS = ["classification", "regression", "multilabel", "tagging", "ranking"]
 TEXTS = ["a x", "", "b y z c d e f", "a x", "z " * 30, "  ", "f"]
@@ -53,12 +53,12 @@ def flags(names):
 
 def as_evaluated(run, name, file):
     """By the route that evaluation takes: a task at a time, and every row on its own."""
-    saved = TrainedModel(run)
+    saved = FinishedRun(run)
     task = saved.task(name)
     return [
         row
         for chunk in task.stream(unlabelled_source(task.config, file), saved.sequencer)
-        for row in task.kind.predictions(saved.logits(chunk, task.head), chunk)
+        for row in task.kind.predictions(saved.model.logits(chunk, task), chunk)
     ]
 
 

@@ -13,7 +13,7 @@ from wcacl_fast.plan import recipe
 from wcacl_fast.tasks.sharing import shared_rows
 from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.export.quantised import quantise
-from wcacl_fast.workflows.trained_model import TrainedModel
+from wcacl_fast.workflows.finished_run import FinishedRun
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WORDS = """apple river engine doctor winter guitar mountain pencil soldier kitchen tiger planet bottle lawyer
@@ -55,7 +55,7 @@ def test_it_learns_resumes_answers_and_exports(toy, tmp_path, key, aligned):
     exported = names if "share_rows" in key else ["alike"]  # each adapter would be traced by itself
     run.export(tmp_path / "all.onnx", exported, format="onnx")  # which compares its logits with the run's
     quantise(tmp_path / "all.onnx", tmp_path / "int8.onnx")
-    inputs = {name: rows.numpy() for name, rows in Probe(TrainedModel(tmp_path / "whole")).inputs.items()}
+    inputs = {name: rows.numpy() for name, rows in Probe(FinishedRun(tmp_path / "whole")).inputs.items()}
     whole, small = (
         np.array(onnxruntime.InferenceSession(tmp_path / name).run(None, inputs))
         for name in ("all.onnx", "int8.onnx")

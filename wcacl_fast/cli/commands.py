@@ -75,17 +75,17 @@ def check(arguments: Namespace) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     from wcacl_fast.workflows.evaluate import evaluate
-    from wcacl_fast.workflows.loading import open_run
+    from wcacl_fast.workflows.finished_run import FinishedRun
 
-    run = open_run(arguments.run, arguments.overrides, arguments.blend)
+    run = FinishedRun(arguments.run, arguments.overrides, arguments.blend)
     _show(arguments, evaluate(run, arguments.tasks, arguments.data, arguments.errors), tables.scores)
 
 
 def calibrate(arguments: Namespace) -> None:
     from wcacl_fast.workflows.calibrate import calibrate, undo
-    from wcacl_fast.workflows.loading import open_run
+    from wcacl_fast.workflows.finished_run import FinishedRun
 
-    run, names = open_run(arguments.run, arguments.overrides), arguments.tasks
+    run, names = FinishedRun(arguments.run, arguments.overrides), arguments.tasks
     _show(
         arguments,
         undo(run, names) if arguments.undo else calibrate(run, names, arguments.precision, arguments.data),
@@ -94,20 +94,20 @@ def calibrate(arguments: Namespace) -> None:
 
 
 def predict(arguments: Namespace) -> None:
-    from wcacl_fast.workflows.loading import open_run
+    from wcacl_fast.workflows.finished_run import FinishedRun
     from wcacl_fast.workflows.predict import write_predictions
 
-    run, names = open_run(arguments.run, arguments.overrides, arguments.blend), arguments.tasks
+    run, names = FinishedRun(arguments.run, arguments.overrides, arguments.blend), arguments.tasks
     names = names[0] if len(names) == 1 else names
     write_predictions(run, names, arguments.file, arguments.out, arguments.format, arguments.copy)
 
 
 def export(arguments: Namespace) -> None:
     from wcacl_fast.workflows.export import export
-    from wcacl_fast.workflows.loading import open_run
+    from wcacl_fast.workflows.finished_run import FinishedRun
 
     with redirect_stdout(sys.stderr):  # the libraries print their progress
-        run = open_run(arguments.run, arguments.overrides)
+        run = FinishedRun(arguments.run, arguments.overrides)
         written = export(
             run, arguments.tasks, arguments.out, arguments.format, arguments.quantize, arguments.max_loss
         )

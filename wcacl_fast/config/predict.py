@@ -6,6 +6,7 @@ from wcacl_fast.config.section import Section
 
 
 class PredictConfig(Section):
-    precision: Literal["fp32", "bf16", "int8"] = "fp32"
-    """Of the encoder in `predict` and `evaluate`, whatever it was trained in. A run's own results are always
-    computed in fp32."""
+    precision: Literal["auto", "fp32", "bf16", "int8"] = "auto"
+    """Of the encoder in `predict` and `evaluate`, whatever it was trained in. `auto` is fp32, but on a GPU
+    fp16 if that gives the same answers to some fixed texts. A run's own results are computed in `auto` if
+    this is `auto`, and otherwise in fp32."""

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from wcacl_fast.errors import InputError
-from wcacl_fast.inference.network import Predictor
+from wcacl_fast.inference.model import Model
+from wcacl_fast.inference.network import NetworkModel, Poll
+from wcacl_fast.inference.precision import answering
 from wcacl_fast.model.network import Network
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.plan.reading import trained_task
@@ -15,7 +17,7 @@ from wcacl_fast.run.folder import source_of
 from wcacl_fast.scoring.appraisal import appraised
 from wcacl_fast.scoring.calibrating import calibrations
 from wcacl_fast.scoring.diagnosis import Diagnosis
-from wcacl_fast.scoring.evaluation import Logits, Outputs, Scores, evaluate, summarise
+from wcacl_fast.scoring.evaluation import Outputs, Scores, evaluate, summarise
 from wcacl_fast.tasks import Task, head_name, load_for_evaluation
 from wcacl_fast.training.ranks import Ranks
 
@@ -30,6 +32,12 @@ class Appraisal(NamedTuple):
     scores: Scores
     diagnoses: dict[str, Any]  # by task
     calibrations: dict[str, Any]
+
+
+def final_model(plan: Plan, network: Network, ranks: Ranks, poll: Poll | None = None) -> NetworkModel:
+    """Computes as `predict` will under `auto`. Other precisions change the weights, so they get fp32."""
+    precision = "auto" if plan.settings.predict.precision == "auto" else "fp32"
+    return answering(network, plan.base.tokenizer, precision, ranks, plan.settings.train.max_tokens, poll)
 
 
 def tasks_at_risk(plan: Plan) -> AtRisk:
@@ -61,11 +69,11 @@ def appraise(
     at_risk: AtRisk,
 ) -> Appraisal:
     train = plan.settings.train
-    scores, final = _with_intervals(dev), Predictor.of(network, train, Ranks(device)).logits
+    scores, final = _with_intervals(dev), final_model(plan, network, Ranks(device))
     if test:
         scores["test"] = _with_intervals(test)
     if earlier := [task for task in at_risk.values() if task]:
-        first = Predictor.of(plan.base.copy().network(), train, Ranks(device)).logits
+        first = final_model(plan, plan.base.copy().network(), Ranks(device))
         scores["earlier"] = _before_and_after(plan, earlier, first, final)
 
     unchanged = {task.config.name for task in plan.base.inherited_by(plan.settings)} - at_risk.keys()
@@ -78,8 +86,8 @@ def appraise(
     return Appraisal(scores, _diagnoses(dev), kept | fitted)
 
 
-def _before_and_after(plan: Plan, tasks: Sequence[Task], first: Logits, final: Logits) -> dict[str, Any]:
-    then, now = (evaluate(logits, tasks, plan.settings.train.eval_rows)["tasks"] for logits in (first, final))
+def _before_and_after(plan: Plan, tasks: Sequence[Task], first: Model, final: Model) -> dict[str, Any]:
+    then, now = (evaluate(model, tasks, plan.settings.train.eval_rows)["tasks"] for model in (first, final))
     scores = {}
     for name in now:
         before, after = then[name]["score"], now[name]["score"]

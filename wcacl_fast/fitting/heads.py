@@ -18,7 +18,7 @@ from torch import Tensor
 from wcacl_fast.batching.packing import pack_all
 from wcacl_fast.data.examples import Examples, Head, fixed_order
 from wcacl_fast.data.identity import units_of
-from wcacl_fast.inference.network import Predictor
+from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.heads import HEAD_TYPES
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Weights
@@ -54,12 +54,12 @@ def solve_heads(plan: Plan, ranks: Ranks) -> SolvedHeads:
         network = _answering_with_features(replace(plan, tasks=tasks).network(), tasks)
         train_in(train.precision, network.encoder)
     network = lowered(network, train.precision, plan.base.tokenizer, ranks.device)
-    predictor, weights = Predictor.of(network, train, ranks), {}
+    model, weights = NetworkModel.of(network, ranks, train.max_tokens), {}
     started = perf_counter()
     for task, examples in zip(tasks, _affordable_rows(tasks, plan), strict=True):
         log.info("Fitting the head of %r on %s rows", task.name, f"{examples.n_rows:,}")
         feature_head = network.heads.heads[network.heads.index(str(task.config.head_type))]
-        features = torch.from_numpy(predictor.logits(examples, feature_head))
+        features = torch.from_numpy(model.head_logits(examples, feature_head))
         scales = _scales(feature_head.name, network)
         layer = torch.zeros(len(task.head.labels), len(scales) + 1)
         with ranks.together():

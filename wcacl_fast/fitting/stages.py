@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from wcacl_fast import hardware
 from wcacl_fast.errors import TrainingError
-from wcacl_fast.fitting.appraisal import Appraisal, appraise, tasks_at_risk
+from wcacl_fast.fitting.appraisal import Appraisal, appraise, final_model, tasks_at_risk
 from wcacl_fast.fitting.heads import SolvedHeads, solve_heads
-from wcacl_fast.inference.network import Predictor
+from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.network import Network
 from wcacl_fast.plan import card
 from wcacl_fast.plan.plan import Plan
@@ -32,7 +32,7 @@ _MOST_FOR_HEADS = 0.75  # of a budget, without a warning
 
 
 class Fitted(NamedTuple):
-    model: Predictor
+    model: NetworkModel
     results: Results
     calibrations: dict[str, Any]  # by task
 
@@ -85,7 +85,7 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
         )[0]
         if run:
             results = on_first_rank(ranks, lambda: _store(run, plan, trainer, to_save, appraisal, results))
-        return Fitted(Predictor.of(network, plan.settings.train, ranks), results, calibrations)
+        return Fitted(final_model(plan, network, ranks), results, calibrations)
 
 
 def trainer_for(
@@ -113,16 +113,17 @@ def trainer_for(
 
 
 class _Scorer:
-    """Final scores come from whole weights in fp32, as they are saved, so that they reproduce."""
+    """Final scores come from whole weights, as they are saved, so that they reproduce."""
 
     def __init__(self, plan: Plan, ranks: Ranks, poll: Callable[[], None]) -> None:
         self._tasks, self._train, self._ranks, self._poll = plan.tasks, plan.settings.train, ranks, poll
+        self._plan = plan
         self._of_the_last_step: list[Outputs] = []
 
     def judge(self, trainer: Trainer) -> Scores:
         rows = self._train.eval_rows
         if trainer.step < trainer.loop.steps:
-            return evaluate(Predictor(trainer.loop.feeder, self._poll).logits, self._tasks, rows)
+            return evaluate(trainer.loop.model(self._poll), self._tasks, rows)
         self._of_the_last_step = self._outputs(trainer.network(best=False), self._tasks, rows)
         return _measured(self._of_the_last_step)
 
@@ -135,8 +136,8 @@ class _Scorer:
         return dev, self._outputs(trainer.network(), tested, None) if tested else []
 
     def _outputs(self, network: Network, tasks: Sequence[Task], rows: int | None) -> list[Outputs]:
-        logits = Predictor.of(network, self._train, self._ranks, self._poll).logits
-        return [outputs_of(logits, task, rows) for task in tasks]
+        model = final_model(self._plan, network, self._ranks, self._poll)
+        return [outputs_of(model, task, rows) for task in tasks]
 
 
 def _steps_in_time(plan: Plan, ranks: Ranks, heads: SolvedHeads) -> int:

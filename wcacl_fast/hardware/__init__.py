@@ -10,7 +10,6 @@ from time import perf_counter
 import torch
 
 from wcacl_fast.batching.packing import Rounding, round_shape
-from wcacl_fast.config import TrainConfig
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.precision import INTEGER_PRODUCTS
 from wcacl_fast.ops import mode, native
@@ -18,6 +17,7 @@ from wcacl_fast.ops.product import MOST_THREADS
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GIB = 2**30
+TOKENS_A_PASS = {"cpu": 2048, "cuda": 16_384}  # unless the experiment or `plan.card.max_tokens` sizes it
 
 _LIMITS_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
 _CAPABILITIES = {"fp32": (0, 0), "int16": (0, 0), "fp16": (7, 0), "int8": (7, 5), "bf16": (8, 0)}  # the least
@@ -150,11 +150,6 @@ def floats_of(precision: str, device: torch.device) -> str:
     if precision not in INTEGER_PRODUCTS:
         return precision
     return "bf16" if "bf16" in _precisions(device) else "fp32"
-
-
-def max_tokens(train: TrainConfig, device: torch.device) -> int:
-    """For a pass that `plan.card.max_tokens` has not sized."""
-    return train.max_tokens or (16_384 if device.type == "cuda" else 2_048)
 
 
 def rounding(network: Network, device: torch.device) -> Rounding | None:

@@ -1,6 +1,7 @@
-"""The one way to run a model without training it: for scores, for answers and for a gate's features."""
+"""A network as a `Model`: the one way to run it without training it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -8,101 +9,123 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wcacl_fast import hardware
-from wcacl_fast.batching.packing import Item, Wanted
-from wcacl_fast.config import TrainConfig
+from wcacl_fast.batching.packing import Batch, Item, Wanted
 from wcacl_fast.data.examples import Examples, Head, offsets_of
-from wcacl_fast.kinds import KINDS
+from wcacl_fast.hardware import TOKENS_A_PASS
+from wcacl_fast.hardware.ranks import Ranks
+from wcacl_fast.inference.model import Answer, Model
+from wcacl_fast.inference.packer import Packer
+from wcacl_fast.kinds import KINDS, TaskSpec
 from wcacl_fast.model.network import Network
-from wcacl_fast.training.backends.base import Inference
-from wcacl_fast.training.feeder import Feeder
-from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.ops.compiled import uncompiled
 
-_SEQUENCES_PER_CHUNK = 512  # on each rank
+Poll = Callable[[], None]
+Computed = tuple[list[int], list[np.ndarray]]  # which sequences, and each output's values for them, flat
+
+# By the type of device, for each rank. The host waits once a chunk, so a GPU's are several passes long.
+_SEQUENCES_A_CHUNK = {"cpu": 512, "cuda": 4096}
+_TOKENS_WORTH_COMPILING = 5_000_000
 
 
-class _Output(NamedTuple):
+class Output(NamedTuple):
     per_token: bool  # whether it has a row for each token, or for each sequence
     width: int
 
 
-class Predictor:
+class NetworkModel(Model):
     """The ranks share the work, and each gets the whole result. `poll` is called between chunks."""
 
-    def __init__(self, feeder: Feeder, poll: Callable[[], None] = lambda: None) -> None:
-        self._feeder, self._poll, self.network = feeder, poll, feeder.backend.network
+    def __init__(
+        self, packer: Packer, poll: Poll | None = None, infer: Callable[[Batch], list[Tensor]] | None = None
+    ) -> None:
+        """A network that is being trained computes through its back end's `infer`."""
+        self.network, self.packer, self.poll = packer.network, packer, poll
+        self._infer, self._tokens_so_far = infer, 0
 
-    @classmethod
+    @staticmethod
     def of(
-        cls, network: Network, train: TrainConfig, ranks: Ranks, poll: Callable[[], None] = lambda: None
-    ) -> "Predictor":
-        """With no back end. Reported scores come from the model as it is saved, so that they reproduce."""
+        network: Network, ranks: Ranks, max_tokens: int | None = None, poll: Poll | None = None
+    ) -> "NetworkModel":
+        """Moves the network to the device, where no row's answer depends on the other rows of its pass."""
         network.to(ranks.device).encoder.keep_rows_apart()
-        backend = Inference(network, ranks)
-        return cls(Feeder(backend, hardware.max_tokens(train, ranks.device)), poll)
+        return NetworkModel(Packer(network, ranks, max_tokens or TOKENS_A_PASS[ranks.device.type]), poll)
 
-    def logits(self, examples: Examples, head: Head) -> np.ndarray:
-        """[sequences, labels], or [tokens, labels] for a head on every token."""
-        items = _items(examples, range(len(examples)))
-        return self._logits(items, examples.lengths, [head])[head]
+    def logits(self, examples: Examples, task: TaskSpec) -> np.ndarray:
+        return self.head_logits(examples, task.head)
+
+    def head_logits(self, examples: Examples, head: Head) -> np.ndarray:
+        return self._logits(_items(examples, range(len(examples))), examples.lengths, [head])[head]
+
+    def answers(self, chunks: Sequence[Examples], tasks: Sequence[TaskSpec]) -> list[list[Answer]]:
+        logits = self.shared_logits(chunks, [task.head for task in tasks])
+        return [task.answers(logits[place], chunks[place]) for place, task in enumerate(tasks)]
 
     def shared_logits(self, chunks: Sequence[Examples], heads: Sequence[Head]) -> list[np.ndarray]:
-        """`logits` of each chunk under its head. Heads share a sequence's pass where they can."""
-        numbers = [self.network.heads.index(head.name) for head in heads]
-        results: dict[int, np.ndarray] = {}
-        for places in self.network.sharing_passes(numbers):
-            shared = self._in_one_pass(
-                [chunks[place] for place in places], [heads[place] for place in places]
-            )
-            results |= zip(places, shared, strict=True)
+        """Gives each chunk's logits under its head. Where heads can share a sequence, it is encoded once."""
+        results = {}
+        for places in self.network.sharing_passes([self.network.heads.index(head.name) for head in heads]):
+            items, numbers = _distinct([chunks[place] for place in places])
+            lengths = np.array([item.length for item in items])
+            logits = self._logits(items, lengths, list(dict.fromkeys(heads[place] for place in places)))
+            for place in places:
+                head, sequences = heads[place], np.array(numbers[chunks[place]])
+                results[place] = logits[head][
+                    _rows(sequences, offsets_of(lengths), KINDS[head.kind].per_token)
+                ]
         return [results[place] for place in range(len(heads))]
 
-    def _in_one_pass(self, chunks: Sequence[Examples], heads: Sequence[Head]) -> list[np.ndarray]:
-        """Each distinct sequence goes through the encoder once."""
-        items, numbers = _distinct(chunks)
-        lengths = np.array([item.length for item in items])
-        computed, starts = self._logits(items, lengths, list(dict.fromkeys(heads))), offsets_of(lengths)
-        return [
-            computed[head][_rows(np.array(numbers[chunk]), starts, KINDS[head.kind].per_token)]
-            for chunk, head in zip(chunks, heads, strict=True)
-        ]
-
     def mean_states(self, examples: Examples) -> Tensor:
-        """[rows, H]: the encoder's mean output over each row, or over the first window of a long one."""
-        firsts, output = examples.row_starts, _Output(False, self.network.encoder.config.hidden_size)
+        """Gives [rows, H]: the encoder's mean output over each row, or over a long one's first window."""
+        firsts, output = examples.row_starts, Output(False, self.network.encoder.config.hidden_size)
         items = _items(examples, firsts.tolist())
         return torch.from_numpy(
-            self._compute(items, examples.lengths[firsts], Wanted(means=True), [output])[0]
+            self._outputs(items, examples.lengths[firsts], Wanted(means=True), [output])[0]
         )
 
     def _logits(
         self, items: Iterable[Item], lengths: np.ndarray, heads: list[Head]
     ) -> dict[Head, np.ndarray]:
-        outputs = [_Output(KINDS[head.kind].per_token, len(head.labels)) for head in heads]
+        outputs = [Output(KINDS[head.kind].per_token, len(head.labels)) for head in heads]
         numbers = tuple(self.network.heads.index(head.name) for head in heads)
         wanted = Wanted(per_token=any(output.per_token for output in outputs), logits=numbers)
         items = (item._replace(head=numbers[0]) for item in items)  # whose adapter they take, if it has one
-        return dict(zip(heads, self._compute(items, lengths, wanted, outputs), strict=True))
+        return dict(zip(heads, self._outputs(items, lengths, wanted, outputs), strict=True))
 
-    def _compute(
-        self, items: Iterable[Item], lengths: np.ndarray, wanted: Wanted, outputs: Sequence[_Output]
+    def _outputs(
+        self, items: Iterable[Item], lengths: np.ndarray, wanted: Wanted, outputs: Sequence[Output]
     ) -> list[np.ndarray]:
         """`outputs` describe what the network returns for `wanted`."""
-        feeder, starts, remaining = self._feeder, offsets_of(lengths), iter(items)
+        ranks, starts, remaining = self.packer.ranks, offsets_of(lengths), iter(items)
         results = [
             np.zeros((starts[-1] if per_token else len(lengths), width), dtype=np.float32)
             for per_token, width in outputs
         ]
-        size = _SEQUENCES_PER_CHUNK * feeder.ranks.size
+        self._tokens_so_far += int(starts[-1]) // ranks.size
+        size = _SEQUENCES_A_CHUNK[ranks.device.type] * ranks.size
         for first in range(0, len(lengths), size):
-            self._poll()
-            passes = feeder.passes(list(islice(remaining, size)), wanted)
-            # All of a chunk's passes are queued before the host waits for any.
-            for indices, values in [(indices, feeder.backend.infer(batch)) for indices, batch in passes]:
-                for result, output, own in zip(results, outputs, values, strict=True):
-                    rows = _rows(first + np.array(indices, dtype=np.int64), starts, output.per_token)
-                    result[rows] = own[: len(rows)].cpu().numpy()
-        return [feeder.ranks.total(result) for result in results]
+            if self.poll:
+                self.poll()
+            indices, computed = self.compute(list(islice(remaining, size)), wanted, outputs)
+            for result, output, values in zip(results, outputs, computed, strict=True):
+                rows = _rows(first + np.array(indices, dtype=np.int64), starts, output.per_token)
+                result[rows] = values.reshape(-1, output.width)
+        return [ranks.total(result) for result in results]
+
+    def compute(self, items: Sequence[Item], wanted: Wanted, outputs: Sequence[Output]) -> Computed:
+        """Queues all passes of this rank's share, and then waits for the device once."""
+        infer, share, pieces = self._infer or self._forward, [], [list[Tensor]() for _ in outputs]
+        for indices, batch in self.packer.passes(items, wanted):
+            share += indices
+            tokens = sum(items[index].length for index in indices)
+            for kept, output, values in zip(pieces, outputs, infer(batch), strict=True):
+                kept.append(values[: tokens if output.per_token else len(indices)].flatten())
+        flat = torch.cat([piece for kept in pieces for piece in kept]).cpu().numpy()
+        return share, np.split(flat, np.cumsum([sum(map(len, kept)) for kept in pieces[:-1]], dtype=int))
+
+    @torch.no_grad()
+    def _forward(self, batch: Batch) -> list[Tensor]:
+        with nullcontext() if self._tokens_so_far > _TOKENS_WORTH_COMPILING else uncompiled():
+            return self.packer.network(batch.to(self.packer.ranks.device))
 
 
 def _items(examples: Examples, numbers: Iterable[int]) -> Iterable[Item]:
@@ -110,7 +133,7 @@ def _items(examples: Examples, numbers: Iterable[int]) -> Iterable[Item]:
 
 
 def _rows(sequences: np.ndarray, starts: np.ndarray, per_token: bool) -> np.ndarray:
-    """Where the outputs of these sequences lie among those of all. `starts` are the tokens' offsets."""
+    """Finds the outputs of these sequences among those of all. `starts` are the tokens' offsets."""
     if not per_token:
         return sequences
     lengths = starts[sequences + 1] - starts[sequences]
@@ -118,15 +141,15 @@ def _rows(sequences: np.ndarray, starts: np.ndarray, per_token: bool) -> np.ndar
 
 
 def _distinct(chunks: Sequence[Examples]) -> tuple[list[Item], dict[Examples, list[int]]]:
-    """The distinct sequences, and which of them each chunk's are."""
+    """Gives the distinct sequences, and which of them each chunk's are."""
     items: list[Item] = []
     seen: dict[bytes, int] = {}
     numbers: dict[Examples, list[int]] = {chunk: [] for chunk in chunks}
-    for chunk, own in numbers.items():
+    for chunk in numbers:
         for sequence, (start, stop) in enumerate(pairwise(chunk.offsets.tolist())):
             content = chunk.tokens[start:stop].tobytes() + chunk.segments[start:stop].tobytes()
             if content not in seen:
                 seen[content] = len(items)
                 items.append(Item(chunk, sequence, stop - start, head=0))
-            own.append(seen[content])
+            numbers[chunk].append(seen[content])
     return items, numbers

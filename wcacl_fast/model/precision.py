@@ -1,11 +1,13 @@
 """Makes a network train, or answer, in fewer bits."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from wcacl_fast.batching.packing import Batch, pack_all
+from wcacl_fast.batching.packing import pack_all
+from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.sequencer import Collector, Sequencer
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.encoders import Encoder, PackedEncoder
@@ -17,7 +19,7 @@ INTEGER_PRODUCTS = {"int8": int8_linear, "int16": int16_linear}
 
 # Which channels are large is a trait of the encoder, and shows on any text. A fixed one keeps the answers
 # independent of what else is asked.
-_PROBE = [
+PROBE = [
     ("My order #4471 came two weeks late, and the box was crushed. Can I have a refund of $39.90?",),
     ("What a lovely film!",),
     ("The committee met in Nairobi on 3 March 2019.", "Nobody knows where, or whether, it met."),
@@ -45,14 +47,14 @@ def train_in(precision: str, encoder: Encoder) -> None:
 def lowered(network: Network, precision: str, tokenizer: Any, device: torch.device) -> Network:
     """The same network, on the device and no longer trained. Its heads and embedding tables stay in fp32."""
     encoder = network.to(device).requires_grad_(False).encoder
-    if precision == "bf16":
+    if precision in ("bf16", "fp16"):
         tables = {id(table) for table in encoder.tables()}
         for parameter in (*encoder.parameters(), *network.adapters.parameters()):
             if id(parameter) not in tables:
-                parameter.data = parameter.data.bfloat16()
+                parameter.data = parameter.data.to(torch.bfloat16 if precision == "bf16" else torch.float16)
     elif precision == "int8":
         encoder, products = require_integers(encoder, "predict.precision", precision), FixedInt8()
-        probe = _probe(tokenizer, min(_PROBE_LENGTH, encoder.max_length)).to(device)
+        probe = pack_all(examples_of(PROBE, tokenizer, min(_PROBE_LENGTH, encoder.max_length))).to(device)
         encoder.multiply_with(products.observe)
         with torch.no_grad():
             for first_only in (False, True):  # the last layer then uses its weights in other pieces
@@ -61,8 +63,9 @@ def lowered(network: Network, precision: str, tokenizer: Any, device: torch.devi
     return network
 
 
-def _probe(tokenizer: Any, max_length: int) -> Batch:
+def examples_of(rows: Sequence[tuple[str, ...]], tokenizer: Any, max_length: int) -> Examples:
+    """Makes unlabelled examples of a few texts and pairs."""
     collector, sequencer = Collector(), Sequencer.of(tokenizer)
-    for texts in _PROBE:
+    for texts in rows:
         collector.add(next(sequencer.encode([texts], max_length)))
-    return pack_all(collector.examples(np.zeros((len(_PROBE), 1))))
+    return collector.examples(np.zeros((len(rows), 1)))

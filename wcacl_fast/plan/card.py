@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from wcacl_fast.config import TrainConfig
-from wcacl_fast.hardware import DTYPES, GIB, Machine
+from wcacl_fast.hardware import DTYPES, GIB, TOKENS_A_PASS, Machine
 from wcacl_fast.model.encoders import Encoder, PackedEncoder
 from wcacl_fast.model.network import Network
 from wcacl_fast.plan.choice import Choice
@@ -16,7 +16,7 @@ _LEAST_STEPS, _AMPLE_STEPS = 60, 1000
 # A card should compute for much longer than the host needs to issue a step and the ranks to sum it.
 _SECONDS_OF_A_FULL_STEP, _SECONDS_OF_AN_EMPTY_STEP = 0.05, 0.01
 
-_TOKENS_ON_A_CPU, _FEWEST_TOKENS, _MOST_TOKENS = 2048, 256, 32_768
+_FEWEST_TOKENS, _MOST_TOKENS = 256, 32_768
 _FOR_LIBRARIES = GIB  # NCCL's buffers, cuBLAS's workspace and compiled kernels
 _FOR_A_PASS = 0.4  # of what is left. CUDA graphs keep one pass's memory while a warm-up takes as much again
 _BYTES_OF_A_SCORE = 9  # the softmax in fp32, dropout's mask, and their product
@@ -93,7 +93,7 @@ def max_tokens(
     if train.max_tokens:
         return Choice(train.max_tokens, "as it is set")
     if not machine.on_gpu:
-        return Choice(_TOKENS_ON_A_CPU, "larger passes are no faster on a CPU")
+        return Choice(TOKENS_A_PASS["cpu"], "larger passes are no faster on a CPU")
     float_size = DTYPES.get(train.precision, DTYPES["fp32"]).itemsize
     state = state_bytes(network, float_size, machine.devices if zero_stage else 1)
     room = _FOR_A_PASS * (machine.memory - _FOR_LIBRARIES - state)

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from wcacl_fast.inference.model import Model
 from wcacl_fast.kinds.classes import is_gist
 from wcacl_fast.scoring.calibration import calibrate
-from wcacl_fast.scoring.evaluation import Logits, Outputs, rows_that_fit, sampled
+from wcacl_fast.scoring.evaluation import Outputs, rows_that_fit, sampled
 from wcacl_fast.tasks import Task
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ def has_probabilities(task: Task) -> bool:
 
 
 def calibrations(
-    logits: Logits,
+    model: Model,
     tasks: Sequence[Task],
     rows: int | None,
     precision: float | None = None,
@@ -33,7 +34,7 @@ def calibrations(
         else:
             most = min(rows_that_fit(task, examples, _MOST_LOGITS) for examples in task.dev.values())
             parts = [
-                (logits(each, task.head), each)
+                (model.logits(each, task), each)
                 for each in sampled(task.dev, min(rows or most, most)).values()
             ]
         fitted[task.name] = calibrate(task, parts, precision).as_json()

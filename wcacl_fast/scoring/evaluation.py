@@ -1,17 +1,17 @@
-"""Scores of a network on tasks."""
+"""Scores of a model on tasks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.examples import Examples
+from wcacl_fast.inference.model import Model
 from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.tasks import Task
 
 Scores = dict[str, Any]  # `tasks`, `average` and `worst`, as in results.json
-Logits = Callable[[Examples, Head], np.ndarray]
 
 MOST_LOGITS = 2**21  # that are held at once. Beyond that, only their gist is kept
 _LEAST_ROWS = 128
@@ -28,16 +28,16 @@ class Outputs(NamedTuple):
         return measure(self.task, self.logits, self.splits)
 
 
-def outputs_of(logits: Logits, task: Task, rows: int | None = None) -> Outputs:
+def outputs_of(model: Model, task: Task, rows: int | None = None) -> Outputs:
     """On its dev splits, or on a fixed sample of `rows` of them."""
     splits = sampled(task.dev, rows)
     return Outputs(
-        task, {name: _condensed(logits, task, examples) for name, examples in splits.items()}, splits
+        task, {name: _condensed(model, task, examples) for name, examples in splits.items()}, splits
     )
 
 
-def evaluate(logits: Logits, tasks: Sequence[Task], rows: int | None = None) -> Scores:
-    return summarise({task.name: outputs_of(logits, task, rows).measure() for task in tasks})
+def evaluate(model: Model, tasks: Sequence[Task], rows: int | None = None) -> Scores:
+    return summarise({task.name: outputs_of(model, task, rows).measure() for task in tasks})
 
 
 def rows_that_fit(task: Task, examples: Examples, logits: int) -> int:
@@ -45,11 +45,11 @@ def rows_that_fit(task: Task, examples: Examples, logits: int) -> int:
     return int(logits / per_row / len(task.head.labels))
 
 
-def _condensed(logits: Logits, task: Task, examples: Examples) -> np.ndarray:
+def _condensed(model: Model, task: Task, examples: Examples) -> np.ndarray:
     rows = max(rows_that_fit(task, examples, MOST_LOGITS), _LEAST_ROWS)
     if examples.n_rows <= rows:
-        return logits(examples, task.head)
-    return np.concatenate([task.kind.gist(logits(part, task.head)) for part in examples.parts(rows)])
+        return model.logits(examples, task)
+    return np.concatenate([task.kind.gist(model.logits(part, task)) for part in examples.parts(rows)])
 
 
 def sampled(splits: Mapping[str, Examples], rows: int | None) -> dict[str, Examples]:

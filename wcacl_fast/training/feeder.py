@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from wcacl_fast import hardware
-from wcacl_fast.batching.packing import Batch, Item, Rounding, Wanted, pack
-from wcacl_fast.batching.passes import Pass, plan_passes
+from wcacl_fast.batching.packing import Batch, Item, Wanted
 from wcacl_fast.errors import TrainingError
-from wcacl_fast.hardware.process import keep_freed_memory
+from wcacl_fast.inference.packer import Packer
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.training.backends.base import Backend, Inference
 
@@ -28,30 +27,14 @@ class Losses(NamedTuple):
     values: list[Tensor]  # of this rank's sequences, pass by pass
 
 
-class Feeder:
+class Feeder(Packer):
     """Making one is collective, as is every method."""
 
     def __init__(self, backend: Inference, max_tokens: int) -> None:
-        self.backend, self.ranks, self.max_tokens = backend, backend.ranks, max_tokens
+        super().__init__(backend.network, backend.ranks, max_tokens)
+        self.backend = backend
         self.rounding = backend.rounding or hardware.rounding(backend.network, backend.device)
-        if backend.device.type == "cpu":
-            keep_freed_memory()
         self._per_token = [KINDS[head.kind].per_token for head in backend.network.heads.heads]
-        # A rank whose fast attention failed its check pads alone, but all have to cut their passes alike.
-        self._pads = bool(self.ranks.most(int(backend.network.pads_on(backend.device))))
-
-    def passes(
-        self, items: Sequence[Item], wanted: Wanted, rounding: Rounding | None = None
-    ) -> Iterator[tuple[Pass, Batch]]:
-        """This rank's. Packing and the pinned copy overlap with earlier passes, still queued on a GPU."""
-        apart = () if wanted.means else self.backend.network.heads.apart
-        # A pair that is read apart gains a token. Padded, it takes the room of two sequences.
-        lengths = [item.length + (item.head in apart) for item in items]
-        is_doubled = self._pads and any(item.head in apart for item in items)
-        plans = plan_passes(lengths, self.ranks.size, self.max_tokens // (1 + is_doubled), self._pads)
-        pin = self.backend.device.type == "cuda"
-        for indices in plans[self.ranks.rank]:
-            yield indices, pack([items[index] for index in indices], rounding, pin, wanted, apart)
 
     def score(self, batches: Sequence[Sequence[Item]]) -> Losses:
         return self._losses(batches, lambda batch, _: self.backend.score(batch))

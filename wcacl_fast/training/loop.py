@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from wcacl_fast import hardware
 from wcacl_fast.batching.order import BatchOrder
 from wcacl_fast.batching.packing import Item
 from wcacl_fast.config import Experiment
 from wcacl_fast.errors import TrainingError
+from wcacl_fast.hardware import TOKENS_A_PASS
+from wcacl_fast.inference.network import NetworkModel, Poll
 from wcacl_fast.sampling import Strategy
 from wcacl_fast.sampling.driver import Driver
 from wcacl_fast.tasks import Task
@@ -50,7 +51,7 @@ class Loop(ABC):
         strategy: Strategy | None = None,
     ) -> None:
         self.experiment, self.tasks, self.backend = experiment, tasks, backend
-        self.feeder = Feeder(backend, hardware.max_tokens(experiment.train, backend.device))
+        self.feeder = Feeder(backend, experiment.train.max_tokens or TOKENS_A_PASS[backend.device.type])
         self.strategy = strategy or strategy_for(experiment, tasks)
         self.driver = Driver(self.strategy, len(tasks))
         self.schedule = Schedule.of(experiment, tasks)
@@ -68,6 +69,10 @@ class Loop(ABC):
     @property
     def steps(self) -> int:
         return self.schedule.steps
+
+    def model(self, poll: Poll | None = None) -> NetworkModel:
+        """Gives the network as it stands, computed by the back end in the precision that it trains in."""
+        return NetworkModel(self.feeder, poll, self.backend.infer)
 
     @abstractmethod
     def _take_step(self) -> None: ...

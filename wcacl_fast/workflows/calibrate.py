@@ -6,31 +6,28 @@ from typing import Any
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.scoring.calibrating import calibrations, has_probabilities
 from wcacl_fast.workflows.evaluate import with_data, with_dev_rows
-from wcacl_fast.workflows.experts.mixture import Mixture
+from wcacl_fast.workflows.finished_run import FinishedRun, Names
 from wcacl_fast.workflows.report import write_report
-from wcacl_fast.workflows.trained_model import Names, TrainedModel
 
 log = logging.getLogger(__name__)
 
 
 def calibrate(
-    run: TrainedModel, names: Names = None, precision: float | None = None, data: Any = None
+    run: FinishedRun, names: Names = None, precision: float | None = None, data: Any = None
 ) -> dict[str, Any]:
     """On the dev rows, or on all of `data`. The named tasks start afresh, and the others keep what they
     have."""
     if precision is not None and not 0 < precision < 1:
         raise InputError(f"--precision is {precision}. Give the share that is to be right, such as 0.95.")
-    if isinstance(run, Mixture):
-        raise InputError(
-            f"{run.folder.path} blends several models. Calibrate one of them, in its experts/ folder."
-        )
     tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data)
     if not any(map(has_probabilities, tasks)):
         raise InputError(f"task {tasks[0].name!r} predicts numbers, and has no probabilities to calibrate.")
     fitted = calibrations(
-        run.logits, tasks, run.experiment.train.eval_rows if data is None else None, precision
+        run.model, tasks, run.experiment.train.eval_rows if data is None else None, precision
     )
     for name, own in fitted.items():
+        if run.blend:  # the other blend has other logits, and goes uncalibrated
+            own["blend"] = run.blend
         for warning in own["warnings"]:
             log.warning("task %r: %s", name, warning)
     stored = run.folder.calibrations()
@@ -39,7 +36,7 @@ def calibrate(
     return {"tasks": fitted}
 
 
-def undo(run: TrainedModel, names: Names = None) -> dict[str, Any]:
+def undo(run: FinishedRun, names: Names = None) -> dict[str, Any]:
     """Returns the calibrations that remain."""
     undone = {task.name for task in run.tasks(names)} if names else None
     kept = (
@@ -49,7 +46,7 @@ def undo(run: TrainedModel, names: Names = None) -> dict[str, Any]:
     return {"tasks": kept}
 
 
-def _store(run: TrainedModel, tasks: dict[str, Any]) -> None:
+def _store(run: FinishedRun, tasks: dict[str, Any]) -> None:
     try:
         run.save_calibrations(tasks)
     except TrainingError as error:

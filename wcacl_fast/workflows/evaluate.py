@@ -22,14 +22,14 @@ from wcacl_fast.tasks.leaks import rows_trained_on
 from wcacl_fast.tasks.loading import load_with_training_rows
 from wcacl_fast.tasks.task import Metric
 from wcacl_fast.workflows.destinations import file_at
+from wcacl_fast.workflows.finished_run import FinishedRun, Names
 from wcacl_fast.workflows.row_files import format_of, write_rows
-from wcacl_fast.workflows.trained_model import Names, TrainedModel
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(
-    run: TrainedModel,
+    run: FinishedRun,
     names: Names = None,
     data: Any = None,
     errors: Path | None = None,
@@ -41,7 +41,7 @@ def evaluate(
             inputs = [Path(data)] if is_path(data) else []
             format, draft = (
                 format_of(errors, "--errors"),
-                stack.enter_context(file_at(errors, inputs + run.own_files(), "--errors")),
+                stack.enter_context(file_at(errors, inputs + run.needed_files(), "--errors")),
             )
         # Thresholds were fitted on the dev rows, and would flatter their scores.
         tasks = (
@@ -50,7 +50,7 @@ def evaluate(
             else with_data(run, names, data)
         )
         rows = run.experiment.train.eval_rows if data is None else None
-        outputs = [outputs_of(run.logits, _with_metric(run, task, metrics or {}), rows) for task in tasks]
+        outputs = [outputs_of(run.model, _with_metric(run, task, metrics or {}), rows) for task in tasks]
         if errors:
             write_rows(_mistakes(outputs), draft, format)
     trained = run.results["tasks"]
@@ -63,14 +63,14 @@ def evaluate(
     return {"format": run.results["format"], **scores, "train": run.results["train"]}
 
 
-def with_dev_rows(run: TrainedModel, names: Names) -> list[Task]:
+def with_dev_rows(run: FinishedRun, names: Names) -> list[Task]:
     """Unless it is asked for by name, an inherited task whose rows are gone is left out."""
     tasks = []
     for trained in run.tasks(names or run.usual_names):
         try:
             tasks.append(load_for_evaluation(trained, run.sequencer))
         except InputError as error:
-            if names or trained.name in run.own_names:
+            if names or trained.name in run.listed_names:
                 raise
             log.warning("The earlier task %r is left out: %s", trained.name, error)
     if guessed := [task for task in tasks if task.holds_out and task.held_out is None]:
@@ -78,7 +78,7 @@ def with_dev_rows(run: TrainedModel, names: Names) -> list[Task]:
     return tasks
 
 
-def with_data(run: TrainedModel, names: Names, data: Any) -> list[Task]:
+def with_data(run: FinishedRun, names: Names, data: Any) -> list[Task]:
     if is_path(data):
         tasks = [load_for_evaluation(own, run.sequencer, path=str(data)) for own in run.tasks(names)]
     else:
@@ -89,7 +89,7 @@ def with_data(run: TrainedModel, names: Names, data: Any) -> list[Task]:
     return tasks
 
 
-def _warn_of_training_rows(run: TrainedModel, task: Task) -> None:
+def _warn_of_training_rows(run: FinishedRun, task: Task) -> None:
     """It is not worth a download."""
     with suppress(InputError):  # the training file may be gone
         if isinstance(sources_of(task.config, None).get("train"), HubSource):
@@ -107,7 +107,7 @@ def _without_thresholds(task: Task) -> Task:
     return replace(task, calibration=Calibration(task.calibration.temperature))
 
 
-def _with_metric(run: TrainedModel, task: Task, metrics: Mapping[str, Metric]) -> Task:
+def _with_metric(run: FinishedRun, task: Task, metrics: Mapping[str, Metric]) -> Task:
     if task.name not in metrics and (name := run.folder.extensions().get("metrics", {}).get(task.name)):
         log.warning(
             "task %r was scored by your own %s, which a run does not store. This score is the usual one; for "
@@ -123,7 +123,7 @@ def _mistakes(outputs: Sequence[Outputs]) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: -(row["confidence"] or 0))
 
 
-def _warn_of_guessed_splits(run: TrainedModel, guessed: Sequence[Task]) -> None:
+def _warn_of_guessed_splits(run: FinishedRun, guessed: Sequence[Task]) -> None:
     """The run has no record of their held-out rows, so their files were divided again."""
     for task in guessed:
         if task.fingerprint != run.records[task.name].fingerprint:
@@ -132,9 +132,9 @@ def _warn_of_guessed_splits(run: TrainedModel, guessed: Sequence[Task]) -> None:
                 "changed. It may have trained on the rows that are scored. Give other rows with --data.",
                 task.name,
             )
-    configs = [task.config for task in run.tasks(run.own_names)]
+    configs = [task.config for task in run.tasks(run.listed_names)]
     with suppress(InputError):  # another task's training file may be gone
-        guessed = load_tasks(configs, run.sequencer, run.pretrained.known_heads, alone=True)
+        guessed = load_tasks(configs, run.sequencer, run.base.known_heads, alone=True)
     for warning in leaks_of_held_out(guessed):
         log.warning("%s", warning)
 

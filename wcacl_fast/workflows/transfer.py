@@ -12,7 +12,7 @@ from wcacl_fast.config import Experiment, SamplerConfig, TransferConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
 from wcacl_fast.fitting import make_plan, trainer_for
-from wcacl_fast.inference.network import Predictor
+from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.run.folder import Results, Run
 from wcacl_fast.run.parts import Parts
@@ -92,10 +92,10 @@ def _trial(plan: Plan, ranks: Ranks, task: Task, fraction: float, repeat: int) -
         )
         trainer = trainer_for(replace(plan, settings=settings, tasks=[task]), ranks)
         trainer.run()
-        predictor = Predictor(trainer.loop.feeder)
+        model = trainer.loop.model()
     else:
-        predictor = Predictor.of(plan.network(), train, ranks)
-    scores = evaluate(predictor.logits, [task], train.eval_rows)["tasks"][task.name]
+        model = NetworkModel.of(plan.network(), ranks, train.max_tokens)
+    scores = evaluate(model, [task], train.eval_rows)["tasks"][task.name]
     log.info("%s, %g%% of its rows: %.1f", task.name, 100 * fraction, scores["score"])
     return scores | {"train_rows": task.train.n_rows if fraction else 0}
 

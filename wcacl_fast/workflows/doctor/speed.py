@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from wcacl_fast.hardware import max_tokens
+from wcacl_fast.hardware import TOKENS_A_PASS
 from wcacl_fast.training.feeder import Feeder
 from wcacl_fast.workflows.doctor.check import WAY_OUT, Finding
 from wcacl_fast.workflows.doctor.site import Site
@@ -30,7 +30,7 @@ def speed(site: Site) -> str:
     ranks, workload = site.ranks, _WORKLOADS[site.ranks.device.type]
     torch.compiler.reset()  # Dynamo keeps only so many kernels of a function, and earlier checks made several
     backend = site.backend(network_from(write_encoder(site.folder, "bert", workload.settings)))
-    tokens = max_tokens(site.train, ranks.device)
+    tokens = site.train.max_tokens or TOKENS_A_PASS[ranks.device.type]
     feeder = Feeder(backend, tokens)
     lengths = _LENGTHS * (tokens // sum(_LENGTHS) * ranks.size)
     batches = [random_items(lengths, every_token=False, seed=0, weight=1.0)]

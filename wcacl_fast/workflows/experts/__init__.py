@@ -17,8 +17,8 @@ from wcacl_fast.training.meta import inner_steps
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.experts.blending import gate_and_blend
 from wcacl_fast.workflows.experts.blends import BLENDINGS
-from wcacl_fast.workflows.experts.mixture import expert_folder
 from wcacl_fast.workflows.experts.table import FINE_TUNED, SYSTEMS
+from wcacl_fast.workflows.finished_run import expert_folder
 from wcacl_fast.workflows.parts import claimed, finish, fit_part
 
 

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from wcacl_fast.config import ExpertsConfig
 from wcacl_fast.files import atomically
-from wcacl_fast.inference.network import Predictor
+from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.gate import Gate, refit_gate, train_gate
+from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.storage import ENCODER_WEIGHTS
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.run.folder import Results, Run, on_first_rank
@@ -26,8 +27,8 @@ from wcacl_fast.scoring.evaluation import sampled
 from wcacl_fast.tasks import Task
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.experts.blends import BLENDINGS, Experts
-from wcacl_fast.workflows.experts.mixture import GATE_FILE, load_predictor
 from wcacl_fast.workflows.experts.table import BASE, LEARNT, Part, gate_table, systems_table
+from wcacl_fast.workflows.finished_run import GATE_FILE
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +55,15 @@ def gate_and_blend(
     kept = Parts(folder, ranks)
 
     @cache
-    def base() -> Predictor:
+    def base() -> NetworkModel:
         network = plan.network()
         on_first_rank(ranks, lambda: folder.save_model(network, plan.base.tokenizer))
-        return Predictor.of(network, train, ranks)
+        return NetworkModel.of(network, ranks, train.max_tokens)
+
+    def trained(system: str) -> NetworkModel:
+        with ranks.together():
+            network = load_base(str(Run(folder.path / runs[system]).model)).network()
+        return NetworkModel.of(network, ranks, train.max_tokens)
 
     def features(which: str) -> list[Tensor]:
         parts = kept.arrays(
@@ -68,17 +74,15 @@ def gate_and_blend(
     def logits(system: str, which: str) -> list[np.ndarray]:
         def compute() -> list[np.ndarray]:
             log.info("Scoring %s on the %s rows", system, which)
-            predictor: Predictor = (
-                base() if system == BASE else load_predictor(folder.path / runs[system], train, ranks)
-            )
-            return [predictor.logits(examples, task.head) for task, _, examples in rows[which]]
+            model = base() if system == BASE else trained(system)
+            return [model.logits(examples, task) for task, _, examples in rows[which]]
 
         return kept.arrays(f"logits {[BASE, *runs].index(system)} {which}", compute)
 
     def experts_on(which: str) -> list[Experts]:
         by_part = zip(*(logits(name, which) for name in names), strict=True)
         return [
-            Experts(own, examples, task.head)
+            Experts(own, examples, task)
             for own, (task, _, examples) in zip(by_part, rows[which], strict=True)
         ]
 

@@ -7,11 +7,10 @@ from typing import Any
 
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.workflows.destinations import new_file_at, new_folder_at
-from wcacl_fast.workflows.experts.mixture import Mixture, expert_folder
 from wcacl_fast.workflows.export.onnx_file import write_onnx
 from wcacl_fast.workflows.export.quantised import MOST_LOSS, write_quantised
 from wcacl_fast.workflows.export.stock import write_stock
-from wcacl_fast.workflows.trained_model import Names, TrainedModel
+from wcacl_fast.workflows.finished_run import FinishedRun, Names, expert_folder
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +18,7 @@ _FORMATS = ("transformers", "onnx")
 
 
 def export(
-    run: TrainedModel,
+    run: FinishedRun,
     names: Names,
     out: Path,
     format: str,
@@ -36,12 +35,12 @@ def export(
     if format not in _FORMATS:
         raise InputError(f"There is no format {format!r}. {suggest(format, _FORMATS)}")
     if run.experiment.predict.precision != "fp32":  # it is for answers, and an export has the run's weights
-        run = type(run)(run.folder.path, [*run.overrides, "predict.precision=fp32"])
-    if isinstance(run, Mixture):
-        name = run.tasks(names or run.names)[0].config.name
+        run = FinishedRun(run.folder.path, [*run.overrides, "predict.precision=fp32"])
+    if run.experts:
+        name = run.tasks(names or run.experts)[0].config.name
         command = ["wcacl", "export", str(run.folder.path / expert_folder(name)), "--task", name]
         raise InputError(
-            f"{run.folder.path} blends {len(run.names)} models, and an export holds one. Each expert is a "
+            f"{run.folder.path} blends {len(run.experts)} models, and an export holds one. Each expert is a "
             f"run that can be exported: {shlex.join([*command, '--format', format, '--out', str(out)])}"
         )
     if format == "onnx":

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.run.folder import source_of
-from wcacl_fast.workflows.trained_model import TrainedModel
+from wcacl_fast.workflows.finished_run import FinishedRun
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -20,7 +20,7 @@ _LABELS_SHOWN = 50
 _MOST_ANCESTORS = 20
 
 
-def write_card(run: TrainedModel, task: TaskSpec, folder: Path) -> None:
+def write_card(run: FinishedRun, task: TaskSpec, folder: Path) -> None:
     base, kind = _base_model(run), task.kind.name
     data = ModelCardData(
         base_model=base,
@@ -34,7 +34,7 @@ def write_card(run: TrainedModel, task: TaskSpec, folder: Path) -> None:
         base=base,
         task=task,
         kind=kind,
-        others=[name for name in run.configs if name != task.name],
+        others=[name for name in run.records if name != task.name],
         labels=labels[:_LABELS_SHOWN],
         more_labels=max(len(labels) - _LABELS_SHOWN, 0),
         scores=_scores(run, task),
@@ -46,7 +46,7 @@ def write_card(run: TrainedModel, task: TaskSpec, folder: Path) -> None:
     ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}\n").save(folder / "README.md")
 
 
-def _base_model(run: TrainedModel) -> str | None:
+def _base_model(run: FinishedRun) -> str | None:
     """Its name on the hub, through any earlier runs. None for a folder."""
     encoder = run.experiment.model.encoder
     for _ in range(_MOST_ANCESTORS):
@@ -56,7 +56,7 @@ def _base_model(run: TrainedModel) -> str | None:
     return encoder if _HUB_NAME.fullmatch(encoder) and run.experiment.model.pretrained else None
 
 
-def _scores(run: TrainedModel, task: TaskSpec) -> dict[str, Any]:
+def _scores(run: FinishedRun, task: TaskSpec) -> dict[str, Any]:
     """By the rows that they are of."""
     results = run.results
     found = {

@@ -1,6 +1,5 @@
 """The shared encoder and the heads as one ONNX file, which also holds the labels and the tokeniser."""
 
-import copy
 import json
 import logging
 import warnings
@@ -18,6 +17,7 @@ from transformers import AutoModel
 from wcacl_fast.batching.pairs import padded_halves
 from wcacl_fast.config.tasks import SAN
 from wcacl_fast.errors import InputError
+from wcacl_fast.inference.onnx import OnnxModel, output_of
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.adapters.base import AdapterWeights
@@ -26,7 +26,7 @@ from wcacl_fast.model.heads.pooling import PaddedStates
 from wcacl_fast.model.stock import quietly
 from wcacl_fast.workflows.export.decoding import decoding_of
 from wcacl_fast.workflows.export.probe import Probe
-from wcacl_fast.workflows.trained_model import TrainedModel
+from wcacl_fast.workflows.finished_run import FinishedRun
 
 # A reader of format 1 that ignores the other keys still answers rightly, but for these. Only they make it 2.
 _NEW_IN_FORMAT_2 = ("second_text_first", "thresholds", "no_answer_threshold")
@@ -37,21 +37,22 @@ _LARGEST = 2**31 - 2**26  # bytes of weights: a protobuf ends at 2 GiB, and the 
 class _Exported(nn.Module):
     """The run's own heads, on the encoder of `transformers`: it takes padded inputs, and can be traced."""
 
-    def __init__(self, run: TrainedModel, tasks: Sequence[TaskSpec]) -> None:
+    def __init__(self, run: FinishedRun, tasks: Sequence[TaskSpec]) -> None:
         super().__init__()
         with quietly():
             self.encoder = AutoModel.from_pretrained(run.folder.model, attn_implementation="eager")
-        self.heads = copy.deepcopy(run.predictor.network.heads).cpu()
+        network = run.base.network()
+        self.heads = network.heads
         self.readouts = [task.kind.readout() for task in tasks]
         self.numbers = [self.heads.index(task.head.name) for task in tasks]
         self.adapters = {
-            number: run.pretrained.heads[task.head].adapter
+            number: run.base.heads[task.head].adapter
             for number, task in zip(self.numbers, tasks, strict=True)
         }
         distinct = list(self.adapters)
-        places = run.predictor.network.sharing_passes(distinct)
+        places = network.sharing_passes(distinct)
         self.groups = [[distinct[place] for place in own] for own in places]
-        self._ours = [run.pretrained.encoder]  # in a list, so that its weights are not taken for the graph's
+        self._ours = [run.base.encoder]  # in a list, so that its weights are not taken for the graph's
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
@@ -81,13 +82,12 @@ class _Exported(nn.Module):
         return hooks
 
 
-def write_onnx(run: TrainedModel, tasks: Sequence[TaskSpec], path: Path) -> None:
+def write_onnx(run: FinishedRun, tasks: Sequence[TaskSpec], path: Path) -> None:
     if not (find_spec("onnxscript") and find_spec("onnxruntime")):
         raise InputError(
             "--format onnx needs ONNX Script and ONNX Runtime. Run `pip install wcacl-fast[onnx]`."
         )
     import onnx_ir.passes.common
-    import onnxruntime
 
     module, probe = _Exported(run, tasks).eval(), Probe(run)
     if (size := sum(parameter.nbytes for parameter in module.parameters())) > _LARGEST:
@@ -95,18 +95,15 @@ def write_onnx(run: TrainedModel, tasks: Sequence[TaskSpec], path: Path) -> None
     # Traced on another shape than the probe's, which then shows that neither size was fixed.
     model = _traced(run, module, {name: rows[:2, :-1].clone() for name, rows in probe.inputs.items()}, tasks)
     onnx_ir.passes.common.ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
-    model.metadata_props.update(_metadata(tasks, run.pretrained.tokenizer))
+    model.metadata_props.update(_metadata(tasks, run.base.tokenizer))
     onnx_ir.save(model, path, format="protobuf")
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    outputs = session.run(None, {name: rows.numpy() for name, rows in probe.inputs.items()})
-    if not all(probe.agrees(task, logits) for task, logits in zip(tasks, outputs, strict=True)):
+    graph = OnnxModel(path, run.base.tokenizer)
+    if not all(probe.agrees(task, graph.logits(probe.examples, task)) for task in tasks):
         raise _refusal(run, "it answers differently in ONNX Runtime")
 
 
-def _traced(
-    run: TrainedModel, module: nn.Module, inputs: dict[str, Tensor], tasks: Sequence[TaskSpec]
-) -> Any:
+def _traced(run: FinishedRun, module: nn.Module, inputs: dict[str, Tensor], tasks: Sequence[TaskSpec]) -> Any:
     chatter = logging.getLogger("torch.onnx")  # it lists the operators of absent libraries
     level = chatter.level
     chatter.setLevel(logging.ERROR)
@@ -126,11 +123,6 @@ def _traced(
         chatter.setLevel(level)
     assert program
     return program.model
-
-
-def output_of(task: str) -> str:
-    """A task's bare name could be that of an input, or of a value inside the graph."""
-    return f"{task}.logits"
 
 
 def _metadata(tasks: Sequence[TaskSpec], stock: Any) -> dict[str, str]:
@@ -163,8 +155,8 @@ def _described(task: TaskSpec) -> dict[str, Any]:
     }
 
 
-def _refusal(run: TrainedModel, cause: str) -> InputError:
+def _refusal(run: FinishedRun, cause: str) -> InputError:
     return InputError(
-        f"{run.folder.path}: this {run.pretrained.encoder.config.model_type} encoder cannot be exported to "
+        f"{run.folder.path}: this {run.base.encoder.config.model_type} encoder cannot be exported to "
         f"ONNX: {cause}. Export its tasks one by one, without --format."
     )

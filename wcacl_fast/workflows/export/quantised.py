@@ -4,36 +4,30 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
-from wcacl_fast.batching.passes import plan_passes
-from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.errors import InputError
+from wcacl_fast.inference.onnx import OnnxModel
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.scoring.evaluation import evaluate
 from wcacl_fast.scoring.measuring import is_scored_in_percent
 from wcacl_fast.tasks import Task
 from wcacl_fast.workflows.evaluate import with_dev_rows
-from wcacl_fast.workflows.export.onnx_file import output_of, write_onnx
-from wcacl_fast.workflows.export.probe import padded_inputs
-from wcacl_fast.workflows.trained_model import TrainedModel
+from wcacl_fast.workflows.export.onnx_file import write_onnx
+from wcacl_fast.workflows.finished_run import FinishedRun
 
 log = logging.getLogger(__name__)
 
 MOST_LOSS = 1.0  # points of a task's score
 
 _BLOCK, _IN_INT8 = 128, 4  # the second is ONNX Runtime's `accuracy_level` for that
-_TOKENS_AT_ONCE = 1024
 _MOST_ROWS = 5000  # of a task, unless the run has a limit of its own
 
 
 def write_quantised(
-    run: TrainedModel, tasks: Sequence[TaskSpec], path: Path, max_loss: float
+    run: FinishedRun, tasks: Sequence[TaskSpec], path: Path, max_loss: float
 ) -> dict[str, Any]:
     """Returns each task's score before and after. With no limit on the loss, a run needs no dev rows."""
     try:
@@ -45,15 +39,13 @@ def write_quantised(
             ) from error
         scored = []
     rows = run.experiment.train.eval_rows or _MOST_ROWS
-    before = {task.name: evaluate(run.logits, [task], rows)["average"] for task in scored}
+    before = {task.name: evaluate(run.model, [task], rows)["average"] for task in scored}
     with TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
         write_onnx(run, tasks, whole := Path(scratch, "fp32.onnx"))
         for in_blocks in (False, True) if scored else (True,):
             quantise(whole, path, in_blocks)
-            graph = Graph(run, path)
-            after = {
-                task.name: evaluate(partial(graph.logits, task), [task], rows)["average"] for task in scored
-            }
+            graph = OnnxModel(path, run.base.tokenizer)
+            after = {task.name: evaluate(graph, [task], rows)["average"] for task in scored}
             losses = {task.name: _loss(task, before[task.name], after[task.name]) for task in scored}
             if in_blocks or max(losses.values()) <= min(max_loss, MOST_LOSS):
                 break
@@ -114,32 +106,3 @@ def _silenced() -> Iterator[None]:
         theirs.propagate = propagated
         root.removeFilter(quiet)
         root.removeHandler(stand_in)
-
-
-class Graph:
-    """An exported graph, run as its users would: on padded batches of like lengths."""
-
-    def __init__(self, run: TrainedModel, path: Path) -> None:
-        import onnxruntime
-
-        self._tokenizer = run.pretrained.tokenizer
-        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-
-    def logits(self, task: Task, examples: Examples, head: Head) -> np.ndarray:
-        """As the head would give them."""
-        parts: dict[int, np.ndarray] = {}
-        for sequences in plan_passes(examples.lengths.tolist(), 1, _TOKENS_AT_ONCE, pads=True)[0]:
-            [outputs] = self._session.run(
-                [output_of(task.name)], padded_inputs(examples, sequences, self._tokenizer)
-            )
-            for sequence, own in zip(sequences, outputs, strict=True):
-                parts[sequence] = own[: examples.lengths[sequence]] if task.kind.per_token else own[None]
-        return _in_the_heads_terms(
-            np.concatenate([parts[number] for number in range(len(examples))]), task, head
-        )
-
-
-def _in_the_heads_terms(outputs: np.ndarray, task: Task, head: Head) -> np.ndarray:
-    readout, logits = task.kind.readout(), np.zeros((len(outputs), len(head.labels)), dtype=np.float32)
-    logits[:, list(readout.names)] = (outputs - readout.shift) / readout.scale
-    return logits

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.inference.onnx import in_the_heads_terms
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.encoders import PackedEncoder
@@ -18,27 +19,28 @@ from wcacl_fast.model.storage import save_stock
 from wcacl_fast.workflows.export.card import write_card
 from wcacl_fast.workflows.export.decoding import decoding_of
 from wcacl_fast.workflows.export.probe import Probe
-from wcacl_fast.workflows.trained_model import TrainedModel
+from wcacl_fast.workflows.finished_run import FinishedRun
 
 
-def write_stock(run: TrainedModel, task: TaskSpec, folder: Path) -> None:
+def write_stock(run: FinishedRun, task: TaskSpec, folder: Path) -> None:
     model, probe = _assembled(run, task), Probe(run)
     with torch.no_grad():
         outputs = model(**probe.inputs)
     spans = "start_logits" in outputs
     logits = torch.stack([outputs.start_logits, outputs.end_logits], dim=-1) if spans else outputs.logits
-    if not probe.agrees(task, logits.numpy()):
+    real = logits[probe.inputs["attention_mask"] > 0] if task.kind.per_token else logits
+    if not probe.agrees(task, in_the_heads_terms(real.numpy(), task)):
         raise _other_head(run, task)
-    tokenizer = copy.deepcopy(run.pretrained.tokenizer)
+    tokenizer = copy.deepcopy(run.base.tokenizer)
     tokenizer.model_max_length = task.config.max_length  # so that `truncation=True` cuts where training did
     save_stock(model, tokenizer, folder)
     write_card(run, task, folder)
 
 
-def _assembled(run: TrainedModel, task: TaskSpec) -> PreTrainedModel:
+def _assembled(run: FinishedRun, task: TaskSpec) -> PreTrainedModel:
     """What the saved encoder lacks of the stock model is the last layer, or else the pooler and that."""
     stock_class, config = getattr(transformers, task.kind.stock_class), _config(run, task)
-    design, is_linear = run.pretrained.design, run.pretrained.heads[task.head].head.type == LINEAR
+    design, is_linear = run.base.design, run.base.heads[task.head].head.type == LINEAR
     if not (task.kind.per_token or design.on_sentences):
         raise task.kind.refusal(
             f"it reads the mean of the tokens directly, which no {config.model_type} classifier of "
@@ -51,14 +53,14 @@ def _assembled(run: TrainedModel, task: TaskSpec) -> PreTrainedModel:
             run.folder.model, config=config, dtype=torch.float32, output_loading_info=True
         )
     missing = [parameter for name, parameter in model.named_parameters() if name in report["missing_keys"]]
-    pooler = run.predictor.network.heads.pooler.weights().values()
+    pooler = run.base.network().heads.pooler.weights().values()
     ours = [*pooler, *_last_layer(run, task)][-len(missing) :]
     if [part.shape for part in missing] != [part.shape for part in ours]:
         raise _other_head(run, task)
     for parameter, value in zip(missing, ours, strict=True):
         parameter.data.copy_(value.detach())
-    if adapter := run.pretrained.heads[task.head].adapter:
-        encoder = run.pretrained.encoder
+    if adapter := run.base.heads[task.head].adapter:
+        encoder = run.base.encoder
         assert isinstance(encoder, PackedEncoder)
         if not ADAPTER_TYPES[adapter.design.type].merge(adapter, encoder, model.base_model):
             raise task.kind.refusal(
@@ -67,15 +69,15 @@ def _assembled(run: TrainedModel, task: TaskSpec) -> PreTrainedModel:
     return model
 
 
-def _last_layer(run: TrainedModel, task: TaskSpec) -> tuple[Tensor, Tensor]:
+def _last_layer(run: FinishedRun, task: TaskSpec) -> tuple[Tensor, Tensor]:
     """With only the task's labels, and in its units."""
-    readout, parts = task.kind.readout(), run.pretrained.heads[task.head].head.parts
+    readout, parts = task.kind.readout(), run.base.heads[task.head].head.parts
     weight, bias = (parts[part][list(readout.names)] for part in ("weight", "bias"))
     return weight * readout.scale, (bias.double() * readout.scale + readout.shift).float()
 
 
-def _config(run: TrainedModel, task: TaskSpec) -> PretrainedConfig:
-    config = copy.deepcopy(run.pretrained.encoder.config)
+def _config(run: FinishedRun, task: TaskSpec) -> PretrainedConfig:
+    config = copy.deepcopy(run.base.encoder.config)
     config.id2label = dict(enumerate(task.kind.readout().names.values()))
     config.label2id = {label: number for number, label in config.id2label.items()}
     config.problem_type = task.kind.problem_type
@@ -83,14 +85,14 @@ def _config(run: TrainedModel, task: TaskSpec) -> PretrainedConfig:
     if task.config.prefix:
         config.text_prefix = task.config.prefix
     if hasattr(config, "pooler_hidden_act"):  # DeBERTa's is a setting
-        config.pooler_hidden_act = run.pretrained.design.activation
+        config.pooler_hidden_act = run.base.design.activation
     if hasattr(config, "classifier_pooling"):  # and so is ModernBERT's pooling
-        config.classifier_pooling = "mean" if run.pretrained.design.pooling == "mean" else "cls"
+        config.classifier_pooling = "mean" if run.base.design.pooling == "mean" else "cls"
     return config
 
 
-def _other_head(run: TrainedModel, task: TaskSpec) -> InputError:
+def _other_head(run: FinishedRun, task: TaskSpec) -> InputError:
     return task.kind.refusal(
-        f"transformers has no {run.pretrained.encoder.config.model_type} model for {task.kind.name} whose "
+        f"transformers has no {run.base.encoder.config.model_type} model for {task.kind.name} whose "
         "head is built like the one that was trained, so it would answer differently. Use --format onnx."
     )

@@ -10,13 +10,13 @@ from wcacl_fast.data.memory import is_path
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.workflows.destinations import file_at, is_standard_output
+from wcacl_fast.workflows.finished_run import FinishedRun, Names
 from wcacl_fast.workflows.predict import glue
 from wcacl_fast.workflows.row_files import FORMATS, format_of, write_rows, write_text_rows
-from wcacl_fast.workflows.trained_model import Names, TrainedModel
 
 
 def write_predictions(
-    run: TrainedModel, names: Names, data: Any, out: Path | None, format: str | None, copy: Sequence[str] = ()
+    run: FinishedRun, names: Names, data: Any, out: Path | None, format: str | None, copy: Sequence[str] = ()
 ) -> None:
     """Without `out`, to standard output. Without `format`, in the one that its name says."""
     format = format or (format_of(out, "--out") if out else "jsonl")
@@ -25,7 +25,7 @@ def write_predictions(
         raise InputError(f"There is no format {format!r}. {suggest(format, (*FORMATS, *_LEADERBOARDS))}")
     if copy and format in _LEADERBOARDS:
         raise InputError(f"A file of --format {format} has no place for other columns. Leave out --copy.")
-    needed = [Path(data), *run.own_files()] if is_path(data) else run.own_files()
+    needed = [Path(data), *run.needed_files()] if is_path(data) else run.needed_files()
     data = list(data) if format == "glue" and isinstance(data, Iterator) else data  # it is read twice
     if format == "glue" and is_path(data) and Path(data).is_dir():
         glue.write_archive(run, names, Path(data), out)
@@ -43,7 +43,7 @@ def write_predictions(
         write_text_rows(run.predict(names, data, copy), sys.stdout, format)
 
 
-def _squad(run: TrainedModel, names: Names, data: Any) -> Iterator[str]:
+def _squad(run: FinishedRun, names: Names, data: Any) -> Iterator[str]:
     """One object, from each question's id to its answer."""
     task = _only(run, names, "squad")
     if task.kind.name != "qa":
@@ -60,11 +60,11 @@ def _squad(run: TrainedModel, names: Names, data: Any) -> Iterator[str]:
     yield "\n}\n" if seen else "{}\n"
 
 
-def _glue(run: TrainedModel, names: Names, data: Any) -> Iterator[str]:
+def _glue(run: FinishedRun, names: Names, data: Any) -> Iterator[str]:
     return glue.lines(run, _only(run, names, "glue"), data)
 
 
-def _only(run: TrainedModel, names: Names, format: str) -> TaskSpec:
+def _only(run: FinishedRun, names: Names, format: str) -> TaskSpec:
     task, *others = run.tasks(names)
     if others:
         raise InputError(f"A file of --format {format} holds the answers of one task. Give --task once.")

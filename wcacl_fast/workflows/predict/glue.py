@@ -12,10 +12,10 @@ from wcacl_fast.config.tasks import GLUE_TASKS
 from wcacl_fast.data.formats.columns import MissingColumn
 from wcacl_fast.data.presets import PRESETS
 from wcacl_fast.errors import InputError
+from wcacl_fast.inference.unlabelled import unlabelled_source
 from wcacl_fast.kinds import TaskSpec
-from wcacl_fast.tasks.prediction import unlabelled_source
 from wcacl_fast.workflows.destinations import file_at
-from wcacl_fast.workflows.trained_model import Names, TrainedModel
+from wcacl_fast.workflows.finished_run import FinishedRun, Names
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +45,21 @@ _WNLI = TaskConfig(name="WNLI", train="train.tsv", text=["sentence1", "sentence2
 _WNLI_MAJORITY = "0"
 
 
-def write_archive(run: TrainedModel, names: Names, folder: Path, out: Path | None) -> None:
+def write_archive(run: FinishedRun, names: Names, folder: Path, out: Path | None) -> None:
     """All eleven files, or those of the named tasks."""
     if out is None:
         raise InputError("GLUE's submission is a ZIP archive. Name it, as in --out submission.zip.")
-    asked = run.tasks(names) if names else [run.task(c.name) for c in run.configs.values() if _glue_name(c)]
+    asked = (
+        run.tasks(names)
+        if names
+        else [run.task(name) for name in run.records if _glue_name(run.records[name].config)]
+    )
     tasks = {_checked_name(task): task for task in asked}
     if len(tasks) < len(asked):
         raise InputError(f"{run.folder.path} has two tasks for one of GLUE's. Choose among them with --task.")
     sets = {name: each for name, each in _TEST_SETS.items() if each.task in tasks or not names}
     _require_complete(run, folder, sets, set(tasks))
-    needed = [*folder.glob("*/*.tsv"), *run.own_files()]
+    needed = [*folder.glob("*/*.tsv"), *run.needed_files()]
     with file_at(out, needed) as draft, ZipFile(draft, "w", ZIP_DEFLATED) as archive:
         for name, each in sets.items():
             log.info("Predicting %s", name)
@@ -70,7 +74,7 @@ def write_archive(run: TrainedModel, names: Names, folder: Path, out: Path | Non
         log.warning("%s lacks %s, which the leaderboard also needs.", out, ", ".join(absent))
 
 
-def lines(run: TrainedModel, task: TaskSpec, data: Any) -> Iterator[str]:
+def lines(run: FinishedRun, task: TaskSpec, data: Any) -> Iterator[str]:
     scores = _checked_name(task) == "STS-B"
     answers = (row["prediction"] for row in run.predict(task.config.name, data))
     cells = (f"{min(max(answer, 0), 5):.3f}" if scores else answer for answer in answers)
@@ -115,7 +119,7 @@ def _checked_name(task: TaskSpec) -> str:
 
 
 def _require_complete(
-    run: TrainedModel, folder: Path, sets: Mapping[str, _TestSet], trained: set[str]
+    run: FinishedRun, folder: Path, sets: Mapping[str, _TestSet], trained: set[str]
 ) -> None:
     files = [each.file for each in sets.values() if not (folder / each.file).is_file()]
     tasks = list(dict.fromkeys(each.task for each in sets.values() if each.task not in (*trained, "WNLI")))

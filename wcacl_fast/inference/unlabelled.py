@@ -25,15 +25,6 @@ from wcacl_fast.kinds.settings import resolved
 _HEADER = re.compile(r'"?\w+"?([,;|]"?\w+"?)+')  # names of columns: prose has a space after a comma
 
 
-def copied_columns(task: TaskSpec, source: Source, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """For each row that is answered."""
-    if not task.reader.is_table(source):
-        raise InputError(
-            f"{source} is no table, and has no columns to copy. Leave out --copy, or give a table."
-        )
-    return (dict(zip(names, values, strict=True)) for values in source.values(names))
-
-
 def unlabelled_source(config: TaskConfig, data: Any, first: int = 1) -> Source:
     if not is_path(data):
         return memory_source(config, data, "new", first)

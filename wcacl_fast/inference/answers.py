@@ -1,0 +1,59 @@
+"""From new rows to a model's answers, a chunk at a time."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from wcacl_fast.data.sources import Source
+from wcacl_fast.errors import InputError
+from wcacl_fast.inference.model import Answer, Model
+from wcacl_fast.inference.unlabelled import load_in_step, portions
+from wcacl_fast.kinds import TaskSpec
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_NEWS = 30
+
+
+def answers(
+    model: Model,
+    tasks: Sequence[TaskSpec],
+    tokenizer: Any,
+    data: Any,
+    copy: Sequence[str] = (),
+    by_name: bool = False,
+) -> Iterator[Answer]:
+    """Yields the first task's answer to each row, or `by_name` all tasks'. `copy` names columns to keep."""
+    names, answered, cut, told = [task.name for task in tasks], 0, Counter[str](), time.monotonic()
+    for sources in portions(tasks, data):
+        copies = _copies(tasks[0], sources[0], copy) if copy else None
+        for chunks in load_in_step(tasks, sources, tokenizer):
+            if time.monotonic() - told > _SECONDS_BETWEEN_NEWS:
+                told = time.monotonic()
+                log.info("Answered %s rows", f"{answered:,}")
+            answered += chunks[0].n_rows
+            cut.update({name: chunk.n_truncated for name, chunk in zip(names, chunks, strict=True)})
+            for by_task in zip(*model.answers(chunks, tasks), strict=True):
+                answer = dict(zip(names, by_task, strict=True)) if by_name else by_task[0]
+                yield _with(next(copies), answer) if copies else answer
+        assert not copies or next(copies, None) is None
+    for name, rows in (+cut).items():
+        log.warning("task %r: %s rows were cut to fit its `max_length`.", name, f"{rows:,} of {answered:,}")
+
+
+def _copies(task: TaskSpec, source: Source, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    if not task.reader.is_table(source):
+        raise InputError(
+            f"{source} is no table, and has no columns to copy. Leave out --copy, or give a table."
+        )
+    return (dict(zip(names, values, strict=True)) for values in source.values(names))
+
+
+def _with(copied: dict[str, Any], answer: Answer) -> Answer:
+    if clash := next((name for name in copied if name in answer and name != "id"), None):
+        raise InputError(
+            f"the column {clash!r} cannot be copied, since answers have a key of that name. Rename it."
+        )
+    return copied | answer | copied  # first in order, and in place of a question's own id

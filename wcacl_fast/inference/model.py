@@ -1,0 +1,25 @@
+"""What scoring, calibration and answers ask of a network, a blend and an ONNX session alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from wcacl_fast.data.examples import Examples
+from wcacl_fast.kinds import TaskSpec
+
+Answer = dict[str, Any]
+
+
+class Model(ABC):
+    """A task's `TaskSpec` says how its rows become examples, and how its logits become answers."""
+
+    @abstractmethod
+    def logits(self, examples: Examples, task: TaskSpec) -> np.ndarray:
+        """Gives float32 [sequences, the head's labels], or [tokens, labels] for a head on every token."""
+
+    def answers(self, chunks: Sequence[Examples], tasks: Sequence[TaskSpec]) -> list[list[Answer]]:
+        """Answers the same rows for several tasks. Each chunk is one task's reading of them."""
+        pairs = zip(chunks, tasks, strict=True)
+        return [task.answers(self.logits(chunk, task), chunk) for chunk, task in pairs]

@@ -1,0 +1,173 @@
+"""A finished run, opened to evaluate, to predict or to export."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from wcacl_fast.config.file import overridden_task, task_of
+from wcacl_fast.data.locations import sources_of
+from wcacl_fast.data.sequencer import Sequencer
+from wcacl_fast.data.sources import FileSource
+from wcacl_fast.errors import InputError, suggest
+from wcacl_fast.hardware.ranks import single
+from wcacl_fast.inference.answers import answers
+from wcacl_fast.inference.blend import Blend
+from wcacl_fast.inference.model import Answer, Model
+from wcacl_fast.inference.network import NetworkModel
+from wcacl_fast.inference.precision import answering
+from wcacl_fast.inference.unlabelled import require_no_text
+from wcacl_fast.kinds import TaskSpec
+from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.model.base import Base
+from wcacl_fast.model.gate import Gate
+from wcacl_fast.model.loading import load_base
+from wcacl_fast.model.storage import load_heads, require_intact
+from wcacl_fast.ops.blend import MODES
+from wcacl_fast.plan.reading import trained_task
+from wcacl_fast.run.folder import Run
+from wcacl_fast.run.parts import folder_name
+from wcacl_fast.tasks import head_name
+
+Names = str | Sequence[str] | None  # of tasks. None stands for the only one
+
+GATE_FILE = "gate.safetensors"
+_LOADING = threading.RLock()  # `transformers` changes settings of the whole process while it loads
+
+
+def expert_folder(name: str) -> Path:
+    """Says where an expert's run lies within the run of all experts."""
+    return Path("experts", folder_name(name))
+
+
+class FinishedRun:
+    """Its weights are loaded at first use. Several threads may use one at once."""
+
+    def __init__(self, path: Path, overrides: Sequence[str] = (), blend: str | None = None) -> None:
+        if blend not in (None, *MODES):
+            raise InputError(f"There is no blend {blend!r}. {suggest(str(blend), MODES)}")
+        self.folder, self.overrides = Run(path), overrides
+        self.results = self.folder.results()
+        self.experts: list[str] = list(self.results["gate"]["accuracy"]) if "gate" in self.results else []
+        if blend and not self.experts:
+            raise InputError(f"{path} holds one model, and no experts to blend. Leave out --blend.")
+        if "tasks" not in self.results:
+            raise InputError(f"{path} holds a comparison or a transfer, and no model. Name the run itself.")
+        self.blend = blend or ("soft" if self.experts else None)
+
+        inherited = {record.config.name: record for record in self.folder.inherited()}
+        of_the_experiment = tuple(override for override in overrides if task_of(override) not in inherited)
+        self.experiment = self.folder.experiment(of_the_experiment)
+        self.listed_names = [task.name for task in self.experiment.tasks]
+        self.records = {record.config.name: record for record in self.folder.task_records(self.experiment)}
+        for name, record in inherited.items():
+            self.records[name] = record._replace(config=overridden_task(record.config, overrides))
+        if self.experts:  # the gate knows no inherited task
+            self.records = {name: self.records[name] for name in self.listed_names}
+        # What a command takes when it is given no name. Only a frozen run vouches for the tasks it inherited.
+        self.usual_names = list(self.records) if self.experiment.model.frozen else self.listed_names
+        self._base: Base | None = None
+        self._model: Model | None = None
+        self._specs: dict[str, TaskSpec] = {}
+        self._experts: dict[str, Model] = {}
+
+    @property
+    def base(self) -> Base:
+        """What `model/` holds. In a run of experts, that is the encoder which the gate reads."""
+        with _LOADING:
+            self._base = self._base or load_base(str(self.folder.model))
+            return self._base
+
+    @cached_property
+    def sequencer(self) -> Sequencer:
+        return Sequencer.of(self.base.tokenizer)
+
+    @property
+    def model(self) -> Model:
+        with _LOADING:
+            self._model = self._model or self._load_model()
+            return self._model
+
+    def predict(self, names: Names, data: Any, copy: Sequence[str] = ()) -> Iterator[Answer]:
+        """Yields an answer for each row. For a list of names, it holds each task's under its name."""
+        tasks, by_name = self.tasks(names), bool(names) and not isinstance(names, str)
+        require_no_text(data)
+        return answers(self.model, tasks, self.sequencer, data, copy, by_name)
+
+    def task(self, name: str | None) -> TaskSpec:
+        """The experiment's only task needs no name."""
+        path, records = self.folder.path, self.records
+        if name is None and len(self.listed_names) > 1:
+            raise InputError(f"{path} has several tasks: name one with --task. {suggest('', records)}")
+        if name is not None and name not in records:
+            raise InputError(f"{path} has no task {name!r}. {suggest(name, records)}")
+        name = name or self.listed_names[0]
+        if (spec := self._specs.get(name)) is None:
+            spec = self._specs[name] = self._spec(name)
+        return spec
+
+    def tasks(self, names: Names) -> list[TaskSpec]:
+        if isinstance(names, str) or not names:
+            return [self.task(names if isinstance(names, str) else None)]
+        return [self.task(name) for name in dict.fromkeys(names)]
+
+    def needed_files(self) -> list[Path]:
+        """Lists the files and folders that make up the run, and those that it learnt from."""
+        sources = [each for task in self.records.values() for each in sources_of(task.config, None).values()]
+        parts = [system["run"] for system in self.results.get("systems", {}).values() if "run" in system]
+        return [
+            *self.folder.entries(),
+            *(self.folder.path / entry for entry in (GATE_FILE, *parts)),
+            *(source.path for source in sources if isinstance(source, FileSource)),
+        ]
+
+    def save_calibrations(self, tasks: dict[str, Any]) -> None:
+        try:
+            self.folder.save_calibrations(tasks)
+        finally:
+            self._specs = {}
+
+    def _spec(self, name: str) -> TaskSpec:
+        record, heads = self.records[name], self.base.known_heads
+        if (head := head_name(record.config, heads)) not in heads:
+            raise InputError(
+                f"{self.folder.path} has no head {head!r}. Keep the `name` and `kind` that it was trained "
+                "with."
+            )
+        stored = self.folder.calibrations().get(name, {})
+        keys = [key.name for key in fields(Calibration)] if stored.get("blend") == self.blend else []
+        calibration = Calibration(**{key: stored[key] for key in keys if key in stored})
+        return replace(trained_task(record, self.experiment, self.base), calibration=calibration)
+
+    def _load_model(self) -> Model:
+        network = self._answering(self.base)
+        if not self.blend:
+            return network
+        gate = Gate.load(self.folder.path / GATE_FILE)
+        experts = {name: partial(self._expert, name) for name in self.experts}
+        return Blend(experts, lambda examples: gate(network.mean_states(examples)), self.blend)
+
+    def _answering(self, base: Base) -> NetworkModel:
+        precision = self.experiment.predict.precision
+        if self.experts and precision == "auto":  # as in their table
+            precision = "fp32"
+        return answering(
+            base.network(), base.tokenizer, precision, single(), self.experiment.train.max_tokens
+        )
+
+    def _expert(self, name: str) -> Model:
+        with _LOADING:
+            if name not in self._experts:
+                self._experts[name] = self._load_expert(Run(self.folder.path / expert_folder(name)).model)
+            return self._experts[name]
+
+    def _load_expert(self, folder: Path) -> Model:
+        """Experts on a frozen encoder share the base's, which is in the right precision already."""
+        if not self.experiment.model.frozen:
+            return self._answering(load_base(str(folder)))
+        require_intact(folder)
+        design, pooler, heads = load_heads(folder, self.base.encoder)
+        network = replace(self.base, design=design, pooler=pooler, heads=heads).network()
+        return NetworkModel.of(network, single(), self.experiment.train.max_tokens)

@@ -16,7 +16,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from wcacl_fast.hardware import process
+from wcacl_fast import process
 
 RESULTS = Path(__file__).parent / "results"
 

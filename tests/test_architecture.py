@@ -21,7 +21,7 @@ BELOW = {
     "plan": ["training"],
     "training": ["inference", "tasks", "sampling"],
     "inference": ["hardware"],
-    "hardware": ["model"],
+    "hardware": ["model", "process"],
     "model": ["kinds", "batching", "ops", "files"],
     "tasks": ["kinds"],
     "kinds": ["data"],

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from toy_run import train, wcacl, write_experiment
 
 from bench import answers, breakdown, cases, gradients, harness, memory, peers, products, training, workload
-from wcacl_fast.hardware import process
+from wcacl_fast import process
 from wcacl_fast.ops import product
 
 FAMILIES = ["bert", "modernbert", "deberta", "mpnet"]

@@ -14,8 +14,8 @@ from toy_run import write_encoder
 
 from bench import harness, learners, quality, recipe
 from bench.suites import TEXTS, Suite
+from wcacl_fast import process
 from wcacl_fast.api import TaskConfig
-from wcacl_fast.hardware import process
 
 
 @pytest.fixture(scope="module")

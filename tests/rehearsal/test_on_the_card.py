@@ -47,7 +47,7 @@ def test_all_six_kinds_train(on_cards, six_kinds, on_the_cpu, tmp_path, stage, p
 
 
 def answers(_, path):
-    run, texts = api.load_run(path), ["a x b", "y z c d", "e f x z"]
+    run, texts = api.load_run(path, ["predict.precision=fp32"]), ["a x b", "y z c d", "e f x z"]
     with pretend.counting() as counts:
         scores = {name: task["metrics"] for name, task in run.evaluate()["tasks"].items()}
         rows = {kind: [("?", text) for text in texts] if kind == "qa" else texts for kind in KINDS}

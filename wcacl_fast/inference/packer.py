@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from wcacl_fast.batching.packing import Batch, Item, Rounding, Wanted, pack
 from wcacl_fast.batching.passes import Pass, plan_passes
-from wcacl_fast.hardware.process import keep_freed_memory
 from wcacl_fast.hardware.ranks import Ranks
 from wcacl_fast.model.network import Network
+from wcacl_fast.process import keep_freed_memory
 
 
 class Packer:

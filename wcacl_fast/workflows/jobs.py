@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from wcacl_fast.errors import Interrupted, TrainingError
-from wcacl_fast.hardware.process import own_the_process
+from wcacl_fast.process import own_the_process
 from wcacl_fast.run.signals import deferred_signals
 from wcacl_fast.training.ranks import Ranks, join
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from wcacl_fast.errors import InputError
-from wcacl_fast.hardware.process import keep_freed_memory
 from wcacl_fast.model.parameters import Treatment
+from wcacl_fast.process import keep_freed_memory
 from wcacl_fast.training.backends.base import WEIGHTS, Shard
 from wcacl_fast.training.backends.deepspeed import internals
 from wcacl_fast.training.backends.deepspeed.optimizer import FusedOptimizer

@@ -4,10 +4,12 @@ import argparse
 import math
 import sys
 from collections.abc import Callable
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
 Parser = argparse.ArgumentParser
+Flag = Callable[[Any], object]  # adds itself to a parser
 
 
 class _Once(argparse.Action):
@@ -20,200 +22,143 @@ class _Once(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
-def make_parser() -> Parser:
-    parser = Parser(prog="wcacl", description="Fine-tune one text encoder on many tasks.", allow_abbrev=False)
-    _local_rank(parser)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, purpose: str, **options: Any) -> Parser:
-        added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False, **options)
-        added.register("action", None, _Once)
-        added.add_argument("--json", action="store_true", help="print JSON instead of a table")
-        return added
-
-    _init(command("init", "Write an experiment for these files, guessing their columns and kinds."))
-
-    train = command("train", "Train and evaluate. With no experiment, the bundled demo.")
-    _experiment(train, nargs="?")
-    _training(train)
-
-    check = command("check", "Read all data, and train nothing.")
-    _experiment(check)
-    check.add_argument(
-        "--for-gpu",
-        action="store_true",
-        help="fetch and tokenise what a run on a GPU would, as on a login node",
-    )
-
-    evaluate = command("evaluate", "Score a saved model.")
-    _run(evaluate)
-    _blend(evaluate)
-    _tasks(evaluate, "only this task; repeat it for more")
-    evaluate.add_argument(
-        "--errors", type=Path, metavar="FILE", help="write the wrong rows here, the most confident first"
-    )
-    evaluate.add_argument(
-        "--data", type=Path, metavar="FILE", help="a labelled file, instead of the dev rows"
-    )
-
-    _calibrate(
-        command("calibrate", "Fit temperatures and thresholds on the dev rows, and store them in the run.")
-    )
-
-    _predict(command("predict", "Answer every row of a file."))
-
-    _export(command("export", "Write a task as a transformers model, or all tasks as one ONNX file."))
-
-    transfer = command(
-        "transfer", "Score a run on new data sets: zero-shot, and after training on a few rows."
-    )
-    transfer.add_argument("run", type=Path, metavar="RUN", help="the folder of a finished run")
-    _experiment(transfer)
-    _training(transfer)
-
-    experts = command("experts", "Train an expert per task with Reptile, and a gate that blends them.")
-    _experiment(experts)
-    _training(experts)
-
-    _compare(command("compare", "Run strategies or settings with several seeds, and tabulate them."))
-
-    report = command("report", "Write report.html again.")
-    report.add_argument("run", type=Path, metavar="RUN", help="a finished run, comparison or transfer")
-
-    command("info", "Show versions, vector instructions, CUDA, precision and threads.")
-
-    _doctor(command("doctor", "Test this machine, or under a launcher this cluster, with random weights."))
-    return parser
+def _flag(names: str, purpose: str, **options: Any) -> Flag:
+    """`names` are as in a usage line, such as "--out FILE"."""
+    flags, _, metavar = names.partition(" ")
+    options |= {"metavar": metavar} if metavar else {}
+    return methodcaller("add_argument", *flags.split("|"), help=purpose, **options)
 
 
-def _init(parser: Parser) -> None:
-    add = parser.add_argument
-    add("files", type=Path, nargs="+", metavar="FILE", help="with `dev` or `test` in its name if it is one")
-    add("--out", type=Path, default=Path("experiment.toml"), metavar="EXPERIMENT", help="(experiment.toml)")
-    for flag, metavar, purpose in [
-        ("--text", "COLUMN", "the text; twice for a pair"),
-        ("--label", "COLUMN", "a task's label; repeat it for more tasks"),
-        ("--kind", "[COLUMN=]KIND", "such as stars=regression; with no column, of every task"),
-    ]:
-        add(flag, action="append", default=[], metavar=metavar, help=purpose)
-    add("--encoding", default="utf-8", metavar="NAME", help="of text files (utf-8)")
-    add("--sheet", metavar="NAME", help="of a workbook that has several")
+def _path(names: str, purpose: str, **options: Any) -> Flag:
+    return _flag(names, purpose, type=Path, **options)
 
 
-def _doctor(parser: Parser) -> None:
-    _deepspeed(parser, "test ZeRO with this configuration")
-    purpose = "for the other ranks to arrive (60)"
-    parser.add_argument("--wait", type=_above_zero(int), default=60, metavar="SECONDS", help=purpose)
+def _repeated(names: str, purpose: str, **options: Any) -> Flag:
+    return _flag(names, purpose, action="append", default=[], **options)
 
 
-def _calibrate(parser: Parser) -> None:
-    _run(parser)
-    _tasks(parser, "only this task; repeat it for more")
-    parser.add_argument("--data", type=Path, metavar="FILE", help="labelled rows that it has not trained on")
-    either = parser.add_mutually_exclusive_group()
-    purpose = "such as 0.95: `predict` then marks as sure only answers that are right this often"
-    either.add_argument("--precision", type=float, metavar="P", help=purpose)
-    either.add_argument("--undo", action="store_true", help="remove the calibration")
+def _switch(name: str, purpose: str) -> Flag:
+    return _flag(name, purpose, action="store_true")
 
 
-def _predict(parser: Parser) -> None:
-    _run(parser)
-    _blend(parser)
-    add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="with the task's text columns; needs no labels")
-    _tasks(parser, "needed if the run has several; repeat it to answer several at once")
-    add("--out", type=Path, metavar="FILE", help="instead of standard output")
-    add("--copy", action="append", default=[], metavar="COLUMN", help="into the answers; repeat it for more")
-    purpose = "default: as --out is named, else jsonl; for GLUE's whole archive, FILE is the GLUE folder"
-    add("--format", choices=("jsonl", "csv", "tsv", "xlsx", "squad", "glue"), help=purpose)
+def _above_zero(names: str, purpose: str, default: int | None = None) -> Flag:
+    """With a default it takes a whole number."""
+    parse = int if default else float
 
-
-def _export(parser: Parser) -> None:
-    _run(parser)
-    add = parser.add_argument
-    _tasks(parser, "needed if the run has several; for onnx, repeat it or leave it out for all")
-    add("--out", type=Path, required=True, metavar="PATH", help="a new folder, or for onnx a new file")
-    add("--format", choices=("transformers", "onnx"), default="transformers", help="(transformers)")
-    add("--quantize", choices=("int8",), help="for onnx: a smaller, faster graph, scored on the dev rows")
-    add("--max-loss", type=float, metavar="POINTS", help="that quantising may cost a task; inf for any (1)")
-
-
-def _tasks(parser: Parser, purpose: str) -> None:
-    parser.add_argument("--task", action="append", default=[], dest="tasks", metavar="NAME", help=purpose)
-
-
-def _compare(parser: Parser) -> None:
-    _experiment(parser)
-    add = parser.add_argument
-    add(
-        "--strategies",
-        action="append",
-        default=[],
-        metavar="A,B",
-        help="such as proportional,robust,worst-case:phi=1,single-task",
-    )
-    add(
-        "--vary",
-        action="append",
-        default=[],
-        metavar="KEY=A,B",
-        help="such as sampler.phi=0,0.5,1; repeat it for all combinations",
-    )
-    add("--seeds", type=_above_zero(int), default=3, metavar="N", help="from the experiment's seed on (3)")
-    add("--seconds", type=_above_zero(float), metavar="S", help="equal training time, not equal steps")
-    add("--transfer", type=Path, metavar="EXPERIMENT", help="transfer every run to these data sets")
-    add(
-        "--jobs",
-        type=_above_zero(int),
-        default=1,
-        metavar="N",
-        help="runs at once, sharing cores or GPUs (1)",
-    )
-    _training(parser)
-
-
-def _above_zero(parse: Callable[[str], float]) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not 0 < parse(text) < math.inf:
             raise argparse.ArgumentTypeError(f"{text} is out of range: give a number above 0")
         return parse(text)
 
-    return number
+    return _flag(names, purpose, type=number, default=default)
 
 
-def _experiment(parser: Parser, **options: Any) -> None:
-    parser.add_argument("experiment", type=Path, metavar="EXPERIMENT", help="a TOML file", **options)
-    _overrides(parser)
+def _precision_or_undo(parser: Parser) -> None:
+    either = parser.add_mutually_exclusive_group()
+    purpose = "such as 0.95: `predict` then marks as sure only answers that are right this often"
+    _flag("--precision P", purpose, type=float)(either)
+    _switch("--undo", "remove the calibration")(either)
 
 
-def _run(parser: Parser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="the folder of a finished run")
-    _overrides(parser)
+def _tasks(purpose: str) -> Flag:
+    return _repeated("--task NAME", purpose, dest="tasks")
 
 
-def _blend(parser: Parser) -> None:
-    purpose = "for experts: all of them (soft), or one per row"
-    parser.add_argument("--blend", choices=("soft", "hard"), help=purpose)
+_LOCAL_RANK = _flag("--local_rank|--local-rank", argparse.SUPPRESS)  # the deepspeed launcher passes it
+_DS_CONFIG = "--ds_config|--deepspeed_config FILE"
+_OVERRIDE = "override a key of the experiment, such as train.lr=1e-4 or task.NAME.weight=2"
+_SET = _repeated("--set KEY=VALUE", _OVERRIDE, dest="overrides")
+_EXPERIMENT = _path("experiment EXPERIMENT", "a TOML file")
+_RUN = _path("run RUN", "the folder of a finished run")
+_BLEND = _flag("--blend", "for experts: all of them (soft), or one per row", choices=("soft", "hard"))
+_TRAINING = [
+    _path("--out RUN", "default: a new folder under runs/"),
+    _switch("--resume", "continue the run in --out, if there is one"),
+    _path(_DS_CONFIG, "train under DeepSpeed, with this configuration"),
+    _LOCAL_RANK,
+]
+
+_COMMANDS: dict[str, list[Flag]] = {
+    "init: Write an experiment for these files, guessing their columns and kinds.": [
+        _path("files FILE", "with `dev` or `test` in its name if it is one", nargs="+"),
+        _path("--out EXPERIMENT", "(experiment.toml)", default=Path("experiment.toml")),
+        _repeated("--text COLUMN", "the text; twice for a pair"),
+        _repeated("--label COLUMN", "a task's label; repeat it for more tasks"),
+        _repeated("--kind [COLUMN=]KIND", "such as stars=regression; with no column, of every task"),
+        _flag("--encoding NAME", "of text files (utf-8)", default="utf-8"),
+        _flag("--sheet NAME", "of a workbook that has several"),
+    ],
+    "train: Train and evaluate. With no experiment, the bundled demo.": [
+        _path("experiment EXPERIMENT", "a TOML file", nargs="?"),
+        *(_SET, *_TRAINING),
+    ],
+    "check: Read all data, and train nothing.": [
+        *(_EXPERIMENT, _SET),
+        _switch("--for-gpu", "fetch and tokenise what a run on a GPU would, as on a login node"),
+    ],
+    "evaluate: Score a saved model.": [
+        *(_RUN, _SET, _BLEND, _tasks("only this task; repeat it for more")),
+        _path("--errors FILE", "write the wrong rows here, the most confident first"),
+        _path("--data FILE", "a labelled file, instead of the dev rows"),
+    ],
+    "calibrate: Fit temperatures and thresholds on the dev rows, and store them in the run.": [
+        *(_RUN, _SET, _tasks("only this task; repeat it for more")),
+        _path("--data FILE", "labelled rows that it has not trained on"),
+        _precision_or_undo,
+    ],
+    "predict: Answer every row of a file.": [
+        *(_RUN, _SET, _BLEND),
+        _path("file FILE", "with the task's text columns; needs no labels"),
+        _tasks("needed if the run has several; repeat it to answer several at once"),
+        _path("--out FILE", "instead of standard output"),
+        _repeated("--copy COLUMN", "into the answers; repeat it for more"),
+        _flag(
+            "--format",
+            "default: as --out is named, else jsonl; for GLUE's whole archive, FILE is the GLUE folder",
+            choices=("jsonl", "csv", "tsv", "xlsx", "squad", "glue"),
+        ),
+    ],
+    "export: Write a task as a transformers model, or all tasks as one ONNX file.": [
+        *(_RUN, _SET, _tasks("needed if the run has several; for onnx, repeat it or leave it out for all")),
+        _path("--out PATH", "a new folder, or for onnx a new file", required=True),
+        _flag("--format", "(transformers)", choices=("transformers", "onnx"), default="transformers"),
+        _flag("--quantize", "for onnx: a smaller, faster graph, scored on the dev rows", choices=("int8",)),
+        _flag("--max-loss POINTS", "that quantising may cost a task; inf for any (1)", type=float),
+    ],
+    "transfer: Score a run on new data sets: zero-shot, and after training on a few rows.": [
+        *(_RUN, _EXPERIMENT, _SET, *_TRAINING)
+    ],
+    "experts: Train an expert per task with Reptile, and a gate that blends them.": [
+        *(_EXPERIMENT, _SET, *_TRAINING)
+    ],
+    "compare: Run strategies or settings with several seeds, and tabulate them.": [
+        *(_EXPERIMENT, _SET),
+        _repeated("--strategies A,B", "such as proportional,robust,worst-case:phi=1,single-task"),
+        _repeated("--vary KEY=A,B", "such as sampler.phi=0,0.5,1; repeat it for all combinations"),
+        _above_zero("--seeds N", "from the experiment's seed on (3)", default=3),
+        _above_zero("--seconds S", "equal training time, not equal steps"),
+        _path("--transfer EXPERIMENT", "transfer every run to these data sets"),
+        _above_zero("--jobs N", "runs at once, sharing cores or GPUs (1)", default=1),
+        *_TRAINING,
+    ],
+    "report: Write report.html again.": [_path("run RUN", "a finished run, comparison or transfer")],
+    "info: Show versions, vector instructions, CUDA, precision and threads.": [],
+    "doctor: Test this machine, or under a launcher this cluster, with random weights.": [
+        _path(_DS_CONFIG, "test ZeRO with this configuration"),
+        _LOCAL_RANK,
+        _above_zero("--wait SECONDS", "for the other ranks to arrive (60)", default=60),
+    ],
+}
 
 
-def _overrides(parser: Parser) -> None:
-    purpose = "override a key of the experiment, such as train.lr=1e-4 or task.NAME.weight=2"
-    parser.add_argument(
-        "--set", action="append", default=[], dest="overrides", metavar="KEY=VALUE", help=purpose
-    )
-
-
-def _training(parser: Parser) -> None:
-    parser.add_argument("--out", type=Path, metavar="RUN", help="default: a new folder under runs/")
-    parser.add_argument("--resume", action="store_true", help="continue the run in --out, if there is one")
-    _deepspeed(parser, "train under DeepSpeed, with this configuration")
-
-
-def _deepspeed(parser: Parser, purpose: str) -> None:
-    parser.add_argument("--ds_config", "--deepspeed_config", type=Path, metavar="FILE", help=purpose)
-    _local_rank(parser)
-
-
-def _local_rank(parser: Parser) -> None:
-    """The deepspeed launcher passes it. The environment says the same."""
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+def make_parser() -> Parser:
+    parser = Parser(prog="wcacl", description="Fine-tune one text encoder on many tasks.", allow_abbrev=False)
+    _LOCAL_RANK(parser)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for heading, flags in _COMMANDS.items():
+        name, _, purpose = heading.partition(": ")
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        command.register("action", None, _Once)
+        for flag in (_switch("--json", "print JSON instead of a table"), *flags):
+            flag(command)
+    return parser

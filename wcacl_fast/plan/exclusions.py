@@ -1,4 +1,4 @@
-"""What excludes what. Each entry is a condition, and the message that refuses a plan which meets it."""
+"""What excludes what: the settings that a plan cannot have together, or on this machine."""
 
 import logging
 from importlib.util import find_spec
@@ -15,37 +15,29 @@ log = logging.getLogger(__name__)
 
 def require_consistent(plan: Plan) -> None:
     """These hold on any machine, so an experiment for GPUs can be checked on a login node."""
-    model, train, meta, encoder = (
-        plan.settings.model,
-        plan.settings.train,
-        plan.settings.meta,
-        plan.base.encoder,
-    )
-    _refuse(
-        (
-            meta and train.recipe == "auto",
-            'train.recipe = "auto" has no settings for [meta] or experts. Remove the key.',
-        ),
-        (
-            meta and meta.algorithm == "maml" and train.precision != "fp32",
+    model, train, meta = plan.settings.model, plan.settings.train, plan.settings.meta
+    encoder = plan.base.encoder
+    if meta and train.recipe == "auto":
+        raise InputError('train.recipe = "auto" has no settings for [meta] or experts. Remove the key.')
+    if meta and meta.algorithm == "maml" and train.precision != "fp32":
+        raise InputError(
             f'train.precision is "{train.precision}", which would round away the small differences that '
-            'meta.algorithm = "maml" measures. Set it to "fp32".',
-        ),
-        (
-            meta and train.share_rows,
-            "train.share_rows does not go with [meta], which adapts to one task at a time. Remove it.",
-        ),
-        (
-            model.adapter and not encoder.packed,
+            'meta.algorithm = "maml" measures. Set it to "fp32".'
+        )
+    if meta and train.share_rows:
+        raise InputError(
+            "train.share_rows does not go with [meta], which adapts to one task at a time. Remove it."
+        )
+    if model.adapter and not encoder.packed:
+        raise InputError(
             "model.adapter needs an encoder that runs without padding, and this "
-            f"{encoder.config.model_type} model does not. Remove the key, or choose another encoder.",
-        ),
-        (
-            train.share_rows and (model.adapter or plan.base.has_adapters),
+            f"{encoder.config.model_type} model does not. Remove the key, or choose another encoder."
+        )
+    if train.share_rows and (model.adapter or plan.base.has_adapters):
+        raise InputError(
             "train.share_rows sends a row through the encoder once for several tasks, but with adapters "
-            "each task has an encoder of its own. Remove one of the two.",
-        ),
-    )
+            "each task has an encoder of its own. Remove one of the two."
+        )
     # Each of these refuses an encoder that it cannot serve.
     require_layers(encoder, train)
     if train.precision in INTEGER_PRODUCTS:
@@ -55,40 +47,22 @@ def require_consistent(plan: Plan) -> None:
 
 
 def require_runnable_here(plan: Plan) -> None:
-    train, on_gpu = plan.settings.train, plan.machine.on_gpu
-    lacking = obstacle_to_graphs(train, on_gpu, plan.base.encoder.packed)
-    _refuse(
-        (train.cuda_graphs and lacking, f"train.cuda_graphs needs {lacking}. Remove the key."),
-        (
-            train.cuda_graphs and plan.deepspeed and plan.deepspeed.is_layered,
+    train, on_gpu, precision = plan.settings.train, plan.machine.on_gpu, plan.settings.train.precision
+    if train.cuda_graphs and (lacking := obstacle_to_graphs(train, on_gpu, plan.base.encoder.packed)):
+        raise InputError(f"train.cuda_graphs needs {lacking}. Remove the key.")
+    if train.cuda_graphs and plan.deepspeed and plan.deepspeed.is_layered:
+        raise InputError(
             "train.cuda_graphs needs ZeRO's stage 0, 1 or 2, without offload, sums in fp32 or an optimiser "
-            "of torch.optim. Remove the key.",
-        ),
-        (
-            train.tensorboard and not find_spec("tensorboard"),
-            "train.tensorboard needs TensorBoard. Run `pip install tensorboard`.",
-        ),
-        (
-            train.precision == "fp16" and not on_gpu,
-            'train.precision is "fp16", which needs a GPU. Set it to "auto".',
-        ),
-    )
-    if plan.machine.emulates(train.precision):
-        log.warning(
-            'This hardware only emulates %s: train.precision = "auto" would be faster.', train.precision
+            "of torch.optim. Remove the key."
         )
+    if train.tensorboard and not find_spec("tensorboard"):
+        raise InputError("train.tensorboard needs TensorBoard. Run `pip install tensorboard`.")
+    if precision == "fp16" and not on_gpu:
+        raise InputError('train.precision is "fp16", which needs a GPU. Set it to "auto".')
+    if plan.machine.emulates(precision):
+        log.warning('This hardware only emulates %s: train.precision = "auto" would be faster.', precision)
 
 
 def require_fit_for_several_runs(plan: Plan) -> None:
-    _refuse(
-        (
-            plan.settings.train.is_timed,
-            "train.minutes is only for `wcacl train`. Remove it. `compare` has --seconds.",
-        ),
-    )
-
-
-def _refuse(*exclusions: tuple[object, str]) -> None:
-    for applies, message in exclusions:
-        if applies:
-            raise InputError(message)
+    if plan.settings.train.is_timed:
+        raise InputError("train.minutes is only for `wcacl train`. Remove it. `compare` has --seconds.")

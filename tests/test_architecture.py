@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -87,3 +88,14 @@ def test_optional_libraries_are_imported_only_where_they_are_used(modules):
         for name in imported(tree.body)
         if name[0] in ("deepspeed", "datasets")
     ]
+
+
+def test_only_the_migrations_know_the_number_of_a_runs_format():
+    """A sampler's state and an export go where the engine does not, and the token cache is never migrated."""
+    apart = ("run/migrate.py", "sampling/", "integrations/", "workflows/export/onnx_file.py", "data/cache.py")
+    knows = re.compile(
+        r"""(?i:format[ _]\d|release \d)|_FORMAT\b|FORMATS\[|["']format["']\]\)? *(<|>|[=!]=|in\b)"""
+    )
+    sources = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
+    assert knows.search(sources["run/migrate.py"])
+    assert not [name for name, text in sources.items() if knows.search(text) and not name.startswith(apart)]

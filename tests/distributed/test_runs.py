@@ -14,10 +14,10 @@ from transformers import AutoModel
 from tests.distributed.runs import ALONE, allowing_fp16, assert_same_run, run
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.fitting import make_plan
+from wcacl_fast.fitting.stages import TRIAL_STEPS
 from wcacl_fast.hardware import Machine
 from wcacl_fast.run.checkpoints import Checkpoint
 from wcacl_fast.training.loop import Loop
-from wcacl_fast.training.trial import TRIAL_STEPS
 from wcacl_fast.workflows.train import train
 
 ROOT = Path(__file__).parents[2]
@@ -200,7 +200,6 @@ def run_by_clocks_that_disagree(ranks, experiment, out, config):
 
     with (
         mock.patch.object(Loop, "advance", timed),
-        mock.patch("wcacl_fast.training.trial.perf_counter", lambda: sum(times)),
         mock.patch("wcacl_fast.training.trainer.perf_counter", lambda: sum(times)),
     ):
         return train(load_experiment(experiment), out, ranks, config)["train"]["steps"]

@@ -11,10 +11,10 @@ from toy_run import planned, results, signal_after, train, wcacl, weights, write
 
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.fitting import heads as head_fitting
-from wcacl_fast.fitting import stages
 from wcacl_fast.hardware import Machine
 from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.training.ranks import single
+from wcacl_fast.training.trainer import Trainer
 
 ONLY_FITTED = ("train.fit_heads=true", "train.steps=0")
 
@@ -148,7 +148,7 @@ def test_few_minutes_afford_fewer_rows(toy, tmp_path, monkeypatch, capsys):
 
 def test_it_is_done_once_and_counts_towards_the_minutes(toy, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(head_fitting, "perf_counter", iter([0, 54]).__next__)
-    monkeypatch.setattr(stages, "seconds_per_step", lambda *_: 2.0)
+    monkeypatch.setattr(Trainer, "seconds_per_step", lambda *_: 2.0)
     toy.write_text(toy.read_text().replace("steps = 60", "minutes = 1"))
     train(toy, tmp_path / "run", "train.fit_heads=true")
     assert load_experiment(tmp_path / "run" / "experiment.toml").train.plans[0] == [0, 3]

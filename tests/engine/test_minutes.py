@@ -8,7 +8,7 @@ from toy_run import assert_same_run, lines, signal_after, train, wcacl, write_ex
 
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.run.checkpoints import Checkpoint
-from wcacl_fast.training import trainer, trial
+from wcacl_fast.training import trainer
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.training.schedule import Schedule
 
@@ -35,8 +35,7 @@ def clock(monkeypatch):
         clock.steps.append((0.05 + (loop.total("tokens") - before) / 2000) * clock.slowness(clock.now()))
 
     monkeypatch.setattr(Loop, "advance", timed)
-    for module in (trial, trainer):
-        monkeypatch.setattr(module, "perf_counter", clock.now)
+    monkeypatch.setattr(trainer, "perf_counter", clock.now)
     return clock
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -26,12 +26,6 @@ log = logging.getLogger(__name__)
 _NOTABLE_LOSS = 1.0  # points of a score
 
 AtRisk = Mapping[str, Task | None]  # None if its dev rows can no longer be read
-
-
-class Appraisal(NamedTuple):
-    scores: Scores
-    diagnoses: dict[str, Any]  # by task
-    calibrations: dict[str, Any]
 
 
 def final_model(plan: Plan, network: Network, ranks: Ranks, poll: Poll | None = None) -> NetworkModel:
@@ -67,7 +61,8 @@ def appraise(
     dev: Sequence[Outputs],
     test: Sequence[Outputs],
     at_risk: AtRisk,
-) -> Appraisal:
+) -> tuple[Scores, dict[str, Any]]:
+    """Gives the scores with their intervals and baselines, and each task's calibration."""
     train = plan.settings.train
     scores, final = _with_intervals(dev), final_model(plan, network, Ranks(device))
     if test:
@@ -83,7 +78,7 @@ def appraise(
     for name, calibration in fitted.items():
         for warning in calibration["warnings"]:
             log.info("Calibrating task %r: %s", name, warning)
-    return Appraisal(scores, _diagnoses(dev), kept | fitted)
+    return scores, kept | fitted
 
 
 def _before_and_after(plan: Plan, tasks: Sequence[Task], first: Model, final: Model) -> dict[str, Any]:
@@ -112,7 +107,7 @@ def _with_intervals(outputs: Sequence[Outputs]) -> Scores:
     return summarise({each.task.name: appraised(*each) for each in outputs})
 
 
-def _diagnoses(dev: Sequence[Outputs]) -> dict[str, Any]:
+def diagnoses(dev: Sequence[Outputs]) -> dict[str, Any]:
     found = {}
     for outputs in dev:
         try:

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from wcacl_fast import hardware
 from wcacl_fast.errors import TrainingError
-from wcacl_fast.fitting.appraisal import Appraisal, appraise, final_model, tasks_at_risk
+from wcacl_fast.fitting.appraisal import appraise, diagnoses, final_model, tasks_at_risk
 from wcacl_fast.fitting.heads import SolvedHeads, solve_heads
 from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.network import Network
@@ -23,11 +23,11 @@ from wcacl_fast.tasks import HELD_OUT, Task
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.training.strategy import strategy_for
 from wcacl_fast.training.trainer import Judge, Trainer
-from wcacl_fast.training.trial import TRIAL_STEPS, seconds_per_step
 
 log = logging.getLogger(__name__)
 
 _TRIAL = 0.05  # of a budget, spent before it on measuring the speed
+TRIAL_STEPS = 10_000  # at most
 _MOST_FOR_HEADS = 0.75  # of a budget, without a warning
 
 
@@ -54,37 +54,39 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
     with ranks.together():
         at_risk = tasks_at_risk(plan) if appraises and ranks.leads else {}
     checkpoint = rewind(run, ranks) if run else None
-    with naming_the_limit_on_memory(ranks):
+    with naming_the_limit_on_memory(ranks), ExitStack() as kept:
         heads = SolvedHeads() if checkpoint else solve_heads(plan, ranks)
         if plan.settings.train.is_timed:
-            plans = (
-                checkpoint.state["loop"]["plans"] if checkpoint else [[0, _steps_in_time(plan, ranks, heads)]]
-            )
+            plans = checkpoint.state["loop"]["plans"] if checkpoint else [[0, _trial(plan, ranks, heads)]]
             plan = plan.with_train(plans=plans)
-
-    with naming_the_limit_on_memory(ranks), deferred_signals(ranks) if run else nullcontext(_go_on) as poll:
+        poll = kept.enter_context(deferred_signals(ranks)) if run else lambda: None
         scorer = _Scorer(plan, ranks, poll)
         trainer = trainer_for(plan, ranks, heads, scorer.judge)
         _announce(plan, trainer, run)
-        with saving_when_stopped(run, trainer) if run else nullcontext():
-            if run:
-                train_in(run, trainer, checkpoint, poll)
-            else:
-                trainer.run()
-            dev, test = scorer.final_outputs(trainer)
-
-        # Two of them, since scoring moves one to the device. They share the weights that were trained.
-        to_save, network = trainer.network(), trainer.network()
-        with ranks.together():
-            if appraises and ranks.leads:
-                appraisal = appraise(plan, network, ranks.device, dev, test, at_risk)
-            else:
-                appraisal = Appraisal(_measured(dev) | ({"test": _measured(test)} if test else {}), {}, {})
-        results, calibrations = ranks.everyones(
-            [_results(trainer, appraisal.scores), appraisal.calibrations]
-        )[0]
         if run:
-            results = on_first_rank(ranks, lambda: _store(run, plan, trainer, to_save, appraisal, results))
+            kept.enter_context(saving_when_stopped(run, trainer))
+            train_in(run, trainer, checkpoint, poll)
+        else:
+            trainer.run()
+        (dev, test), network = scorer.final_outputs(trainer), trainer.network()
+
+        def conclude() -> tuple[Results, dict[str, Any]]:
+            if run:
+                run.save_model(network, plan.base.tokenizer)
+            if appraises:
+                scores, calibrations = appraise(plan, network, ranks.device, dev, test, at_risk)
+            else:
+                scores, calibrations = _measured(dev) | ({"test": _measured(test)} if test else {}), {}
+            results, schedule = _results(trainer, scores), trainer.loop.schedule
+            if run:
+                run.save_diagnoses(diagnoses(dev) if appraises else {})
+                run.save_calibrations(calibrations)
+                if schedule.budget:  # so that its experiment repeats it
+                    run.save_experiment(plan.with_train(steps=schedule.steps, plans=schedule.plans).settings)
+                results = run.finish(results)
+            return results, calibrations
+
+        results, calibrations = on_first_rank(ranks, conclude)
         return Fitted(final_model(plan, network, ranks), results, calibrations)
 
 
@@ -140,21 +142,18 @@ class _Scorer:
         return [outputs_of(model, task, rows) for task in tasks]
 
 
-def _steps_in_time(plan: Plan, ranks: Ranks, heads: SolvedHeads) -> int:
-    """Goes by a trial whose weights are thrown away. Solving the heads has used some of the time."""
-    minutes = plan.settings.train.minutes
-    assert minutes
-    if heads.seconds > _MOST_FOR_HEADS * 60 * minutes:
+def _trial(plan: Plan, ranks: Ranks, heads: SolvedHeads) -> int:
+    """Finds how many steps fit into the time that the heads have left, on weights that it throws away."""
+    budget = 60 * (plan.settings.train.minutes or 0)
+    if heads.seconds > _MOST_FOR_HEADS * budget:
         log.warning(
             "Fitting the heads took %.0f of the %.0f seconds, which leaves few steps. "
             "Allow more time, or set train.fit_heads = false.",
-            *(heads.seconds, 60 * minutes),
+            *(heads.seconds, budget),
         )
-    trial = trainer_for(plan.with_train(plans=[[0, TRIAL_STEPS]]), ranks, heads)
-    steps = max(
-        round((60 * minutes - heads.seconds) / seconds_per_step(trial.loop, _TRIAL * 60 * minutes)), 1
-    )
-    log.info("train.minutes: about %s steps fit into %g minute(s).", f"{steps:,}", minutes)
+    trainer = trainer_for(plan.with_train(steps=TRIAL_STEPS, plans=[[0, TRIAL_STEPS]]), ranks, heads)
+    steps = max(round((budget - heads.seconds) / trainer.seconds_per_step(_TRIAL * budget)), 1)
+    log.info("train.minutes: about %s steps fit into %g minute(s).", f"{steps:,}", budget / 60)
     return steps
 
 
@@ -187,23 +186,8 @@ def _results(trainer: Trainer, scores: Scores) -> Results:
     return scores | {"train": train}
 
 
-def _store(
-    run: Run, plan: Plan, trainer: Trainer, network: Network, appraisal: Appraisal, results: Results
-) -> Results:
-    run.save_diagnoses(appraisal.diagnoses)
-    run.save_calibrations(appraisal.calibrations)
-    run.save_model(network, plan.base.tokenizer)
-    if (schedule := trainer.loop.schedule).budget:  # so that its experiment repeats it
-        run.save_experiment(plan.with_train(steps=schedule.steps, plans=schedule.plans).settings)
-    return run.finish(results)
-
-
 def _measured(outputs: Sequence[Outputs]) -> Scores:
     return summarise({each.task.name: each.measure() for each in outputs})
-
-
-def _go_on() -> None:
-    """Without a run there is nothing to save, so a signal is the host's to handle."""
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wcacl_fast.config import Experiment, TrainConfig
+from wcacl_fast.config import Experiment
 from wcacl_fast.model.network import Network
 from wcacl_fast.sampling import Strategy
 from wcacl_fast.tasks import Task
@@ -30,6 +30,7 @@ Line = dict[str, Any]  # of metrics.jsonl
 Judge = Callable[["Trainer"], dict[str, Any]]  # scores the weights as they are: `tasks`, `average`, `worst`
 
 _BEST = "best"
+_WARM_UP_STEPS = 3
 
 
 @dataclass
@@ -96,6 +97,17 @@ class Trainer:
         if self.is_over:
             self._settle()
         return lines
+
+    def seconds_per_step(self, trial_seconds: float) -> float:
+        """Trains for about that long to find out. Every rank gets the same figure."""
+        self.run(_WARM_UP_STEPS)
+        self._settle()
+        warm, is_enough = self.standing.seconds, False
+        while not (is_enough or self.is_over):
+            self.run(self.step + 1)
+            is_enough = bool(self.ranks.most(self.standing.seconds - warm > trial_seconds))
+        self._settle()
+        return self.ranks.everyones((self.standing.seconds - warm) / (self.step - _WARM_UP_STEPS))[0]
 
     def network(self, best: bool = True) -> Network:
         """Gives the best weights, or else the latest, whole and in fp32 on the host. Ask when paused."""
@@ -180,29 +192,23 @@ def _loop(
     deepspeed: DeepSpeedSettings | None,
 ) -> Loop:
     train, meta = settings.train, settings.meta
-    if meta and meta.algorithm == "maml":  # it takes raw gradients, and steps itself
-        raw = train.replace(optimizer="sgd", max_grad_norm=0.0)
-        backend = _backend(network, raw, ranks, deepspeed and deepspeed.without_clipping())
-        return MamlLoop(settings, tasks, backend, strategy)
-    backend = _backend(network, train, ranks, deepspeed)
-    if meta:
-        if deepspeed and deepspeed.scheduler:
-            log.warning("%s: `scheduler` has no effect under [meta].", deepspeed.path)
-        return MetaLoop(settings, tasks, backend, strategy)
-    rates = deepspeed.schedule(Schedule.of(settings, tasks).scheduled_steps) if deepspeed else None
-    return MultiTaskLoop(settings, tasks, backend, rates, strategy)
-
-
-def _backend(
-    network: Network, train: TrainConfig, ranks: Ranks, deepspeed: DeepSpeedSettings | None
-) -> Backend:
+    if is_maml := meta and meta.algorithm == "maml":  # it takes raw gradients, and steps itself
+        train = train.replace(optimizer="sgd", max_grad_norm=0.0)
+        deepspeed = deepspeed and deepspeed.without_clipping()
     if train.activation_checkpointing:
         network.encoder.recompute_activations()
     if deepspeed:
         from wcacl_fast.training.backends.deepspeed.backend import zero_backend
 
-        return zero_backend(network, train, ranks, deepspeed)
-    return PlainBackend(network, train, ranks)
+        backend: Backend = zero_backend(network, train, ranks, deepspeed)
+    else:
+        backend = PlainBackend(network, train, ranks)
+    if meta:
+        if deepspeed and deepspeed.scheduler:
+            log.warning("%s: `scheduler` has no effect under [meta].", deepspeed.path)
+        return (MamlLoop if is_maml else MetaLoop)(settings, tasks, backend, strategy)
+    rates = deepspeed.schedule(Schedule.of(settings, tasks).scheduled_steps) if deepspeed else None
+    return MultiTaskLoop(settings, tasks, backend, rates, strategy)
 
 
 def _without_trained_weights(network: Network) -> Network:

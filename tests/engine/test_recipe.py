@@ -195,7 +195,7 @@ def test_a_row_of_a_comparison_gains_seeds_with_the_choices_of_its_first(toy, tm
 def test_a_resumed_run_of_passages_keeps_their_own_length(tmp_path):
     tables = {"train": {"recipe": "auto", "steps": 2}, "model": {"max_length": None}}
     toy = write_experiment(tmp_path, ("moods", "early"), **tables)
-    with mock.patch.object(type(KINDS["qa"]), "default_max_length", 48):
+    with mock.patch.object(KINDS["qa"], "default_max_length", 48):
         with signal_after(1):
             assert wcacl("train", toy, "--out", tmp_path / "run") == 143
         train(toy, tmp_path / "run", resume=True)

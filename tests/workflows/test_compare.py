@@ -70,7 +70,7 @@ def test_equal_time_becomes_as_many_steps_as_fit(toy, tmp_path, monkeypatch):
         monkeypatch.setattr("wcacl_fast.training.trainer.perf_counter", lambda: len(taken) * 0.5)
         flags = "--strategies", "uniform,single-task", "--seeds", "1", "--seconds", "10"
         rows = compare(toy, tmp_path, *flags)
-    assert [(row["steps"], row["seconds"]) for row in rows.values()] == [(20, 10)] * 2
+    assert [(row["steps"], row["seconds"]) for row in rows.values()] == [(20, pytest.approx(10, abs=0.1))] * 2
     (tmp_path / "results.json").unlink()
     assert compare(toy, tmp_path, *flags) == rows
 

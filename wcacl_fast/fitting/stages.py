@@ -153,7 +153,7 @@ def _trial(plan: Plan, ranks: Ranks, heads: SolvedHeads) -> int:
         )
     trainer = trainer_for(plan.with_train(steps=TRIAL_STEPS, plans=[[0, TRIAL_STEPS]]), ranks, heads)
     steps = max(round((budget - heads.seconds) / trainer.seconds_per_step(_TRIAL * budget)), 1)
-    log.info("train.minutes: about %s steps fit into %g minute(s).", f"{steps:,}", budget / 60)
+    log.info("train.minutes: about %s steps fit into %.3g minute(s).", f"{steps:,}", budget / 60)
     return steps
 
 

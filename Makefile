@@ -25,7 +25,7 @@ test: install test-cpp
 
 QUICK := tests/test_architecture.py tests/test_docs.py tests/cli/test_bad_input.py tests/stored \
 	$(patsubst %,tests/data/test_%.py,tables tokeniser) \
-	$(patsubst %,tests/engine/test_%.py,loss_curve meta) \
+	$(patsubst %,tests/training/test_%.py,loss_curve meta) \
 	$(patsubst %,tests/kinds/test_%.py,sentence_kinds tagging) \
 	$(patsubst %,tests/model/test_%.py,heads passes) \
 	$(patsubst %,tests/ops/test_%.py,blend elementwise optimizer reptile stock_layers) \

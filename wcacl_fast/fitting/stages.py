@@ -118,22 +118,21 @@ class _Scorer:
     """Final scores come from whole weights, as they are saved, so that they reproduce."""
 
     def __init__(self, plan: Plan, ranks: Ranks, poll: Callable[[], None]) -> None:
-        self._tasks, self._train, self._ranks, self._poll = plan.tasks, plan.settings.train, ranks, poll
-        self._plan = plan
+        self._plan, self._ranks, self._poll = plan, ranks, poll
+        self._tasks, self._rows = plan.tasks, plan.settings.train.eval_rows
         self._of_the_last_step: list[Outputs] = []
 
     def judge(self, trainer: Trainer) -> Scores:
-        rows = self._train.eval_rows
         if trainer.step < trainer.loop.steps:
-            return evaluate(trainer.loop.model(self._poll), self._tasks, rows)
-        self._of_the_last_step = self._outputs(trainer.network(best=False), self._tasks, rows)
+            return evaluate(trainer.loop.model(self._poll), self._tasks, self._rows)
+        self._of_the_last_step = self._outputs(trainer.network(best=False), self._tasks, self._rows)
         return _measured(self._of_the_last_step)
 
     def final_outputs(self, trainer: Trainer) -> tuple[list[Outputs], list[Outputs]]:
         """Gives those of the weights that are kept, on the dev rows and on the test rows."""
         dev = self._of_the_last_step
         if not dev or trainer.standing.best_step not in (None, trainer.step):
-            dev = self._outputs(trainer.network(), self._tasks, self._train.eval_rows)
+            dev = self._outputs(trainer.network(), self._tasks, self._rows)
         tested = [replace(task, dev=task.test) for task in self._tasks if task.test]
         return dev, self._outputs(trainer.network(), tested, None) if tested else []
 

@@ -89,10 +89,10 @@ class TrainConfig(Section):
     max_grad_norm: NonNegative = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "int16", "int8"] = "auto"
-    """`auto` is bf16 where the hardware has it, else fp32. `int8` and, on a CPU, `int16` are the same,
-    but for the encoder's matrix products. Master weights are always fp32."""
+    """`auto` is bf16 where the hardware has it, fp16 on a T4 or V100, else fp32. `int8` and, on a CPU,
+    `int16` are the same, but for the encoder's matrix products. Master weights are always fp32."""
     max_tokens: Count | None = None
-    """Tokens per pass and rank; more make several passes. Default: 2,048 on a CPU, 16,384 on a GPU."""
+    """Tokens per pass and rank; more make several passes. Default: 2,048 on a CPU, and what fits on a GPU."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     cuda_graphs: bool | None = None

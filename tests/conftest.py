@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 from pathlib import Path
@@ -21,6 +22,12 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    """pytest listens to every logger, and torch.compile would write out all its work for a listener."""
+    logging.getLogger("torch.__trace").handlers.clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -238,9 +238,10 @@ def test_gradients_that_are_to_be_summed_in_fp32_reach_zero_after_each_pass(on_r
     assert_close(actual, plain_trajectory(encoders["bert"]), 0.05)
 
 
-def layers_alive_after_the_forward_pass(ranks, encoder, config):
+def layers_alive_after_the_forward_pass(ranks, encoder, config, saves_places):
     backend, storages, alive = make_backend(ranks, encoder, config), [], []
     for layer in backend.network.encoder.layers:
+        layer._regathers &= saves_places
         layer.register_forward_pre_hook(
             lambda layer, _: storages.append(StorageWeakRef(layer.flat_0.untyped_storage()))
         )
@@ -250,8 +251,9 @@ def layers_alive_after_the_forward_pass(ranks, encoder, config):
 
 
 def test_stage_3_frees_a_layers_weights_between_its_forward_and_backward_pass(launch, ds_config, encoders):
-    frugal = ds_config(3, zero={"stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0})
-    assert launch(2)(layers_alive_after_the_forward_pass, encoders["bert"], frugal) == [False, False]
+    frugal = ds_config(3, zero={"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0})
+    assert launch(2)(layers_alive_after_the_forward_pass, encoders["bert"], frugal, True) == [False, False]
+    assert launch(2)(layers_alive_after_the_forward_pass, encoders["bert"], frugal, False) == [True, True]
 
 
 def refusal(ranks, encoder, config):

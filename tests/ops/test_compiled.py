@@ -1,6 +1,8 @@
 """The GPU's torch.compile path, traced on the CPU. Inductor's code generation alone is left out."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 from torch._inductor import config as inductor_config
 from toy_models import assert_same, backend, gradients, random_batches, random_model, save
 
+from wcacl_fast.model.encoders import compiled_layer
 from wcacl_fast.ops import compiled, dropout, gelu, layer_norm, native, pre_norm
 from wcacl_fast.ops.attention import Rotary, attention
 from wcacl_fast.ops.compiled import Compiled
@@ -47,6 +50,7 @@ def test_training_runs_no_kernel_that_was_not_checked(builds, monkeypatch, tmp_p
         feeder.learn(random_batches(), seed=0, step=0)
         return gradients(plain.network)
 
+    monkeypatch.setattr(compiled_layer, "compiles_on", lambda device: False)  # each op by itself, as in int8
     expected = gradient()
     own_attention = SimpleNamespace(has_cpu_kernel=native.has_cpu_kernel)  # a GPU's draws other dropout masks
     monkeypatch.setattr(sys.modules[attention.__module__], "native", own_attention)
@@ -90,6 +94,21 @@ def test_a_rate_is_a_constant_of_the_kernel_and_not_an_input_on_the_host(builds)
     for rows in (5, 7):
         path(torch.ones(rows, 4), dropout.Dropout(0.1, torch.tensor(1), 2))
     assert sorted(dtypes, key=str) == [torch.float32, torch.int64]  # the rows and the key
+
+
+@pytest.mark.filterwarnings("error:The fast")
+def test_threads_that_meet_new_kernels_together_build_and_check_each_once(builds):
+    path, together = Compiled("bias and GELU", gelu.bias_gelu_reference), Barrier(4)
+
+    def work(width):
+        together.wait()
+        x, bias = torch.ones(5, width), torch.nn.Parameter(torch.ones(width), requires_grad=False)
+        return all(path(x, bias).allclose(path.reference(x, bias)) for _ in range(20))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(work, [8, 8, 16, 16]))
+    assert list(path._trusted.values()) == [True, True]
+    assert builds == [True, True]
 
 
 def test_each_width_has_its_own_check(builds):

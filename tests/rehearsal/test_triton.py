@@ -20,11 +20,14 @@ USES = [
     (torch.bfloat16, 0.0, True),
     (torch.bfloat16, 0.0, False),
 ]
-INT8_USES = [(torch.bfloat16, 0.0, False)]  # its own backward pass calls the same ops
+FEWER_USES = {
+    "int8": [(torch.bfloat16, 0.0, False)],  # its own backward pass calls the same ops
+    "layer": [(torch.float32, 0.0, True)],  # it takes as long as all the others
+}
 VARIANTS = [
     (name, dtype, p, training)
     for name in CASES
-    for dtype, p, training in (INT8_USES if name.startswith("int8") else USES)
+    for dtype, p, training in FEWER_USES.get(name.split()[0], USES)
     if p or name != "dropout"
 ]
 

@@ -15,6 +15,7 @@ from tests.distributed.test_backend import LR, SGD, STAGES, make_backend, snapsh
 from tests.model.test_san import SEP, TYPES
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.errors import TrainingError
+from wcacl_fast.model.encoders import compiled_layer
 from wcacl_fast.ops import compiled, mode
 from wcacl_fast.training.backends.deepspeed.order import FixedOrder, OrderGuard
 from wcacl_fast.training.backends.plain import PlainBackend
@@ -66,13 +67,16 @@ def error_of(actual, encoder, build=toy_models.network):
 
 
 @contextmanager
-def compiled_kernels(broken):
-    """Yields a list that grows with each call of a compiled kernel, those of its check aside."""
+def compiled_kernels(broken, whole_layers):
+    """Yields a list that grows with each call of a compiled kernel, those of its check aside.
+
+    Inductor takes long over whole layers, so most tests have each op compiled by itself, as int8 does.
+    """
     calls = []
 
     def watched(path, fast):
         def call(*arguments):
-            calls.extend(filter(None, path._trusted.values()))
+            calls.extend(path.name for trusted in path._trusted.values() if trusted)
             return fast(*arguments) * (2 if broken else 1)
 
         return call
@@ -82,21 +86,23 @@ def compiled_kernels(broken):
         for path in compiled.REGISTERED.values():
             stack.enter_context(mock.patch.object(path, "fast", watched(path, path.fast)))
             stack.enter_context(mock.patch.object(path, "_trusted", {}))
+        if not whole_layers:
+            stack.enter_context(mock.patch.object(compiled_layer, "compiles_on", lambda _: False))
         yield calls
 
 
-def rehearse(ranks, encoder, config, broken_rank=None, without=(), **train):
+def rehearse(ranks, encoder, config, broken_rank=None, without=(), whole_layers=False, **train):
     patches = {
         "order": mock.patch.object(FixedOrder, "_hold", lambda *_: None),
         "guard": mock.patch.object(OrderGuard, "_require", lambda *_, **__: None),
     }
-    with ExitStack() as stack, compiled_kernels(broken=ranks.rank == broken_rank) as calls:
+    with ExitStack() as stack, compiled_kernels(ranks.rank == broken_rank, whole_layers) as calls:
         for name in without:
             stack.enter_context(patches[name])
         if "order" in without:
             stack.enter_context(mock.patch.object(FixedOrder, "imposed_on", lambda _, loss: loss))
         result = trained(make_backend(ranks, encoder, config, **SGD | train))
-    result.compiled = ranks.everyones(bool(calls))
+    result.compiled = ranks.everyones("layer" in calls if whole_layers else bool(calls))
     return result
 
 
@@ -106,6 +112,18 @@ def rehearse(ranks, encoder, config, broken_rank=None, without=(), **train):
 def test_uneven_ranks_equal_one_process(launch, ds_config, encoder, size, stage, broken_rank):
     actual = launch(size)(rehearse, encoder, ds_config(stage), broken_rank)
     assert actual.compiled == [rank != broken_rank for rank in range(size)]
+    assert error_of(actual, encoder) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("stage", "broken_rank", "recompute"),
+    [(2, None, False), (3, None, False), (3, 1, False), (3, None, True)],
+)
+def test_also_with_whole_layers_compiled(launch, ds_config, encoder, stage, broken_rank, recompute):
+    frugal = {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+    options = {"whole_layers": True, "activation_checkpointing": recompute}
+    actual = launch(2)(rehearse, encoder, ds_config(stage, zero=frugal), broken_rank, **options)
+    assert actual.compiled == [True, broken_rank is None]
     assert error_of(actual, encoder) < 1e-3
 
 
@@ -139,7 +157,7 @@ def test_also_adapters_and_heads_on_pairs(launch, ds_config, encoder, adapter, s
 
 
 def test_without_the_fixed_order_and_its_guard_the_weights_are_silently_wrong(launch, ds_config, encoder):
-    one_bucket = ds_config(2, zero={"reduce_bucket_size": 100_000})  # as by default: else the ranks crash
+    one_bucket = ds_config(2, True, {"reduce_bucket_size": 100_000})  # as by default: else the ranks crash
     assert error_of(launch(2)(rehearse, encoder, one_bucket, without=["order", "guard"]), encoder) > 0.01
 
 
@@ -150,7 +168,7 @@ def complaints(ranks, encoder, config):
 
 
 def test_without_the_fixed_order_the_guard_stops_the_run(launch, ds_config, encoder):
-    messages = launch(2)(complaints, encoder, ds_config(2, zero={"reduce_bucket_size": 2000}))
+    messages = launch(2)(complaints, encoder, ds_config(2, True, {"reduce_bucket_size": 2000}))
     assert all(
         "arrive in another order" in message and "encoder.layers.1." in message for message in messages
     )

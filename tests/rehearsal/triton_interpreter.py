@@ -2,14 +2,19 @@
 
 import pkgutil
 import warnings
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
 import torch
+import toy_models
 from torch import nn
 
 from wcacl_fast import ops
+from wcacl_fast.batching.packing import Shape, pack
+from wcacl_fast.model.encoders import PACKED
+from wcacl_fast.model.encoders.packed import Turn
 from wcacl_fast.ops import compiled, dispatch, mode
 from wcacl_fast.ops.attention import Rotary
 from wcacl_fast.ops.dropout import Dropout
@@ -42,6 +47,14 @@ class Inputs:
     def vector(self, width=WIDTH):
         return nn.Parameter(torch.randn(width, dtype=self.dtype))
 
+    def layer(self):
+        """The arguments of one of BERT's, on two sequences."""
+        model = toy_models.random_model("bert", width=24, num_hidden_layers=1)
+        [layer] = PACKED["bert"](model.config, model.state_dict()).layers.to(self.dtype)
+        batch = pack([], lambda _: Shape(self.rows + 3, 2, self.rows + 3))
+        x = torch.randn(self.rows + 3, 24, dtype=self.dtype, requires_grad=True)
+        return layer, x, Turn(batch, None, False, ()), None, (None,) * 3
+
 
 # The arguments of each compiled op, by its name.
 CASES = {
@@ -60,6 +73,7 @@ CASES = {
         1e-5,
         x.dropout,
     ),
+    "layer": Inputs.layer,
     "int8 peaks": lambda x: (x.fixed(),),
     "int8 smoothing": lambda x: (x.fixed(), torch.rand(WIDTH), torch.rand(WIDTH).round(decimals=1)),
     "int8 rows": lambda x: (x.fixed(),),
@@ -106,6 +120,7 @@ def interpret(name, dtype, p, training):
         sources.add(Path(kernel.filename).read_text())
         return run(kernel, *arguments, **named)
 
+    plain = compiled.uncompiled()(op.reference)
     torch.manual_seed(0)
     with (
         mock.patch.object(CachingAutotuner, "run", noted),
@@ -113,5 +128,6 @@ def interpret(name, dtype, p, training):
         torch.set_grad_enabled(training),
     ):
         for rows in ROWS:
-            dispatch.assert_same_effects(op, op.reference, CASES[name](Inputs(rows, dtype, p)))
+            arguments = CASES[name](Inputs(rows, dtype, p))
+            dispatch.assert_same_effects(partial(op.run, torch.device("cpu"), (dtype, p)), plain, arguments)
     return sorted(sources)

@@ -139,7 +139,7 @@ def _cpu_has_bf16() -> bool:
 
 def _faster_integers(precisions: Sequence[str]) -> tuple[str, ...]:
     """Intel's AVX-512 multiplies int16 no faster than floats, and AMD's comes with bf16."""
-    if "bf16" in precisions or "int8" not in precisions:
+    if mode.kernels() != mode.NATIVE or "bf16" in precisions or "int8" not in precisions:
         return ()
     int16_gains = native.instruction_set() == "avx2" and torch.get_num_threads() <= MOST_THREADS
     return ("int8", "int16") if int16_gains else ("int8",)

@@ -1,4 +1,4 @@
-"""Elementwise work on a GPU: a reference under torch.compile, checked whenever a kernel is built for it.
+"""On a GPU, a reference runs under torch.compile, and is checked whenever a kernel is built for it.
 
 The check takes the arguments at hand, since small examples would not do: Dynamo builds another kernel for
 each width, dtype, dropout rate and gradient mode, and tunes it to the first number of rows.
@@ -14,74 +14,99 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wcacl_fast.ops.dispatch import assert_same_effects, takes_gpu_paths, trusted
+from wcacl_fast.ops.dispatch import CHECKING, assert_same_effects, takes_gpu_paths, trusted
 
-_ALIGNMENT = 16  # bytes
-# From a few thousand rows on, this fusion would compile another LayerNorm kernel in the middle of a run.
-INDUCTOR_OPTIONS = {"triton.mix_order_reduction": False}
+ALIGNMENT = 16  # bytes. Inductor takes all parameters to be aligned so, if the first that it saw was
+INDUCTOR_OPTIONS = {
+    # From a few thousand rows on, this fusion would compile another LayerNorm kernel in the middle of a run.
+    "triton.mix_order_reduction": False,
+    "fallback_random": True,  # attention's dropout then draws the same masks as it does uncompiled
+}
+_DYNAMO_OPTIONS = {
+    "specialize_float": True,  # a symbolic float would be a tensor on the host, with a CPU kernel of its own
+    "recompile_limit": 256,  # every kind of layer of every encoder is a variant of one function
+}
 
 REGISTERED: "weakref.WeakValueDictionary[str, Compiled]" = weakref.WeakValueDictionary()
 _compiles = ContextVar("compiles", default=True)
+_may_build = ContextVar("may build", default=False)
+
+
+@contextmanager
+def _setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """This thread runs the references, as for a job that would be over before their kernels were built."""
-    token = _compiles.set(False)
-    try:
+    with _setting(_compiles, False):
         yield
-    finally:
-        _compiles.reset(token)
+
+
+def compiles_on(device: torch.device) -> bool:
+    return takes_gpu_paths(device) and _compiles.get()
 
 
 class Compiled:
-    """Call it like `reference`, whose first argument is [rows, width]."""
+    """Call it like `reference`, whose first argument is [rows, width]. Threads may share it."""
 
     def __init__(self, name: str, reference: Callable[..., Any]) -> None:
         self.name, self.reference = name, reference
         self._trusted: dict[Hashable, bool] = {}  # by variant
-        self._may_build = False
         REGISTERED.setdefault(name, self)
 
     @cached_property
     def fast(self) -> Callable[..., Any]:
-        return torch.compile(self.reference, dynamic=True, backend=self._build)  # its import is slow
+        return torch.compile(self.reference, fullgraph=True, dynamic=True, backend=_build)  # a slow import
 
     def __call__(self, x: Tensor, *others: Any) -> Any:
-        arguments = x, *others
-        # A single row would get a kernel of its own.
-        if (
-            not (takes_gpu_paths(x.device) and _compiles.get())
-            or len(x) < 2
-            or any(map(_is_misaligned, others))
-        ):
-            return self.reference(*arguments)
-        variant = x.device, torch.is_grad_enabled(), _traits(arguments)
-        if self._trusted.get(variant):
+        # Within a compiled layer it is a part of that. A single row would get a kernel of its own.
+        is_traced = torch.compiler.is_dynamo_compiling()
+        if is_traced or not compiles_on(x.device) or len(x) < 2 or any(map(_is_misaligned, others)):
+            return self.reference(x, *others)
+        return self.run(x.device, _traits((x, *others)), x, *others)
+
+    def run(self, device: torch.device, traits: Hashable, *arguments: Any) -> Any:
+        """`traits` tell apart the arguments that are known to need kernels of their own."""
+        variant = device, torch.is_grad_enabled(), traits
+        is_trusted = self._trusted.get(variant)
+        if is_trusted:
             try:
                 return self.fast(*arguments)
-            except torch._dynamo.exc.BackendCompilerFailed:
-                del self._trusted[variant]  # Dynamo has a reason of its own for a new kernel, such as a size
-        with self._building():
-            if variant not in self._trusted:
-                check = partial(assert_same_effects, self.fast, self.reference, arguments)
-                self._trusted[variant] = trusted(self.name, x.device, check)
-            return (self.fast if self._trusted[variant] else self.reference)(*arguments)
+            except (torch._dynamo.exc.BackendCompilerFailed, torch._dynamo.exc.FailOnRecompileLimitHit):
+                pass  # Dynamo has a reason of its own for a new kernel, such as a size
+        if is_trusted is not False:
+            with CHECKING, _building():
+                if self._trusted.get(variant) is is_trusted:  # or else another thread was here meanwhile
+                    self._trusted[variant] = trusted(self.name, device, partial(self._check, arguments))
+                    if self._trusted[variant]:
+                        return self.fast(*arguments)
+            return self.run(device, traits, *arguments)
+        return self.reference(*arguments)
 
-    @contextmanager
-    def _building(self) -> Iterator[None]:
-        self._may_build = True
-        try:
-            # A symbolic float would be a tensor on the host, with a CPU kernel of its own.
-            with torch._dynamo.config.patch(specialize_float=True):
-                yield
-        finally:
-            self._may_build = False
+    def _check(self, arguments: tuple) -> None:
+        assert_same_effects(self.fast, self.reference, arguments)
 
-    def _build(self, graph: torch.fx.GraphModule, inputs: list) -> Callable:
-        if not self._may_build:
-            raise RuntimeError("a new kernel needs its check")
-        return inductor(graph, inputs)
+
+@contextmanager
+def _building() -> Iterator[None]:
+    from torch.fx.experimental import _config as shapes
+
+    # Sizes that happen to be equal in the first call are not taken to be one.
+    unrelated = shapes.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+    with _setting(_may_build, True), torch._dynamo.config.patch(_DYNAMO_OPTIONS), unrelated:
+        yield
+
+
+def _build(graph: torch.fx.GraphModule, inputs: list) -> Callable:
+    if not _may_build.get():
+        raise RuntimeError("a new kernel needs its check")
+    return inductor(graph, inputs)
 
 
 def inductor(graph: torch.fx.GraphModule, inputs: list) -> Callable:
@@ -90,8 +115,8 @@ def inductor(graph: torch.fx.GraphModule, inputs: list) -> Callable:
 
 
 def _is_misaligned(x: object) -> bool:
-    """Inductor takes all parameters to be aligned if the first was, but ZeRO lays them end to end."""
-    return isinstance(x, nn.Parameter) and x.data_ptr() % _ALIGNMENT != 0
+    """ZeRO lays parameters end to end."""
+    return isinstance(x, nn.Parameter) and x.data_ptr() % ALIGNMENT != 0
 
 
 def _traits(x: object) -> Hashable:

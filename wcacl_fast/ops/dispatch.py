@@ -1,17 +1,19 @@
 """GPU fast paths, each trusted only after it has matched its reference on the device at hand."""
 
+import copy
 import functools
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from time import perf_counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from wcacl_fast.ops import mode, native
 
@@ -131,30 +133,48 @@ def _warn_of_a_build_without_cuda() -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def assert_same_effects(fast: Callable, reference: Callable, arguments: tuple) -> None:
-    for actual, expected in zip(_effects(fast, arguments), _effects(reference, arguments), strict=True):
+def assert_same_effects(fast: Callable, reference: Callable, arguments: tuple, slack: float = 1) -> None:
+    for actual, expected in zip(effects(fast, arguments), effects(reference, arguments), strict=True):
         largest = expected.detach().float().nan_to_num(0, 0, 0).abs().max().item()
-        limit = _TOLERANCES.get(expected.dtype, 0) * largest
+        limit = slack * _TOLERANCES.get(expected.dtype, 0) * largest
         torch.testing.assert_close(actual, expected, rtol=0, atol=limit, equal_nan=True)
 
 
-def _effects(function: Callable, arguments: tuple) -> list[Tensor]:
-    """A call's outputs, its arguments afterwards, and the gradients of those that require one."""
-    arguments = tree_map_only(Tensor, _copy, arguments)
-    inputs = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
-    outputs = [x for x in tree_leaves(function(*arguments)) if isinstance(x, Tensor)]
+def effects(function: Callable, arguments: tuple) -> list[Tensor]:
+    """A call's outputs, its arguments afterwards, and the gradients of those that require one.
+
+    The call gets copies of the arguments, and every call the same random numbers.
+    """
+    copies: dict[int, Tensor] = {}
+    arguments, inputs = _copied(arguments, copies), list(copies.values())
+    with torch.random.fork_rng({x.device for x in inputs if x.is_cuda}):
+        outputs = [x for x in tree_leaves(function(*arguments)) if isinstance(x, Tensor)]
     leaves = [x for x in inputs if x.requires_grad]
     if not (leaves and torch.is_grad_enabled()):
         return outputs + inputs
     roots = [y for y in outputs if y.requires_grad]  # with frozen weights, not all do
     varied = [torch.arange(y.numel(), device=y.device).sin().view(y.shape).to(y.dtype) for y in roots]
-    return outputs + inputs + list(torch.autograd.grad(roots, leaves, varied))
+    return outputs + inputs + list(torch.autograd.grad(roots, leaves, varied, materialize_grads=True))
 
 
-def _copy(x: Tensor) -> Tensor:
-    """A leaf that torch.compile cannot tell from `x`."""
-    copy = x.detach().clone()
-    return (nn.Parameter(copy) if isinstance(x, nn.Parameter) else copy).requires_grad_(x.requires_grad)
+def _copied(arguments: Any, leaves: dict[int, Tensor]) -> Any:
+    """With leaves that torch.compile cannot tell from the tensors in them. `leaves` gains each, by its id."""
+
+    def copied(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            if id(x) not in leaves:
+                leaf = x.new_empty_strided(x.shape, x.stride()).copy_(x.detach())
+                leaves[id(x)] = nn.Parameter(leaf) if isinstance(x, nn.Parameter) else leaf
+            return leaves[id(x)].requires_grad_(x.requires_grad)
+        if isinstance(x, nn.Module):
+            twin = copy.copy(x)
+            twin._parameters = _copied(dict(x._parameters), leaves)
+            return twin
+        if is_dataclass(x) and not isinstance(x, type):
+            return replace(x, **{part.name: _copied(getattr(x, part.name), leaves) for part in fields(x)})
+        return x
+
+    return tree_map(copied, arguments)
 
 
 def prepare(device: torch.device, dtype: torch.dtype) -> None:

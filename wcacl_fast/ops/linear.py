@@ -27,7 +27,7 @@ def linear_reference(x: Tensor, weight: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x [T, K], weight [N, K] -> [T, N]."""
-    if mode.kernels() == mode.REFERENCE:
+    if mode.kernels() == mode.REFERENCE or torch.compiler.is_dynamo_compiling():
         return linear_reference(x, weight)
     return _Linear.apply(x, weight) if torch.is_grad_enabled() else product_in_few_shapes(x, weight)
 

@@ -27,18 +27,15 @@ class Routes:
         offsets = torch.arange(len(self.offsets), dtype=torch.int32, device=self.offsets.device)
         return Routes(self.slots, offsets, offsets[:-1])
 
-    @cached_property
-    def by_row(self) -> Tensor:
-        return self.slots[self.owners]
-
     def mask(self, count: int, dtype: torch.dtype) -> Tensor:
         """[T, A, 1]."""
-        return (self.by_row[:, None] == torch.arange(count, device=self.slots.device)).to(dtype)[..., None]
+        slots = torch.arange(count, device=self.slots.device)
+        return (self.slots[self.owners, None] == slots).to(dtype)[..., None]
 
     @cached_property
     def groups(self) -> tuple[Tensor, Tensor, dict[int, int]]:
         """The rows in the order of their slots, the way back, and how many each slot has."""
-        slots, order = self.by_row.sort(stable=True)
+        slots, order = self.slots[self.owners].sort(stable=True)
         present, counts = slots.unique_consecutive(return_counts=True)
         return order, order.argsort(), dict(zip(present.tolist(), counts.tolist(), strict=True))
 

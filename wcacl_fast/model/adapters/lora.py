@@ -1,6 +1,7 @@
 """LoRA (Hu et al. 2021): each matrix of a layer gains the product of two narrow ones."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -67,13 +68,15 @@ class Lora(AdapterType):
         return True
 
 
+@dataclass(frozen=True)
 class _Branch(Branch):
-    def __init__(self, pairs: dict[str, tuple[Tensor, Tensor]], routes: Routes, firsts: Routes) -> None:
-        self._pairs, self._routes = pairs, {False: routes, True: firsts}
+    pairs: dict[str, tuple[Tensor, Tensor]]
+    routes: Routes
+    firsts: Routes
 
     def corrected(self, matrix: str, y: Tensor, x: Tensor, outputs: slice, first_only: bool) -> Tensor:
-        down, up = self._pairs[matrix]
-        return add_low_rank(y, x, down, up[..., outputs], self._routes[first_only])
+        down, up = self.pairs[matrix]
+        return add_low_rank(y, x, down, up[..., outputs], self.firsts if first_only else self.routes)
 
 
 def _changes(

@@ -9,6 +9,7 @@ from transformers import PretrainedConfig
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.encoders.base import StockClassifier
 from wcacl_fast.model.encoders.packed import (
+    Dropouts,
     PackedEncoder,
     PackedLayer,
     StockWeights,
@@ -80,13 +81,13 @@ class Layer(PackedLayer):
         self.down_norm_weight, self.down_norm_bias = weights.weight_and_bias(names.down_norm)
         self.heads, self.eps = settings.heads, settings.eps
         rates = settings.attention_dropout, settings.merge_dropout, settings.dropout
-        self.dropouts = list(enumerate(rates, start=1 + len(rates) * index))  # (site, rate)
+        self.dropouts = list(enumerate(rates, start=1 + len(rates) * index))
 
-    def forward(self, x: Tensor, turn: Turn, relative: Any) -> Tensor:
+    def compute(self, x: Tensor, turn: Turn, relative: Any, dropouts: Dropouts) -> Tensor:
         """[T, H] -> [T, H], or first tokens [S, H]. `relative` is for subclasses: see `positions`."""
-        on_attention, on_merge, on_down = (dropout_at(site, rate, turn.key) for site, rate in self.dropouts)
-        positions = self.positions(relative, turn.key)
-        asking, context = self.self_attention(x, self.qkv_bias, turn, on_attention, positions=positions)
+        on_attention, on_merge, on_down, *others = dropouts
+        positions = self.positions(relative, others)
+        asking, context = self.self_attention(x, self.qkv_bias, turn, on_attention, positions)
         merged = self.project("merge", context, turn)
         attended = residual_layer_norm(
             merged, self.merge_bias, asking, self.merge_norm_weight, self.merge_norm_bias, self.eps, on_merge
@@ -97,7 +98,7 @@ class Layer(PackedLayer):
             down, self.down_bias, residual, self.down_norm_weight, self.down_norm_bias, self.eps, on_down
         )
 
-    def positions(self, relative: Any, key: Tensor | None) -> Positions | None:
+    def positions(self, relative: Any, dropouts: Dropouts) -> Positions | None:
         """How distances enter this layer's attention, given what the encoder hands to all its layers."""
         return relative
 

@@ -12,6 +12,7 @@ from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.encoders import bert
 from wcacl_fast.model.encoders.base import StockClassifier
 from wcacl_fast.model.encoders.packed import (
+    Dropouts,
     StockWeights,
     Turn,
     UnsupportedVariant,
@@ -81,7 +82,7 @@ class Layer(bert.Layer):
     def __init__(self, weights: StockWeights, names: bert.Names, settings: bert.Settings, index: int) -> None:
         super().__init__(weights, names, settings, index)
         weights = weights.under(f"{names.layers}.{index}.attention.self")
-        self.distance_dropout = _OWN_SITES + 1 + index, settings.dropout
+        self.dropouts.append((_OWN_SITES + 1 + index, settings.dropout))  # on the distances
         self.distance_weight, self.distance_bias = (
             weights.weight_and_bias("pos_query_proj", "pos_key_proj")
             if "pos_key_proj.weight" in weights
@@ -90,11 +91,11 @@ class Layer(bert.Layer):
         if self.distance_weight is None:  # and the projected distances serve all tasks of a pass
             self.fixed_outputs = {"qkv": 2 * self.qkv_weight.shape[1]}
 
-    def positions(self, distances: Distances, key: Tensor | None) -> Disentangled:
+    def positions(self, distances: Distances, dropouts: Dropouts) -> Disentangled:
         weight, bias, width = self.distance_weight, self.distance_bias, distances.rows.shape[1]
         if weight is None or bias is None:
             weight, bias = self.qkv_weight[: 2 * width], self.qkv_bias[: 2 * width]
-        rows = dropout(distances.rows, dropout_at(*self.distance_dropout, key))
+        rows = dropout(distances.rows, *dropouts)
         queries, keys = (half.contiguous() for half in (linear(rows, weight) + bias).chunk(2, 1))
         return Disentangled(keys, queries, distances.by_distance, scale_factor=3)
 

@@ -8,6 +8,7 @@ from transformers import PretrainedConfig
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.encoders.base import StockClassifier
 from wcacl_fast.model.encoders.packed import (
+    Dropouts,
     PackedEncoder,
     PackedLayer,
     StockWeights,
@@ -61,16 +62,16 @@ class Layer(PackedLayer):
         )
         self.window = config.sliding_window if self.reach == "sliding_attention" else None
         rates = config.attention_dropout, config.attention_dropout, config.mlp_dropout
-        self.dropouts = list(enumerate(rates, start=1 + len(rates) * index))  # (site, rate)
+        self.dropouts = list(enumerate(rates, start=1 + len(rates) * index))
 
-    def forward(self, stream: Stream, turn: Turn, rotaries: dict[str, Rotary]) -> Stream:
-        on_attention, on_merge, on_gate = (dropout_at(site, rate, turn.key) for site, rate in self.dropouts)
+    def compute(self, stream: Stream, turn: Turn, rotaries: dict[str, Rotary], dropouts: Dropouts) -> Stream:
+        on_attention, on_merge, on_gate = dropouts
         total = x = stream.total
         if stream.latest is not None and self.attention_norm_weight is not None:
             total, x = add_layer_norm(
                 stream.latest, None, total, self.attention_norm_weight, None, self.eps, None
             )
-        _, context = self.self_attention(x, None, turn, on_attention, self.window, rotaries[self.reach])
+        _, context = self.self_attention(x, None, turn, on_attention, rotaries[self.reach])
         if turn.first_only:
             total = total.index_select(0, turn.batch.offsets[:-1])
         merged = self.project("merge", context, turn)

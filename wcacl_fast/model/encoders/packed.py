@@ -14,14 +14,15 @@ from transformers import AutoModel, PretrainedConfig, PreTrainedModel
 
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.encoders.base import Branch, Branches, Encoder
+from wcacl_fast.model.encoders.compiled_layer import compute_layer
 from wcacl_fast.ops.attention import Positions, attention, first_token_attention, pads
 from wcacl_fast.ops.dropout import Dropout
 from wcacl_fast.ops.linear import Linear, linear
 
 Table = TypeVar("Table", Tensor, np.ndarray)
+Dropouts = Sequence[Dropout | None]
 
 MATRICES = ("qkv", "merge", "up", "down")
-_ALL = slice(None)
 
 
 class UnsupportedVariant(Exception):
@@ -70,17 +71,29 @@ class PackedLayer(nn.Module):
     """It has a `NAME_weight` for each of MATRICES. Another precision replaces `linear`."""
 
     heads: int
+    qkv_weight: Tensor
+    dropouts: list[tuple[int, float]]  # the site and the rate of each
+    window: int | None = None  # how far its attention reaches
     fixed_outputs: Mapping[str, int] = MappingProxyType({})
 
     def __init__(self) -> None:
         super().__init__()
         self.linear: Linear = linear
 
-    def project(self, matrix: str, x: Tensor, turn: Turn, outputs: slice = _ALL) -> Tensor:
+    def forward(self, x: Any, turn: Turn, shared: Any) -> Any:
+        """The sites are arguments of `compute`, or each layer's would get it compiled again."""
+        dropouts = tuple(dropout_at(site, rate, turn.key) for site, rate in self.dropouts)
+        return compute_layer(self, x, turn, shared, dropouts)
+
+    @abstractmethod
+    def compute(self, x: Any, turn: Turn, shared: Any, dropouts: Dropouts) -> Any:
+        """On a GPU this is compiled as a whole, so Dynamo has to be able to trace it."""
+
+    def project(self, matrix: str, x: Tensor, turn: Turn, outputs: slice | None = None) -> Tensor:
         weight = getattr(self, f"{matrix}_weight")
-        y = self.linear(x, weight if outputs is _ALL else weight[outputs])
+        y = self.linear(x, weight if outputs is None else weight[outputs])
         for branch in turn.branches:
-            y = branch.corrected(matrix, y, x, outputs, turn.first_only)
+            y = branch.corrected(matrix, y, x, outputs or slice(None), turn.first_only)
         return y
 
     def with_branches(self, residual: Tensor, x: Tensor, turn: Turn) -> Tensor:
@@ -94,12 +107,11 @@ class PackedLayer(nn.Module):
         bias: Tensor | None,
         turn: Turn,
         dropout: Dropout | None,
-        window: int | None = None,
         positions: Positions | None = None,
     ) -> tuple[Tensor, Tensor]:
         """x [T, H], and the bias of q|k|v -> the rows of x that ask, and their results."""
         batch, width = turn.batch, x.shape[1]
-        rest = bias, batch.offsets, self.heads, batch.shape.max_length, dropout, window, positions
+        rest = bias, batch.offsets, self.heads, batch.shape.max_length, dropout, self.window, positions
         if not turn.first_only:
             return x, attention(self.project("qkv", x, turn), *rest)
         kv = self.project("qkv", x, turn._replace(first_only=False), slice(width, None))

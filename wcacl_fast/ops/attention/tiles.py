@@ -33,13 +33,18 @@ def every_token(offsets: Tensor, tokens: int, max_length: int, window: int | Non
     rows = torch.arange(tokens, device=offsets.device, dtype=offsets.dtype)
     sequences = torch.searchsorted(offsets, rows, right=True) - 1
     positions = rows - offsets[sequences]
-    if window is not None and max_length > _band(window) + 2 * window:
+    if window is not None and takes_bands(max_length, window):
         return _bands(sequences, positions, window)
     padded, real, steps = _padded_rows(offsets, max_length)
     visible = real[:, None]
     if window is not None:
         visible = visible & ((padded[:, None] - padded[:, :, None]).abs() <= window)
     return Tiles(padded, padded, steps, steps, visible, sequences * max_length + positions)
+
+
+def takes_bands(max_length: int, window: int | None) -> bool:
+    """Whether those are smaller than a tile for each sequence."""
+    return window is not None and max_length > _band(window) + 2 * window
 
 
 def first_tokens(offsets: Tensor, max_length: int, window: int | None) -> Tiles:

@@ -56,8 +56,7 @@ class WholeBackend(Backend):
             dispatch.prepare(self.device, self.dtype)
             if dispatch.takes_gpu_paths(self.device):
                 with suppress(torch.OutOfMemoryError):  # a step that meets it too splits its passes
-                    self.learn(batch := self._typical_pass(train), key=0)
-                    self.score(batch)
+                    self.learn(self._typical_pass(train), key=0)
                 self.start_again()
         # A graph would keep for ever what a user's loss reads on the host, such as a factor that is annealed.
         by_default = mode.kernels() != mode.REFERENCE and not network.heads.users_losses

@@ -53,10 +53,8 @@ class LayeredZero(Backend):
         fresh, compiles = self.state_dict(), dispatch.takes_gpu_paths(self.device)
         with self._as_startup():
             dispatch.prepare(self.device, self.dtype)
-            self.learn(batch := self._typical_pass(train) if compiles else pack([]), key=0)
+            self.learn(self._typical_pass(train) if compiles else pack([]), key=0)
             self.step(lr=0.0)
-            if compiles:
-                self.score(batch)
         self.load_state_dict(fresh)
 
         moments = list(self.zero.moments().values())

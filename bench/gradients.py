@@ -1,6 +1,7 @@
-"""How far rounded products move the gradient: python -m bench.gradients data/glue --cases modernbert
+"""How far fewer bits move the gradient: python -m bench.gradients data/glue --cases modernbert
 
-A pass has one row of every task, and no dropout. Everything but the encoder's matrix products is in fp32.
+A pass has one row of every task, and no dropout. Each precision computes as it does in training. Around the
+integers' products that is fp32, as on the CPUs for which the recipe chooses them.
 """
 
 import argparse
@@ -12,24 +13,27 @@ from bench import cases
 from bench.harness import print_table, spread, write_report
 from bench.workload import Workload
 from wcacl_fast.batching.packing import Batch, Item, pack
+from wcacl_fast.config import TrainConfig
 from wcacl_fast.model.network import Network
-from wcacl_fast.model.precision import INTEGER_PRODUCTS, require_integers
-from wcacl_fast.ops.linear import Linear, linear
+from wcacl_fast.model.precision import INTEGER_PRODUCTS, train_in
+from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.ranks import Ranks
+
+PRECISIONS = ("bf16", *INTEGER_PRODUCTS)
 
 
-def _bf16_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """What a CPU with bf16 computes, at the speed of fp32 on any other."""
-    return (x.bfloat16().float() @ weight.bfloat16().float().T).bfloat16().float()
+def _network(workload: Workload, precision: str) -> Network:
+    torch.manual_seed(0)  # for the new heads
+    network = workload.pretrained().network([task.head for task in workload.tasks])
+    train_in(precision, network.encoder)
+    floats = TrainConfig(precision="bf16" if precision == "bf16" else "fp32", optimizer="sgd")
+    return PlainBackend(network, floats, Ranks(torch.device("cpu"))).network
 
 
-PRODUCTS = {"bf16": _bf16_linear, **INTEGER_PRODUCTS}
-
-
-def _gradient(network: Network, batch: Batch, product: Linear) -> Tensor:
-    require_integers(network.encoder, "--precision", "int16").multiply_with(product)
+def _gradient(network: Network, batch: Batch) -> Tensor:
     [losses] = network(batch)
     gradients = torch.autograd.grad(losses.sum(), list(network.encoder.parameters()), materialize_grads=True)
-    return torch.cat([each.flatten() for each in gradients])
+    return torch.cat([each.flatten().float() for each in gradients])
 
 
 def _length(x: Tensor) -> float:
@@ -38,14 +42,13 @@ def _length(x: Tensor) -> float:
 
 def errors(workload: Workload, passes: int) -> dict[str, list[float]]:
     """For each pass, the length of the difference from fp32's gradient, over that gradient's length."""
-    torch.manual_seed(0)  # for the new heads
-    tasks = workload.tasks
-    network, found = workload.pretrained().network([task.head for task in tasks]), {n: [] for n in PRODUCTS}
+    in_fp32, networks = _network(workload, "fp32"), {name: _network(workload, name) for name in PRECISIONS}
+    tasks, found = workload.tasks, {name: [] for name in PRECISIONS}
     for row in range(passes):
         batch = pack([Item(t.train, row, int(t.train.lengths[row]), n, 1.0) for n, t in enumerate(tasks)])
-        exact = _gradient(network, batch, linear)
-        for name, product in PRODUCTS.items():
-            found[name].append(_length(_gradient(network, batch, product) - exact) / _length(exact))
+        exact = _gradient(in_fp32, batch)
+        for name, network in networks.items():
+            found[name].append(_length(_gradient(network, batch) - exact) / _length(exact))
     return found
 
 
@@ -57,7 +60,7 @@ def main() -> None:
     found = {case: errors(cases.workload_of(case, arguments), arguments.passes) for case in arguments.cases}
     cell = "{median:.2%} ({max:.1%})".format_map
     print_table(
-        ["median error (largest)", *PRODUCTS],
+        ["median error (largest)", *PRECISIONS],
         ([case, *(cell(spread(values)) for values in own.values())] for case, own in found.items()),
     )
     print(write_report(arguments.name or "gradients", {"relative_errors": found}))

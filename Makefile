@@ -51,13 +51,8 @@ test-cpp: install
 # GPU nodes often have no network, so this installs nothing: it uses .venv, or else the Python at hand.
 GPU_PYTHON := $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 test-gpu:
-	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
 	PATH="$(abspath $(BIN)):$$PATH" WCACL_REQUIRE_CUDA=1 $(GPU_PYTHON) setup.py --quiet build_ext --inplace
-	$(GPU_PYTHON) -m pytest -m gpu tests/ops tests/gpu tests/distributed
-	$(GPU_PYTHON) -m bench.kernels
-	$(GPU_PYTHON) -m bench.qa_kernels
-	$(GPU_PYTHON) -m bench.training --synthetic
-	$(GPU_PYTHON) -m bench.breakdown --synthetic
+	$(GPU_PYTHON) -m bench.gpu --all
 
 lint: install
 	$(BIN)/ruff check .

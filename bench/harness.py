@@ -18,7 +18,7 @@ from rich.table import Table
 
 from wcacl_fast import process
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(os.environ.get("WCACL_RESULTS") or Path(__file__).parent / "results")
 
 
 def use_our_malloc_settings() -> None:
@@ -82,10 +82,10 @@ def _report(results: object) -> dict[str, object]:
     }
 
 
-def write_report(name: str, results: object) -> Path:
-    """Write bench/results/NAME.json."""
-    RESULTS.mkdir(exist_ok=True)
-    path = RESULTS / f"{name}.json"
+def write_report(name: str, results: object, folder: Path | None = None) -> Path:
+    """Write NAME.json, by default in bench/results."""
+    path = (folder or RESULTS) / f"{name}.json"
+    path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(_report(results), indent=2) + "\n")
     return path
 

@@ -41,6 +41,8 @@ class StockModel(nn.Module):
         use_our_malloc_settings()
 
     def forward(self, tasks: Tensor, labels: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
+        for each in inputs.values():
+            torch._dynamo.maybe_mark_dynamic(each, 1)  # so that a compiled model takes every length at once
         logits = self.classifier(**inputs).logits.float()
         own = logits.unflatten(1, self.unused.shape)[torch.arange(len(tasks), device=tasks.device), tasks]
         unused = self.unused[tasks]
@@ -94,21 +96,34 @@ def paper_recipe(workload: Workload, steps: int, step_done: StepDone, bf16: bool
         step_done(workload.tokens(trained))
 
 
-def tuned_trainer(workload: Workload, steps: int, step_done: StepDone, batches: list[list[Example]]) -> None:
-    """No curriculum, one batch a step from `grouped_batches`, fused AdamW, and our precision."""
-    model = StockModel(workload)
+def tuned_trainer(
+    workload: Workload,
+    steps: int,
+    step_done: StepDone,
+    batches: list[list[Example]],
+    backend: str | None = None,
+) -> None:
+    """No curriculum, one batch a step, fused AdamW, and our precision. A `backend` compiles the whole model.
+
+    The batches are padded beforehand, as a loader's workers would do it beside the training.
+    """
+    model, keys = StockModel(workload), [tuple(batch) for batch in batches]
+    padded = {key: model.collate(key) for key in set(keys)}
+    tokens = [int(padded[key]["attention_mask"].sum()) for key in keys]
+    if backend:
+        model.classifier.compile(backend=backend)
 
     class Report(transformers.TrainerCallback):
         def on_step_end(
             self, args: object, state: transformers.TrainerState, *_: object, **__: object
         ) -> None:
-            step_done(workload.tokens([(task, [row]) for task, row in batches[state.global_step - 1]]))
+            step_done(tokens[state.global_step - 1])
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
             max_steps=steps,
-            per_device_train_batch_size=len(batches[0]),
+            per_device_train_batch_size=1,  # of those batches
             train_sampling_strategy="sequential",  # they are grouped already
             optim="adamw_torch_fused",
             weight_decay=0.01,
@@ -122,8 +137,8 @@ def tuned_trainer(workload: Workload, steps: int, step_done: StepDone, batches: 
             remove_unused_columns=False,
             disable_tqdm=True,
         )
-        examples = [example for batch in batches for example in batch]
-        trainer = transformers.Trainer(model, arguments, model.collate, examples, callbacks=[Report])
+        data = [padded[key] for key in keys]
+        trainer = transformers.Trainer(model, arguments, lambda one: dict(one[0]), data, callbacks=[Report])
         trainer.model_accepts_loss_kwargs = False  # or it hands the encoder a count of labels
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()

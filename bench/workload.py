@@ -167,10 +167,16 @@ class _ScriptedDriver(Driver):
         return 0, [id_ for own in ids for id_ in own[: self.script.trained]]
 
 
+def lengths_like_glue(task: str, rows: int, random: np.random.Generator) -> np.ndarray:
+    _, mean, deviation = GLUE_LIKE[task]
+    lengths = random.gamma((mean / deviation) ** 2, deviation**2 / mean, rows)
+    return lengths.round().clip(3, MAX_LENGTH).astype(int)
+
+
 def synthetic(config: PretrainedConfig, precision: str, rows: int = 4000) -> Workload:
     random, tasks = np.random.default_rng(0), []
-    for name, (outputs, mean, deviation) in GLUE_LIKE.items():
-        lengths = random.gamma((mean / deviation) ** 2, deviation**2 / mean, rows).round().clip(3, MAX_LENGTH)
+    for name, (outputs, _, _) in GLUE_LIKE.items():
+        lengths = lengths_like_glue(name, rows, random)
         task = TaskConfig(name=name, preset=name.lower())
         tasks.append(_random_task(task, outputs, lengths, config.vocab_size, random))
     return Workload(tasks, config, None, precision)

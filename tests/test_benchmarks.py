@@ -124,7 +124,8 @@ def test_each_case_has_a_report_with_the_command_and_no_path(benchmark, flags, t
 
 @pytest.mark.parametrize("case", FAMILIES)
 def test_a_gradient_in_int16_is_nearer_fp32s_than_one_in_bf16_or_int8(case):
-    errors = {name: max(own) for name, own in gradients.errors(mix(case), passes=2).items()}
+    found = gradients.errors(mix(case), passes=2, precisions=["bf16", "int8", "int16"])
+    errors = {name: max(values) for name, values in found.items()}
     assert 0 < 5 * errors["int16"] < min(errors["bf16"], errors["int8"]) < 0.05
 
 

@@ -67,7 +67,7 @@ def _tests(work: Path, tiny: bool) -> list[Stage]:
         return Stage(name, command, {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"})
 
     if tiny:
-        return [stage("tests", "tests/ops/test_reptile.py")]
+        return [stage("tests", "tests/ops/test_reptile.py", "-k", "meta_step")]
     count = min(max(len(os.sched_getaffinity(0)) // _CORES_FOR_TESTS, 1), _MOST_TEST_PROCESSES)
     shares = [
         stage(f"tests-{k}", "-mgpu", f"--share={k}/{count}", "tests/gpu", "tests/ops") for k in range(count)

@@ -21,7 +21,7 @@ from wcacl_fast.workflows.doctor import installation, kernels, specimens, speed,
 from wcacl_fast.workflows.doctor.check import Check, Finding, verdict_of_all
 from wcacl_fast.workflows.doctor.site import site_of
 
-CHECKS = ["versions", "wheel", "ranks", "variables", "kernels", "zero", "speed"]
+CHECKS = ["versions", "wheel", "ranks", "variables", "kernels", "graphs", "zero", "speed"]
 
 
 def examined(folder, variables, *flags, prepare=None):
@@ -165,8 +165,11 @@ def reorder_gradients(guarded, rank):
 
 
 @pytest.mark.parametrize(("guarded", "words"), [(True, "arrive in another order"), (False, "a wrong model")])
-def test_a_reordered_gradient(tmp_path, guarded, words):
-    found = examined(tmp_path, as_torchrun(2), prepare=partial(reorder_gradients, guarded))
+def test_a_reordered_gradient(tmp_path, ds_config, guarded, words):
+    layered = ds_config(3, zero={"reduce_bucket_size": 10**6})
+    found = examined(
+        tmp_path, as_torchrun(2), "--ds_config", layered, prepare=partial(reorder_gradients, guarded)
+    )
     assert found.statuses == [1, 1] and list(found.failed) == ["zero"]
     assert words in found.failed["zero"] and "WCACL_KERNELS=reference" in found.failed["zero"]
 

@@ -12,7 +12,7 @@ from typing import Any
 from wcacl_fast.errors import Failure, InputError
 from wcacl_fast.hardware import default_device
 from wcacl_fast.training.ranks.meeting import keeping_contact, meet
-from wcacl_fast.workflows.doctor import cluster, installation, kernels, speed, zero
+from wcacl_fast.workflows.doctor import cluster, graphs, installation, kernels, speed, zero
 from wcacl_fast.workflows.doctor.check import Check, Verdict, verdict_of_all, verdict_of_error
 from wcacl_fast.workflows.doctor.site import Site, site_of
 
@@ -24,6 +24,7 @@ _CHECKS = (
     Check("ranks", cluster.connection, is_collective=True, is_vital=True),
     Check("variables", cluster.same_variables, is_collective=True),
     Check("kernels", kernels.kernels),
+    Check("graphs", graphs.graphs),
     Check("zero", zero.zero, is_collective=True, is_vital=True),
     Check("speed", speed.speed, is_collective=True),
 )

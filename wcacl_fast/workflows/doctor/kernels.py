@@ -15,9 +15,8 @@ from wcacl_fast.model.precision import INTEGER_PRODUCTS
 from wcacl_fast.ops import dispatch, mode, native
 from wcacl_fast.workflows.doctor.check import WAY_OUT, Finding
 from wcacl_fast.workflows.doctor.site import Site
-from wcacl_fast.workflows.doctor.specimens import families, network_from, random_items, write_encoder
+from wcacl_fast.workflows.doctor.specimens import LENGTHS, families, network_from, random_items, write_encoder
 
-_LENGTHS = (70, 1, 33, 16, 2, 17, 64, 5)
 _TOLERANCES = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.02}  # of a tensor's norm
 _INTEGER_TOLERANCE = 0.015  # a tie that rounds the other way is a whole unit
 _NEGLIGIBLE = 0.01  # of the largest norm: some gradients, such as the keys' bias's, are nothing but rounding
@@ -113,7 +112,7 @@ def _computed(site: Site, encoder: Path, precision: str) -> list[dict[str, Tenso
     device, results = site.ranks.device, []
     network = network_from(encoder).to(device, DTYPES[precision])
     for every_token, tokens in ((False, "first tokens"), (True, "all tokens")):
-        items = random_items(_LENGTHS, every_token, seed=0, weight=1.0)
+        items = random_items(LENGTHS, every_token, seed=0, weight=1.0)
         batch = pack(items, wanted=Wanted(every_token)).to(device)
         with torch.no_grad():
             [scored] = network(batch)

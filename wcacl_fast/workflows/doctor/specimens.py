@@ -9,13 +9,14 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_model
-from torch import Tensor
 
 from wcacl_fast.batching.packing import Item
 from wcacl_fast.data.examples import Examples, Head, offsets_of
 from wcacl_fast.model.encoders import PACKED
 from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.network import Network
+
+LENGTHS = (70, 1, 33, 16, 2, 17, 64, 5)  # of a pass's sequences
 
 _WORDS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz")
 _FIRST_WORD = _WORDS.index("a")  # a family may pad with any before it
@@ -92,7 +93,3 @@ def random_items(lengths: Sequence[int], every_token: bool, seed: int, weight: f
         rows=np.arange(count),
     )
     return [Item(examples, number, lengths[number], int(heads[number]), weight) for number in range(count)]
-
-
-def distance(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> float:
-    return sum(float((ours[name] - theirs[name]).square().sum()) for name in theirs) ** 0.5

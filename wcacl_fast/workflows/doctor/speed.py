@@ -22,7 +22,7 @@ class _Workload(NamedTuple):
 _TINY = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 512}
 _WORKLOADS = {"cuda": _Workload("BERT-base", {}, 20), "cpu": _Workload("BERT-tiny", _TINY, 5)}
 _LENGTHS = [16, 48, 80, 112]
-_WARM_UP_STEPS = 2
+_WARM_UP_STEPS = 3  # a graph is captured in the second
 _RATE = 1e-5
 
 

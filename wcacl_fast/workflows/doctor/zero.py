@@ -7,25 +7,22 @@ from pathlib import Path
 from torch import Tensor
 
 from wcacl_fast.batching.packing import Item, Wanted, pack
-from wcacl_fast.config import TrainConfig
 from wcacl_fast.training.backends.base import Backend
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.doctor.check import Finding
 from wcacl_fast.workflows.doctor.site import Site
 from wcacl_fast.workflows.doctor.specimens import (
-    distance,
     families,
     network_from,
     random_items,
     write_encoder,
 )
+from wcacl_fast.workflows.doctor.steps import RATE, comparable, distance, without_skipped_steps
 
 _SHARES = ((), (23,), (40, 7, 1, 16, 9, 31))  # lengths of sequences. Each rank gets each share in turn
 _STEPS = list(product((False, True), range(len(_SHARES))))  # whether every token is read, and the turn
 _TOLERANCES = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.1}  # of the distance that the weights move
-_RATE = 0.02
-_LOSS_SCALE = 128.0  # for fp16: so low that neither side skips a step
 # So that even this small encoder fills several buckets, and stage 3 has to gather its matrices.
 _SMALL_PIECES = {"reduce_bucket_size": 60_000, "stage3_param_persistence_threshold": 1_000}
 
@@ -40,14 +37,11 @@ def zero(site: Site) -> str:
         return "ZeRO was not checked, since DeepSpeed is not installed. One device needs none."
     encoder = write_encoder(site.folder, "bert", families()["bert"])
     users = site.deepspeed.table["zero_optimization"]
-
-    def under(precision: str) -> Site:
-        # SGD, since a rule that normalises would turn the rounding of a zero gradient into whole steps.
-        train = TrainConfig().replace(precision=precision, optimizer="sgd", max_grad_norm=0.0)
-        return site.under({"zero_optimization": users | _SMALL_PIECES}, train)
-
+    config = {"zero_optimization": users | _SMALL_PIECES}
     precisions = dict.fromkeys(("fp32", site.train.precision))
-    errors = {precision: _error(under(precision), encoder) for precision in precisions}
+    errors = {
+        precision: _error(site.under(config, comparable(precision)), encoder) for precision in precisions
+    }
     measured = ", ".join(f"{error:.1g} in {precision}" for precision, error in errors.items())
     detail = (
         f"{len(_STEPS)} steps at stage {site.deepspeed.stage}, in which each rank had no, one and many "
@@ -55,8 +49,8 @@ def zero(site: Site) -> str:
     )
     if not all(error <= _TOLERANCES[precision] for precision, error in errors.items()):
         raise Finding(
-            f"{detail} That would train a wrong model. Try WCACL_KERNELS=reference, then another stage or "
-            '"overlap_comm": false in ds.json, and report this with the whole of this output.'
+            f"{detail} That would train a wrong model. Try WCACL_KERNELS=reference, then another stage in "
+            "ds.json, and report this with the whole of this output."
         )
     return detail
 
@@ -72,13 +66,12 @@ def _error(site: Site, encoder: Path) -> float:
 
 def _trained(backend: Backend, own_ranks: Sequence[int], size: int) -> dict[str, Tensor]:
     """The weights, after the back end has done the work of `own_ranks` out of `size`."""
-    if (state := backend.state_dict())["loss_scale"] > _LOSS_SCALE:
-        backend.load_state_dict(state | {"loss_scale": _LOSS_SCALE})
+    without_skipped_steps(backend)
     for step, (every_token, turn) in enumerate(_STEPS):
         items: list[Item] = []
         for rank in own_ranks:
             lengths = _SHARES[(rank + turn) % len(_SHARES)]
             items += random_items(lengths, every_token, seed=step * size + rank, weight=1 / (2 * size))
         backend.learn(pack(items, wanted=Wanted(every_token)), step)
-        backend.step(_RATE)
+        backend.step(RATE)
     return backend.gather()

@@ -166,7 +166,7 @@ def reorder_gradients(guarded, rank):
 
 @pytest.mark.parametrize(("guarded", "words"), [(True, "arrive in another order"), (False, "a wrong model")])
 def test_a_reordered_gradient(tmp_path, ds_config, guarded, words):
-    layered = ds_config(3, zero={"reduce_bucket_size": 10**6})
+    layered = ds_config(2, zero={"reduce_bucket_size": 10**6}, optimizer={"type": "Adagrad"})
     found = examined(
         tmp_path, as_torchrun(2), "--ds_config", layered, prepare=partial(reorder_gradients, guarded)
     )

@@ -41,7 +41,9 @@ class Site:
         """With another ds.json, made from the user's. Errors still name theirs."""
         assert self.deepspeed
         settings = _read(_written(config, self.folder), train, self.ranks)
-        settings = replace(settings, path=self.deepspeed.path)
+        # An optimiser of PyTorch's takes another way through ZeRO than the fused one.
+        optimizer = self.deepspeed.optimizer and {"type": "SGD", "params": {}}
+        settings = replace(settings, path=self.deepspeed.path, optimizer=optimizer)
         return Site(self.ranks, self.folder, settings.train, settings, trains_under_zero=True)
 
 

@@ -36,12 +36,15 @@ def zero(site: Site) -> str:
     if site.deepspeed is None:
         return "ZeRO was not checked, since DeepSpeed is not installed. One device needs none."
     encoder = write_encoder(site.folder, "bert", families()["bert"])
-    users = site.deepspeed.table["zero_optimization"]
-    config = {"zero_optimization": users | _SMALL_PIECES}
+    users = site.deepspeed.table
+
+    def under(precision: str) -> Site:
+        sums = {"data_types": users.get("data_types", {})} if precision == site.train.precision else {}
+        config = {"zero_optimization": users["zero_optimization"] | _SMALL_PIECES} | sums
+        return site.under(config, comparable(precision))
+
     precisions = dict.fromkeys(("fp32", site.train.precision))
-    errors = {
-        precision: _error(site.under(config, comparable(precision)), encoder) for precision in precisions
-    }
+    errors = {precision: _error(under(precision), encoder) for precision in precisions}
     measured = ", ".join(f"{error:.1g} in {precision}" for precision, error in errors.items())
     detail = (
         f"{len(_STEPS)} steps at stage {site.deepspeed.stage}, in which each rank had no, one and many "

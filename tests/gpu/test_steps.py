@@ -93,7 +93,8 @@ def test_training_with_dropout_fits_a_few_batches(folder, device, precision):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_recomputed_activations_get_the_same_masks(folder, device):
-    stored, recomputed = (backend(folder, device, dropout=0.3, precision="bf16") for _ in range(2))
+    settings = {"dropout": 0.3, "precision": "bf16", "cuda_graphs": False}  # graphs exclude recomputing
+    stored, recomputed = (backend(folder, device, **settings) for _ in range(2))
     recomputed.network.encoder.recompute_activations()
     assert_same_step(one_step(recomputed, random_batches()), one_step(stored, random_batches()), "fp16")
 
@@ -172,8 +173,8 @@ def test_a_round_waits_for_the_device_once(monkeypatch, device, graphs, scoring)
         vocab_size=50, hidden_size=32, num_hidden_layers=2, num_attention_heads=1, intermediate_size=40
     )
     work = workload.synthetic(config, hardware.Machine.of(device).best_precision, rows=workload.BATCH_SIZE)
-    loop = work.loop(100, scoring, graphs)  # each task has one batch, so the first round captures every graph
-    for _ in range(workload.STEPS_PER_ROUND):
+    loop = work.loop(100, scoring, graphs)  # each task has one batch, so two rounds capture every graph
+    for _ in range(2 * workload.STEPS_PER_ROUND):
         loop.advance()
     with waits(device) as seen:
         for _ in range(2 * workload.STEPS_PER_ROUND):

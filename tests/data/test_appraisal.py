@@ -10,12 +10,12 @@ from wcacl_fast import api
 from wcacl_fast.kinds.readers.classification import classes_of
 from wcacl_fast.scoring.appraisal import _margin, appraised
 from wcacl_fast.scoring.baselines import baselines
-from wcacl_fast.scoring.measuring import measure
+from wcacl_fast.scoring.measuring import Outputs, measure
 
 
 def answers(task, wrong):
-    """Logits that are right but for the rows that are `wrong`."""
-    return {"dev": np.eye(2, dtype=np.float32)[classes_of(task.dev["dev"]) ^ wrong]}
+    """Outputs that are right but for the rows that are `wrong`."""
+    return Outputs(task, {"dev": np.eye(2, dtype=np.float32)[classes_of(task.dev["dev"]) ^ wrong]}, task.dev)
 
 
 @pytest.mark.parametrize("rows", [200, 3000])
@@ -26,9 +26,9 @@ def test_the_interval_covers_the_true_score_nineteen_times_in_twenty(tmp_path, r
     )
     covered, margins = [], []
     for _ in range(100):
-        logits = answers(task, rng.random(rows) < 0.2)
-        margins.append(_margin(task, logits, task.dev))
-        covered.append(abs(measure(task, logits, task.dev)["score"] - 80) <= margins[-1])
+        outputs = answers(task, rng.random(rows) < 0.2)
+        margins.append(_margin(outputs))
+        covered.append(abs(outputs.measure()["score"] - 80) <= margins[-1])
     assert sum(covered) >= 90
     assert np.mean(margins) == pytest.approx(196 * (0.8 * 0.2 / rows) ** 0.5, rel=0.15)
 
@@ -38,16 +38,16 @@ def test_copies_of_a_row_do_not_narrow_it_and_a_perfect_score_has_one(tmp_path):
     copied = load(tmp_path, table("ab"), table("ab" * 30) + table("ab" * 30).partition("\n")[2] * 9)
     wrong = np.arange(60) % 3 == 0
     margins = (
-        _margin(once, answers(once, wrong), once.dev),
-        _margin(copied, answers(copied, np.tile(wrong, 10)), copied.dev),
+        _margin(answers(once, wrong)),
+        _margin(answers(copied, np.tile(wrong, 10))),
     )
     assert margins[0] == pytest.approx(margins[1])
-    assert appraised(once, answers(once, False), once.dev)["interval"] == [95, 100]
+    assert appraised(answers(once, False))["interval"] == [95, 100]
 
 
 def test_a_correlations_interval_may_reach_below_zero(tmp_path):
     task = load(tmp_path, table("ab"), table("ab" * 30), metric="matthews")
-    scores = appraised(task, answers(task, np.arange(60) < 28), task.dev)
+    scores = appraised(answers(task, np.arange(60) < 28))
     assert scores["interval"][0] < 0 < scores["score"]
 
 
@@ -55,7 +55,7 @@ def test_guessing_and_one_answer_for_all_are_warned_of(tmp_path):
     task, rng = load(tmp_path, table("aab"), table("ab" * 200)), np.random.default_rng(0)
 
     def warnings(wrong):
-        return appraised(task, answers(task, wrong), task.dev)["warnings"]
+        return appraised(answers(task, wrong))["warnings"]
 
     assert warnings(rng.random(400) < 0.3) == []
     assert "is not clearly above chance" in warnings(rng.random(400) < 0.5)[0]

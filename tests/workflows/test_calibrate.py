@@ -12,7 +12,7 @@ from toy_run import contents, results, train, wcacl, write_experiment
 from wcacl_fast import api
 from wcacl_fast.scoring.calibration import calibrate
 from wcacl_fast.scoring.diagnosis import calibration_error
-from wcacl_fast.scoring.measuring import measure
+from wcacl_fast.scoring.measuring import Outputs, measure
 
 
 def with_labels(folder, dev, test, **keys):
@@ -35,7 +35,7 @@ def overfitted(folder, classes=4, rows=2000, seed=0):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_error_halves_and_a_precision_holds(tmp_path, seed):
     task, dev, test = overfitted(tmp_path, seed=seed)
-    calibration, figures, warnings = calibrate(task, [(dev, task.dev["dev"])], precision=0.95)
+    calibration, figures, warnings = calibrate(Outputs(task, {"dev": dev}, task.dev), precision=0.95)
     before, after = (
         kind.verdicts(test, task.test["test"]) for kind in (task.kind, task.kind.calibrated(calibration))
     )
@@ -53,7 +53,7 @@ def test_thresholds_beat_a_half_on_rare_labels(tmp_path):
     labels = [",".join(np.array(list("abcd"))[row]) for row in random.random(true.shape) < expit(true)]
     labels[0] = "d"
     task = with_labels(tmp_path, labels[:2000], labels[2000:], kind="multilabel", metric="macro_f1")
-    calibration, _, [warning] = calibrate(task, [(true[:2000], task.dev["dev"])])
+    calibration, _, [warning] = calibrate(Outputs(task, {"dev": true[:2000]}, task.dev))
     before, after = (
         measure(own, {"test": true[2000:]}, task.test)["score"]
         for own in (task, replace(task, calibration=calibration))
@@ -66,14 +66,14 @@ def test_on_random_labels_the_figures_show_no_gain_and_nothing_is_sure(tmp_path)
     random = np.random.default_rng(0)
     task = with_labels(tmp_path, random.integers(2, size=400), [0])
     logits = random.normal(size=(400, 2)).astype(np.float32) * 5
-    calibration, figures, [warning] = calibrate(task, [(logits, task.dev["dev"])], precision=0.95)
+    calibration, figures, [warning] = calibrate(Outputs(task, {"dev": logits}, task.dev), precision=0.95)
     assert figures["score"]["after"] == pytest.approx(50, abs=6)
     assert calibration.least_confidence is None and "marks none" in warning
 
 
 def test_too_few_rows_change_nothing(tmp_path):
     task, dev, _ = overfitted(tmp_path, rows=40)
-    calibration, _, [warning] = calibrate(task, [(dev, task.dev["dev"])], precision=0.9)
+    calibration, _, [warning] = calibrate(Outputs(task, {"dev": dev}, task.dev), precision=0.9)
     assert calibration == task.calibration and "40 dev rows are too few" in warning
 
 
@@ -85,7 +85,7 @@ def test_a_model_that_abstains_too_seldom_gets_a_threshold(tmp_path):
     rows = task.dev["dev"]
     logits = np.zeros((len(rows.tokens), 2), dtype=np.float32)
     logits[rows.offsets[:-1] + 4] = np.where(rows.targets > 0, 4, 1)  # the token b
-    calibration = calibrate(task, [(logits, rows)]).calibration
+    calibration = calibrate(Outputs(task, {"dev": logits}, task.dev)).calibration
     scores = [
         measure(own, {"dev": logits}, task.dev)["score"]
         for own in (task, replace(task, calibration=calibration))

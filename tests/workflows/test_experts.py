@@ -1,11 +1,16 @@
 import json
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
+from toy_data import question, squad
 from toy_models import random_model, save
 from toy_run import contents, lines, results, signal_after, train, wcacl, weights, write_experiment
 
+from wcacl_fast import api
 from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.gate import train_gate
 from wcacl_fast.workflows.experts.table import bootstrap
@@ -224,3 +229,40 @@ def test_a_hub_classifier_competes_with_its_experts(tmp_path):
     train(toy, tmp_path / "run", command="experts")
     first = lines(tmp_path / "run/experts/moods")[0]
     assert first["step"] == 0 and "dev" in first
+
+
+def test_a_blend_is_calibrated_like_any_model_and_the_other_blend_is_left_alone(toy, run, tmp_path):
+    shutil.copytree(run, path := tmp_path / "run")
+    soft, hard = (api.load_run(path, blend=blend) for blend in ("soft", "hard"))
+    before = [next(each.predict([("?", "u v 1 w")], "late")) for each in (soft, hard)]
+    rows = [
+        (
+            f"u v 1 w {' '.join(f'{n:07b}').replace('0', 'x').replace('1', 'y')}",
+            question("?", ("1", 4) if n % 5 else ("v", 2)),
+        )
+        for n in range(100)
+    ]
+    (tmp_path / "more.json").write_text(squad(*rows))
+    fitted = soft.calibrate("late", tmp_path / "more.json", precision=0.6)["tasks"]["late"]
+    assert fitted["blend"] == "soft" and fitted["temperature"] != 1
+    after = [
+        next(api.load_run(path, blend=blend).predict([("?", "u v 1 w")], "late"))
+        for blend in ("soft", "hard")
+    ]
+    assert "sure" in after[0] and after[0]["gate"] == before[0]["gate"] and after[1] == before[1]
+
+
+def test_answering_imports_no_training_code(toy, run):
+    program = (
+        "import sys; from wcacl_fast.cli import main; assert not main(sys.argv[1:]); print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", program, "predict", run, toy.parent / "late-dev.json", "--task", "late"]
+    modules = (
+        subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1].split()
+    )
+    assert "wcacl_fast.inference.blend" in modules
+    assert not [
+        name
+        for name in modules
+        if name.startswith(("wcacl_fast.training", "wcacl_fast.fitting", "deepspeed"))
+    ]

@@ -15,9 +15,10 @@ from wcacl_fast.plan.plan import Plan
 from wcacl_fast.plan.reading import trained_task
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.scoring.appraisal import appraised
-from wcacl_fast.scoring.calibrating import calibrations
+from wcacl_fast.scoring.calibration import calibrations
 from wcacl_fast.scoring.diagnosis import Diagnosis
-from wcacl_fast.scoring.evaluation import Outputs, Scores, evaluate, summarise
+from wcacl_fast.scoring.evaluation import Scores, evaluate, summarise
+from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks import Task, head_name, load_for_evaluation
 from wcacl_fast.training.ranks import Ranks
 
@@ -104,14 +105,14 @@ def _remedy(plan: Plan) -> str:
 
 
 def _with_intervals(outputs: Sequence[Outputs]) -> Scores:
-    return summarise({each.task.name: appraised(*each) for each in outputs})
+    return summarise({each.task.name: appraised(each) for each in outputs})
 
 
 def diagnoses(dev: Sequence[Outputs]) -> dict[str, Any]:
     found = {}
     for outputs in dev:
         try:
-            found[outputs.task.name] = Diagnosis(*outputs).as_json()
+            found[outputs.task.name] = Diagnosis(outputs).as_json()
         except InputError as error:  # its file has gone or changed since, which must not cost the run
             log.warning("The report shows no mistakes of task %r: %s", outputs.task.name, error)
     return found

@@ -18,7 +18,8 @@ from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.run.folder import Results, Run, on_first_rank
 from wcacl_fast.run.keeping import rewind, saving_when_stopped, train_in
 from wcacl_fast.run.signals import deferred_signals
-from wcacl_fast.scoring.evaluation import Outputs, Scores, evaluate, outputs_of, summarise
+from wcacl_fast.scoring.evaluation import Scores, evaluate, measured, outputs_of
+from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks import HELD_OUT, Task
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.training.strategy import strategy_for
@@ -76,7 +77,7 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
             if appraises:
                 scores, calibrations = appraise(plan, network, ranks.device, dev, test, at_risk)
             else:
-                scores, calibrations = _measured(dev) | ({"test": _measured(test)} if test else {}), {}
+                scores, calibrations = measured(dev) | ({"test": measured(test)} if test else {}), {}
             results, schedule = _results(trainer, scores), trainer.loop.schedule
             if run:
                 run.save_diagnoses(diagnoses(dev) if appraises else {})
@@ -126,7 +127,7 @@ class _Scorer:
         if trainer.step < trainer.loop.steps:
             return evaluate(trainer.loop.model(self._poll), self._tasks, self._rows)
         self._of_the_last_step = self._outputs(trainer.network(best=False), self._tasks, self._rows)
-        return _measured(self._of_the_last_step)
+        return measured(self._of_the_last_step)
 
     def final_outputs(self, trainer: Trainer) -> tuple[list[Outputs], list[Outputs]]:
         """Gives those of the weights that are kept, on the dev rows and on the test rows."""
@@ -183,10 +184,6 @@ def _results(trainer: Trainer, scores: Scores) -> Results:
     if any(HELD_OUT in task.dev for task in loop.tasks):
         scores["scored_on"] = HELD_OUT
     return scores | {"train": train}
-
-
-def _measured(outputs: Sequence[Outputs]) -> Scores:
-    return summarise({each.task.name: each.measure() for each in outputs})
 
 
 @contextmanager

@@ -67,15 +67,15 @@ def train_gate(train: Sequence[Tensor], trial: Sequence[Tensor], hidden: int, se
         optimizer = torch.optim.AdamW(gate.parameters(), lr=1e-3)
         labels, kept = torch.arange(len(train)).repeat_interleave(_ROWS_PER_TASK), {}
         for step in range(1, _STEPS + 1):
-            rows = torch.cat([own[torch.randint(len(own), (_ROWS_PER_TASK,))] for own in train])
+            rows = torch.cat([task[torch.randint(len(task), (_ROWS_PER_TASK,))] for task in train])
             F.cross_entropy(gate(rows), labels).backward()
             optimizer.step()
             optimizer.zero_grad()
             if step % _STEPS_PER_TRIAL == 0:
                 kept[step] = copy.deepcopy(gate).requires_grad_(False)
-    scores = {step: [candidate(own) for own in trial] for step, candidate in kept.items()}
+    scores = {step: list(map(candidate, trial)) for step, candidate in kept.items()}
     best = max(kept, key=lambda step: _merit(scores[step]))
-    return TrainedGate(kept[best], {step: _accuracies(own) for step, own in scores.items()})
+    return TrainedGate(kept[best], {step: _accuracies(scores[step]) for step in scores})
 
 
 def refit_gate(gate: Gate, loss_of: Callable[[Gate], Tensor]) -> Gate:
@@ -97,9 +97,9 @@ def refit_gate(gate: Gate, loss_of: Callable[[Gate], Tensor]) -> Gate:
 
 
 def _accuracies(scores: Sequence[Tensor]) -> list[float]:
-    return [100 * float((own.argmax(dim=1) == task).float().mean()) for task, own in enumerate(scores)]
+    return [100 * float((rows.argmax(dim=1) == task).float().mean()) for task, rows in enumerate(scores)]
 
 
 def _merit(scores: Sequence[Tensor]) -> tuple[float, float]:
     worst = min(_accuracies(scores))
-    return worst, sum(float(own.log_softmax(dim=1)[:, task].mean()) for task, own in enumerate(scores))
+    return worst, sum(float(rows.log_softmax(dim=1)[:, task].mean()) for task, rows in enumerate(scores))

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from wcacl_fast.data.examples import Examples, fixed_order
+from wcacl_fast.data.examples import fixed_order
 from wcacl_fast.data.identity import units_of
 from wcacl_fast.scoring.baselines import baselines
-from wcacl_fast.scoring.measuring import is_scored_in_percent, measure
-from wcacl_fast.tasks.task import Task
+from wcacl_fast.scoring.measuring import Outputs, is_scored_in_percent
 
 APPRAISAL = ("interval", "baselines", "warnings")  # the keys that `appraised` adds
 
@@ -20,79 +19,54 @@ _ROWS = 1000  # about so many of each split tell its spread
 _SHUFFLES = 3
 _CORRELATIONS = {"matthews", "pearson", "spearman"}
 
-Logits = Mapping[str, np.ndarray]
-Splits = Mapping[str, Examples]
 
-
-def appraised(task: Task, logits: Logits, splits: Splits) -> dict[str, Any]:
-    """`Task.measure`, with a 95% interval, the baselines' scores and any warnings."""
-    measured = measure(task, logits, splits)
-    score, margin = measured["score"], _margin(task, logits, splits)
-    low, high = score - margin, score + margin
+def appraised(outputs: Outputs) -> dict[str, Any]:
+    """Adds a 95% interval, the baselines' scores and any warnings to what is measured."""
+    task, measured, margin = outputs.task, outputs.measure(), _margin(outputs)
+    low, high = measured["score"] - margin, measured["score"] + margin
     if is_scored_in_percent(task):
         low, high = max(low, -100 if _CORRELATIONS & measured["metrics"].keys() else 0), min(high, 100)
-    measured |= {"interval": [low, high], "baselines": baselines(task, splits)}
-    warnings = _warnings(task, logits, splits, measured)
-    return measured | {"warnings": [f"task {task.name!r}: {warning}" for warning in warnings]}
+    measured |= {"interval": [low, high], "baselines": baselines(task, outputs.splits)}
+    return measured | {"warnings": [f"task {task.name!r}: {text}" for text in _warnings(outputs, measured)]}
 
 
-def _margin(task: Task, logits: Logits, splits: Splits) -> float:
-    """By the jackknife: the score without each fold in turn. Rows that belong together share a fold."""
-    folds, independent, sampled, total = {}, 0, 0, 0
-    for name, examples in splits.items():
-        units = units_of(examples)
-        places = fixed_order(units.max() + 1)[units]
-        is_sampled = places < max(_ROWS * (units.max() + 1) // len(units), _FOLDS)
-        folds[name] = np.where(is_sampled, places % _FOLDS, -1)
-        independent, sampled, total = (
-            independent + units.max() + 1,
-            sampled + is_sampled.sum(),
-            total + len(units),
-        )
-    if (count := min(own.max() + 1 for own in folds.values())) < 2:
+def _margin(outputs: Outputs) -> float:
+    """The jackknife scores the rows without each fold in turn. Rows that belong together share a fold."""
+    folds, in_sample, independent = {}, {}, 0
+    for name, examples in outputs.splits.items():
+        count = (units := units_of(examples)).max() + 1
+        places = fixed_order(count)[units]
+        in_sample[name] = places < max(_ROWS * count // len(units), _FOLDS)
+        folds[name], independent = places[in_sample[name]] % _FOLDS, independent + count
+    if (count := min(of_rows.max() + 1 for of_rows in folds.values())) < 2:
         return 100.0
-    samples = {name: take_rows(task, logits[name], splits[name], own >= 0) for name, own in folds.items()}
-    scores = []
-    for fold in range(count):
-        rest = {
-            name: take_rows(task, *samples[name], own[own >= 0] % count != fold)
-            for name, own in folds.items()
-        }
-        scores.append(
-            measure(task, *({name: own[part] for name, own in rest.items()} for part in (0, 1)))["score"]
-        )
+    sample = outputs.only(in_sample)
+    scores = [
+        sample.only({name: folds[name] % count != fold for name in folds}).measure()["score"]
+        for fold in range(count)
+    ]
+    sampled, total = sum(map(len, folds.values())), sum(map(len, in_sample.values()))
     error = np.sqrt((count - 1) * np.var(scores) * sampled / total)
     # Rows that are all right have no spread, yet n of them only show that under 3 in n would be wrong.
-    return float(max(stdtrit(count - 1, 0.975) * error, 300 / independent * is_scored_in_percent(task)))
+    least = 300 / independent * is_scored_in_percent(outputs.task)
+    return float(max(stdtrit(count - 1, 0.975) * error, least))
 
 
-def take_rows(task: Task, logits: np.ndarray, examples: Examples, kept: np.ndarray) -> tuple[Any, Any]:
-    """The logits and the examples of the rows that are `kept`, [rows] bool."""
-    sequences = kept[examples.rows]
-    outputs = np.repeat(sequences, examples.lengths) if task.kind.per_token else sequences
-    return logits[outputs], examples.take_rows(np.flatnonzero(kept))
-
-
-def _warnings(task: Task, logits: Logits, splits: Splits, measured: Mapping[str, Any]) -> Iterator[str]:
-    only = {task.kind.only_answer(logits[name]) for name in splits}
+def _warnings(outputs: Outputs, measured: Mapping[str, Any]) -> Iterator[str]:
+    only = set(map(outputs.task.kind.only_answer, outputs.logits.values()))
     if len(only) == 1 and None not in only and measured["score"] < 100:
         yield f"the model answers {only.pop()!r} for every row. Train for longer, or set `class_weights`."
         return
-    chance = max(measured["baselines"].get("constant", 0), _shuffled_score(task, logits, splits))
-    if measured["interval"][0] <= chance:
+    # Under F1, guessing scores more than a constant does.
+    guessed = 0 if outputs.task.kind.per_token else fmean(_shuffled(outputs, n) for n in range(_SHUFFLES))
+    if measured["interval"][0] <= (chance := max(measured["baselines"].get("constant", 0), guessed)):
         yield (
             f"its score of {measured['score']:.1f} on {measured['examples']:,} rows is not clearly above "
             f"chance, which is {chance:.1f}. Train for longer, check its labels, or score more rows."
         )
 
 
-def _shuffled_score(task: Task, logits: Logits, splits: Splits) -> float:
-    """Of the same answers, given to other rows. Under F1, guessing scores more than a constant does."""
-    if task.kind.per_token:
-        return 0.0
-    return fmean(
-        measure(task, {name: own[fixed_order(len(own), seed)] for name, own in logits.items()}, splits)[
-            "score"
-        ]
-        for seed in range(_SHUFFLES)
-    )
+def _shuffled(outputs: Outputs, seed: int) -> float:
+    """Scores the same answers, given to other rows."""
+    moved = {name: logits[fixed_order(len(logits), seed)] for name, logits in outputs.logits.items()}
+    return outputs._replace(logits=moved).measure()["score"]

@@ -16,18 +16,18 @@ _MOST_TARGETS = 200_000  # rows times labels
 
 
 def baselines(task: Task, splits: Mapping[str, Examples]) -> dict[str, float]:
-    """Scores on `splits`. The kinds that label every token have none."""
+    """Scores each baseline on `splits`. The kinds that label every token have none."""
     affordable = _MOST_TARGETS // len(task.head.labels)
     train = task.train.sample_rows(min(max(affordable, _LEAST_ROWS), _MOST_ROWS))
     if (targets := task.kind.ideal_logits(train)) is None:
         return {}
     mean = targets.mean(axis=0)
-    logits = {"constant": [np.broadcast_to(mean, (len(own), len(mean))) for own in splits.values()]}
+    logits = {"constant": [np.broadcast_to(mean, (len(rows), len(mean))) for rows in splits.values()]}
     if len(train) <= affordable:
         logits["tfidf"] = _tfidf_logits(train, targets, list(splits.values()))
     return {
-        name: measure(task, dict(zip(splits, own, strict=True)), splits)["score"]
-        for name, own in logits.items()
+        name: measure(task, dict(zip(splits, by_split, strict=True)), splits)["score"]
+        for name, by_split in logits.items()
     }
 
 
@@ -42,12 +42,12 @@ def _tfidf_logits(train: Examples, targets: np.ndarray, scored: list[Examples]) 
         _counts(train, vocabulary), targets
     )
     return [
-        model.predict(_counts(own, vocabulary)).reshape(len(own), -1).astype(np.float32) for own in scored
+        model.predict(_counts(rows, vocabulary)).reshape(len(rows), -1).astype(np.float32) for rows in scored
     ]
 
 
 def _terms(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-    """The sequence and a number for each token, and for each two tokens in a row."""
+    """Gives the sequence and a number for each token, and for each two tokens in a row."""
     owners = np.repeat(np.arange(len(examples), dtype=np.int32), examples.lengths)
     single = 2 * examples.tokens.astype(np.int64) + examples.segments + 1
     within = owners[1:] == owners[:-1]

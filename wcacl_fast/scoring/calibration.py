@@ -1,6 +1,6 @@
 """Fitting a task's calibration on its dev rows, and cross-validating what that is worth."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -9,24 +9,23 @@ import torch
 from scipy.optimize import minimize_scalar
 
 from wcacl_fast.batching.packing import pack_all
-from wcacl_fast.data.examples import Examples, fixed_order
+from wcacl_fast.data.examples import fixed_order
 from wcacl_fast.data.identity import units_of
+from wcacl_fast.inference.model import Model
 from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.kinds.classes import is_gist
 from wcacl_fast.kinds.thresholds import LEAST_OF_EACH
 from wcacl_fast.model.objectives import mean_loss
-from wcacl_fast.scoring.appraisal import take_rows
 from wcacl_fast.scoring.diagnosis import calibration_error, reliability
-from wcacl_fast.scoring.measuring import measure
+from wcacl_fast.scoring.evaluation import rows_that_fit, sampled
+from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks.task import Task
 
-LEAST_ROWS = 50
-
-_FOLDS = 5
+_LEAST_ROWS, _FOLDS = 50, 5
+_MOST_LOGITS = 2**24  # for more, a sample of the rows has to do
 _LEAST_MISTAKES = 5  # without any, the best temperature is 0
 _TEMPERATURES = 0.05, 50.0
 _LEAST_SURE_ROWS = 30
-
-Part = tuple[np.ndarray, Examples]  # logits, and the rows that they are of
 
 
 class Calibrated(NamedTuple):
@@ -34,43 +33,64 @@ class Calibrated(NamedTuple):
     figures: dict[str, Any]  # cross-validated, as JSON data
     warnings: list[str]
 
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self.calibration) | {"figures": self.figures, "warnings": self.warnings}
+
+def has_probabilities(task: Task) -> bool:
+    return task.kind.name != "regression"
 
 
-def calibrate(task: Task, parts: list[Part], precision: float | None = None) -> Calibrated:
+def calibrations(
+    model: Model,
+    tasks: Sequence[Task],
+    rows: int | None,
+    precision: float | None = None,
+    known: Sequence[Outputs] = (),
+) -> dict[str, dict[str, Any]]:
+    """Fits each task's, in the form that a run stores. `known` outputs are not computed again."""
+    fitted, whole = (
+        {},
+        {each.task.name: each for each in known if not any(map(is_gist, each.logits.values()))},
+    )
+    for task in filter(has_probabilities, tasks):
+        if not (outputs := whole.get(task.name)):
+            most = min(rows_that_fit(task, examples, _MOST_LOGITS) for examples in task.dev.values())
+            splits = sampled(task.dev, min(rows or most, most))
+            outputs = Outputs(task, {name: model.logits(splits[name], task) for name in splits}, splits)
+        calibration, figures, warnings = calibrate(outputs, precision)
+        fitted[task.name] = asdict(calibration) | {"figures": figures, "warnings": warnings}
+    return fitted
+
+
+def calibrate(outputs: Outputs, precision: float | None = None) -> Calibrated:
     """`precision` is the share of right answers that those marked as sure are to have."""
-    task, rows = replace(task, calibration=Calibration()), sum(examples.n_rows for _, examples in parts)
-    folds = [fixed_order((units := units_of(examples)).max() + 1)[units] % _FOLDS for _, examples in parts]
-    if rows < LEAST_ROWS or not all(own.max() == _FOLDS - 1 for own in folds):
-        warning = (
-            f"{rows} dev rows are too few to calibrate on. Give it at least {LEAST_ROWS}, from several "
-            "groups."
+    outputs, units = (
+        outputs.under(Calibration()),
+        {name: units_of(rows) for name, rows in outputs.splits.items()},
+    )
+    folds = {name: fixed_order(units[name].max() + 1)[units[name]] % _FOLDS for name in units}
+    rows = sum(map(len, folds.values()))
+    if rows < _LEAST_ROWS or any(of_rows.max() < _FOLDS - 1 for of_rows in folds.values()):
+        remedy = f"Give it at least {_LEAST_ROWS}, from several groups."
+        return Calibrated(
+            Calibration(), {"rows": rows}, [f"{rows} dev rows are too few to calibrate on. {remedy}"]
         )
-        return Calibrated(Calibration(), {"rows": rows}, [warning])
 
-    def chosen(masks: Iterator[np.ndarray]) -> list[Part]:
-        return [take_rows(task, *part, mask) for part, mask in zip(parts, masks, strict=True)]
-
-    # Each fold is judged under the calibration of the others.
-    trials = [
-        (_fit(task, chosen(own != fold for own in folds))[0], chosen(own == fold for own in folds))
-        for fold in range(_FOLDS)
-    ]
-    calibration, warnings = _fit(task, parts)
-    before, after = _judged(task, [(Calibration(), parts)]), _judged(task, trials)
+    trials = []  # each fold, under the calibration of the others
+    for fold in range(_FOLDS):
+        calibration, _ = _fit(outputs.only({name: folds[name] != fold for name in folds}))
+        trials.append(outputs.only({name: folds[name] == fold for name in folds}).under(calibration))
+    calibration, warnings = _fit(outputs)
+    before, after = _judged(outputs), _judged(*trials)
     figures = {
         "rows": rows,
         "calibration_error": {"before": calibration_error(*before), "after": calibration_error(*after)},
         "score": {
-            "before": _mean_score(task, [(Calibration(), own) for _, own in trials]),
-            "after": _mean_score(task, trials),
+            "before": float(np.mean([trial.under(Calibration()).measure()["score"] for trial in trials])),
+            "after": float(np.mean([trial.measure()["score"] for trial in trials])),
         },
         "reliability": reliability(*after),
     }
     if precision is not None:
-        least = _least_confidence(*_judged(task, [(calibration, parts)]), precision)
-        if least is None:
+        if (least := _least_confidence(*_judged(outputs.under(calibration)), precision)) is None:
             warnings.append(
                 f"its dev rows do not show that any {_LEAST_SURE_ROWS} answers are right "
                 f"{100 * precision:g}% of the time, so `predict` marks none. Ask for less, give it more dev "
@@ -78,20 +98,24 @@ def calibrate(task: Task, parts: list[Part], precision: float | None = None) -> 
             )
         else:
             calibration = replace(calibration, least_confidence=least)
-            figures["sure"] = {"wanted": precision} | _sure(task, trials, precision)
+            figures["sure"] = {"wanted": precision} | _sure(trials, precision)
     return Calibrated(calibration, figures, warnings)
 
 
-def _fit(task: Task, parts: list[Part]) -> tuple[Calibration, list[str]]:
-    warnings, calibration = [], Calibration()
-    if (~_judged(task, [(calibration, parts)])[1]).sum() >= _LEAST_MISTAKES:
-        calibration = Calibration(temperature=_temperature(task, parts))
+def _fit(outputs: Outputs) -> tuple[Calibration, list[str]]:
+    warnings, calibration, splits = [], Calibration(), outputs.splits
+    if (~outputs.verdicts().right).sum() >= _LEAST_MISTAKES:
+        calibration = Calibration(temperature=_temperature(outputs))
     else:
         warnings.append(
             f"it makes under {_LEAST_MISTAKES} mistakes on its dev rows, too few to fit a temperature."
         )
-    largest = max(parts, key=lambda part: len(part[1]))  # only MNLI has several, and it has no threshold
-    calibration, lacking = task.kind.calibrated(calibration).fitted(*largest)
+    largest = max(
+        splits, key=lambda name: len(splits[name])
+    )  # only MNLI has several, and it has no threshold
+    calibration, lacking = outputs.task.kind.calibrated(calibration).fitted(
+        outputs.logits[largest], splits[largest]
+    )
     if lacking:
         warnings.append(
             f"{lacking[:10]} keep the usual threshold: to fit one takes {LEAST_OF_EACH} dev rows with that "
@@ -100,40 +124,27 @@ def _fit(task: Task, parts: list[Part]) -> tuple[Calibration, list[str]]:
     return calibration, warnings
 
 
-def _temperature(task: Task, parts: list[Part]) -> float:
-    """The one that gives the lowest training loss."""
-    kind = task.kind
-    prepared = [(torch.from_numpy(kind.masked(logits)), pack_all(examples)) for logits, examples in parts]
+def _temperature(outputs: Outputs) -> float:
+    """Finds the one that gives the lowest training loss."""
+    task, logits, splits = outputs
+    parts = [(torch.from_numpy(task.kind.masked(logits[name])), pack_all(splits[name])) for name in splits]
 
     def loss(log_temperature: float) -> float:
         return sum(
-            float(mean_loss(task.head, logits / np.exp(log_temperature), batch)) for logits, batch in prepared
+            float(mean_loss(task.head, part / np.exp(log_temperature), batch)) for part, batch in parts
         )
 
     return float(np.exp(minimize_scalar(loss, bounds=np.log(_TEMPERATURES), options={"xatol": 1e-3}).x))
 
 
-Trial = tuple[Calibration, list[Part]]
-
-
-def _judged(task: Task, trials: list[Trial]) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's confidence, and whether it is right."""
-    verdicts = [task.kind.calibrated(own).verdicts(*part) for own, parts in trials for part in parts]
-    return np.concatenate([own.confidences for own in verdicts]), np.concatenate(
-        [own.right for own in verdicts]
-    )
-
-
-def _mean_score(task: Task, trials: list[Trial]) -> float:
-    def score(calibration: Calibration, parts: list[Part]) -> float:
-        logits, examples = ({str(n): part[side] for n, part in enumerate(parts)} for side in (0, 1))
-        return measure(replace(task, calibration=calibration), logits, examples)["score"]  # type: ignore[arg-type]
-
-    return float(np.mean([score(*trial) for trial in trials]))
+def _judged(*outputs: Outputs) -> tuple[np.ndarray, np.ndarray]:
+    """Gives each row's confidence, and whether it is right."""
+    _, right, confidences = zip(*(each.verdicts() for each in outputs), strict=True)
+    return np.concatenate(confidences), np.concatenate(right)
 
 
 def _least_confidence(confidences: np.ndarray, right: np.ndarray, precision: float) -> float | None:
-    """The lowest at which the share of right answers clears `precision` by its own standard error."""
+    """Finds the lowest at which the share of right answers clears `precision` by its own standard error."""
     order = np.argsort(-confidences, kind="stable")
     counts, falling = np.arange(1, len(order) + 1), confidences[order]
     clears = right[order].cumsum() / counts - np.sqrt(precision * (1 - precision) / counts) >= precision
@@ -142,9 +153,9 @@ def _least_confidence(confidences: np.ndarray, right: np.ndarray, precision: flo
     return float(falling[usable[-1]]) if len(usable) else None
 
 
-def _sure(task: Task, trials: list[Trial], precision: float) -> dict[str, float | None]:
-    """The share of rows that are marked as sure, and of those the share that is right."""
-    judged, marked = [_judged(task, [trial]) for trial in trials], []
+def _sure(trials: list[Outputs], precision: float) -> dict[str, float | None]:
+    """Gives the share of rows that are marked as sure, and of those the share that is right."""
+    judged, marked = list(map(_judged, trials)), []
     for fold, (confidences, right) in enumerate(judged):
         others = (np.concatenate(side) for side in zip(*judged[:fold], *judged[fold + 1 :], strict=True))
         least = _least_confidence(next(others), next(others), precision)

@@ -1,15 +1,13 @@
 """Where a model is wrong: its mistakes one by one, which classes it confuses, and how sure it is."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from wcacl_fast.data.examples import Examples, fixed_order
-from wcacl_fast.kinds.base import Verdicts
-from wcacl_fast.tasks.task import Task
+from wcacl_fast.data.examples import fixed_order
+from wcacl_fast.scoring.measuring import Outputs
 
 _BINS = 10
 _MISTAKES = 10
@@ -18,20 +16,13 @@ _POINTS = 400
 
 
 class Diagnosis:
-    def __init__(self, task: Task, outputs: Mapping[str, np.ndarray], splits: Mapping[str, Examples]) -> None:
-        """`outputs` are the logits of each split, or their gist."""
-        self._task, self._splits, kind = task, splits, task.kind
-        own = [kind.verdicts(outputs[name], examples) for name, examples in splits.items()]
-        self._truths = [truth for examples in splits.values() for truth in kind.truths(examples)]
-        self._verdicts = Verdicts(
-            [answer for each in own for answer in each.answers],
-            np.concatenate([each.right for each in own]),
-            np.concatenate([each.confidences for each in own]),
-        )
-        self._is_numeric = kind.name == "regression"
+    def __init__(self, outputs: Outputs) -> None:
+        self._task, self._splits, kind = outputs.task, outputs.splits, outputs.task.kind
+        self._truths = [truth for examples in self._splits.values() for truth in kind.truths(examples)]
+        self._verdicts, self._is_numeric = outputs.verdicts(), kind.name == "regression"
 
     def mistakes(self, most: int | None = None) -> Iterator[dict[str, Any]]:
-        """The most confident first; for numbers, the farthest off."""
+        """Yields the most confident first, or of numbers the farthest off."""
         answers, right, confidences = self._verdicts
         gravity = np.abs(np.subtract(answers, self._truths)) if self._is_numeric else confidences
         order = np.argsort(-gravity, kind="stable")
@@ -49,38 +40,38 @@ class Diagnosis:
             }
 
     def as_json(self) -> dict[str, Any]:
-        """What a report shows."""
+        """Gives what a report shows."""
         answers, right, confidences = self._verdicts
         shown: dict[str, Any] = {"mistakes": list(self.mistakes(_MISTAKES))}
         if self._is_numeric:
             sample = np.sort(fixed_order(len(answers))[:_POINTS]).tolist()
             return shown | {"points": [[self._truths[row], answers[row]] for row in sample]}
         if self._task.kind.head_kind == "classification":
-            pairs = Counter(zip(self._truths, answers, strict=True)).most_common()
-            shown["confusion"] = [[*pair, count] for pair, count in islice(pairs, _CONFUSIONS)]
+            pairs = Counter(zip(self._truths, answers, strict=True)).most_common(_CONFUSIONS)
+            shown["confusion"] = [[*pair, count] for pair, count in pairs]
         error = calibration_error(confidences, right)
         return shown | {"reliability": reliability(confidences, right), "calibration_error": error}
 
     def _inputs(self, rows: list[int]) -> dict[int, dict[str, Any]]:
-        """The texts of these rows, which are counted through all splits."""
+        """Reads the texts of these rows, which are counted through all splits."""
         found: dict[int, dict[str, Any]] = {}
         first, wanted = 0, np.sort(np.array(rows, dtype=np.int64))
         for name, examples in self._splits.items():
-            own = wanted[(first <= wanted) & (wanted < first + examples.n_rows)]
-            if len(own):
-                inputs = self._task.inputs(name, examples.take_rows(own - first))
-                found |= dict(zip(own.tolist(), inputs, strict=True))
+            here = wanted[(first <= wanted) & (wanted < first + examples.n_rows)]
+            if len(here):
+                inputs = self._task.inputs(name, examples.take_rows(here - first))
+                found |= dict(zip(here.tolist(), inputs, strict=True))
             first += examples.n_rows
         return found
 
 
 def reliability(confidences: np.ndarray, right: np.ndarray) -> list[list[float]]:
-    """For each tenth of the range that has rows: mean confidence, share of right answers, and rows."""
+    """Gives the mean confidence, the share of right answers and the rows of each tenth that has any."""
     bins = np.minimum(np.nan_to_num(confidences) * _BINS, _BINS - 1).astype(int)
     members = (bins == number for number in np.unique(bins))
-    return [[float(confidences[own].mean()), float(right[own].mean()), int(own.sum())] for own in members]
+    return [[float(confidences[rows].mean()), float(right[rows].mean()), int(rows.sum())] for rows in members]
 
 
 def calibration_error(confidences: np.ndarray, right: np.ndarray) -> float:
-    """The expected calibration error: how far confidence is from accuracy, on average over those tenths."""
+    """Says how far confidence is from accuracy, on average over the tenths of its range."""
     return sum(abs(sure - share) * rows for sure, share, rows in reliability(confidences, right)) / len(right)

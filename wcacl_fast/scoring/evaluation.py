@@ -2,30 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.inference.model import Model
-from wcacl_fast.scoring.measuring import measure
+from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks import Task
 
 Scores = dict[str, Any]  # `tasks`, `average` and `worst`, as in results.json
 
 MOST_LOGITS = 2**21  # that are held at once. Beyond that, only their gist is kept
 _LEAST_ROWS = 128
-
-
-class Outputs(NamedTuple):
-    """What a model says of a task's rows, by split."""
-
-    task: Task
-    logits: dict[str, np.ndarray]  # or their gist, where they would be too many
-    splits: dict[str, Examples]
-
-    def measure(self) -> dict[str, Any]:
-        return measure(self.task, self.logits, self.splits)
 
 
 def outputs_of(model: Model, task: Task, rows: int | None = None) -> Outputs:
@@ -56,6 +45,10 @@ def sampled(splits: Mapping[str, Examples], rows: int | None) -> dict[str, Examp
     """`rows` is shared between the splits."""
     each = rows and max(rows // len(splits), 1)
     return {name: examples.sample_rows(each) for name, examples in splits.items()}
+
+
+def measured(outputs: Sequence[Outputs]) -> Scores:
+    return summarise({each.task.name: each.measure() for each in outputs})
 
 
 def summarise(tasks: Mapping[str, Mapping[str, Any]]) -> Scores:

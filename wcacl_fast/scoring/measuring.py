@@ -2,17 +2,49 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
 from statistics import fmean
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
 from wcacl_fast.config.tasks import ERRORS
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.base import Tallies
+from wcacl_fast.kinds.base import Tallies, Verdicts
+from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.classes import class_scores
 from wcacl_fast.tasks.task import Task, name_of
+
+
+class Outputs(NamedTuple):
+    """What a model says of a task's rows, by split."""
+
+    task: Task
+    logits: Mapping[str, np.ndarray]  # or their gist, where they would be too many
+    splits: Mapping[str, Examples]
+
+    def measure(self) -> dict[str, Any]:
+        return measure(*self)
+
+    def verdicts(self) -> Verdicts:
+        """Judges the rows of all splits, one after another."""
+        splits = (self.task.kind.verdicts(self.logits[name], rows) for name, rows in self.splits.items())
+        answers, right, confidences = zip(*splits, strict=True)
+        return Verdicts(list(chain(*answers)), np.concatenate(right), np.concatenate(confidences))
+
+    def only(self, kept: Mapping[str, np.ndarray]) -> "Outputs":
+        """`kept` has a bool for each row of each split."""
+        logits, splits = {}, {}
+        for name, examples in self.splits.items():
+            repeats = examples.lengths if self.task.kind.per_token else 1
+            logits[name] = self.logits[name][np.repeat(kept[name][examples.rows], repeats)]
+            splits[name] = examples.take_rows(np.flatnonzero(kept[name]))
+        return Outputs(self.task, logits, splits)
+
+    def under(self, calibration: Calibration) -> "Outputs":
+        return self._replace(task=replace(self.task, calibration=calibration))
 
 
 def measure(task: Task, logits: Mapping[str, np.ndarray], examples: Mapping[str, Examples]) -> dict[str, Any]:

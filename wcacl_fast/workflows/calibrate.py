@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from wcacl_fast.errors import InputError, TrainingError
-from wcacl_fast.scoring.calibrating import calibrations, has_probabilities
+from wcacl_fast.scoring.calibration import calibrations, has_probabilities
 from wcacl_fast.workflows.evaluate import with_data, with_dev_rows
 from wcacl_fast.workflows.finished_run import FinishedRun, Names
 from wcacl_fast.workflows.report import write_report
@@ -15,8 +15,7 @@ log = logging.getLogger(__name__)
 def calibrate(
     run: FinishedRun, names: Names = None, precision: float | None = None, data: Any = None
 ) -> dict[str, Any]:
-    """On the dev rows, or on all of `data`. The named tasks start afresh, and the others keep what they
-    have."""
+    """Fits the named tasks afresh, on the dev rows or on all of `data`. The others keep what they have."""
     if precision is not None and not 0 < precision < 1:
         raise InputError(f"--precision is {precision}. Give the share that is to be right, such as 0.95.")
     tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data)
@@ -25,23 +24,23 @@ def calibrate(
     fitted = calibrations(
         run.model, tasks, run.experiment.train.eval_rows if data is None else None, precision
     )
-    for name, own in fitted.items():
-        if run.blend:  # the other blend has other logits, and goes uncalibrated
-            own["blend"] = run.blend
-        for warning in own["warnings"]:
-            log.warning("task %r: %s", name, warning)
     stored = run.folder.calibrations()
-    unfitted = {name for name, own in fitted.items() if "calibration_error" not in own["figures"]}
-    _store(run, stored | {name: own for name, own in fitted.items() if name not in unfitted & stored.keys()})
+    for name, entry in fitted.items():
+        for warning in entry["warnings"]:
+            log.warning("task %r: %s", name, warning)
+        if run.blend:  # the other blend has other logits, and goes uncalibrated
+            entry["blend"] = run.blend
+        if "calibration_error" in entry["figures"] or name not in stored:  # too few rows undo nothing
+            stored[name] = entry
+    _store(run, stored)
     return {"tasks": fitted}
 
 
 def undo(run: FinishedRun, names: Names = None) -> dict[str, Any]:
     """Returns the calibrations that remain."""
-    undone = {task.name for task in run.tasks(names)} if names else None
-    kept = (
-        {name: own for name, own in run.folder.calibrations().items() if name not in undone} if undone else {}
-    )
+    stored = run.folder.calibrations()
+    undone = {task.name for task in run.tasks(names)} if names else set(stored)
+    kept = {name: entry for name, entry in stored.items() if name not in undone}
     _store(run, kept)
     return {"tasks": kept}
 

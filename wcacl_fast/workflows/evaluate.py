@@ -16,7 +16,8 @@ from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.run.folder import Results
 from wcacl_fast.scoring.appraisal import APPRAISAL
 from wcacl_fast.scoring.diagnosis import Diagnosis
-from wcacl_fast.scoring.evaluation import Outputs, outputs_of, summarise
+from wcacl_fast.scoring.evaluation import measured, outputs_of
+from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks import Task, leaks_of_held_out, load_for_evaluation, load_tasks
 from wcacl_fast.tasks.leaks import rows_trained_on
 from wcacl_fast.tasks.loading import load_with_training_rows
@@ -35,7 +36,7 @@ def evaluate(
     errors: Path | None = None,
     metrics: Mapping[str, Metric] | None = None,
 ) -> Results:
-    """On the run's own dev rows, or on all of `data`. The file `errors` gets the wrong ones."""
+    """Scores the run's dev rows, or all of `data`. The file `errors` gets the wrong ones."""
     with ExitStack() as stack:
         if errors:
             inputs = [Path(data)] if is_path(data) else []
@@ -54,7 +55,7 @@ def evaluate(
         if errors:
             write_rows(_mistakes(outputs), draft, format)
     trained = run.results["tasks"]
-    scores = summarise({own.task.name: own.measure() for own in outputs})
+    scores = measured(outputs)
     scores["tasks"] = {
         name: _updated(trained.get(name, {}), new, data is None) for name, new in scores["tasks"].items()
     }
@@ -80,17 +81,17 @@ def with_dev_rows(run: FinishedRun, names: Names) -> list[Task]:
 
 def with_data(run: FinishedRun, names: Names, data: Any) -> list[Task]:
     if is_path(data):
-        tasks = [load_for_evaluation(own, run.sequencer, path=str(data)) for own in run.tasks(names)]
+        tasks = [load_for_evaluation(spec, run.sequencer, path=str(data)) for spec in run.tasks(names)]
     else:
-        untested = (replace(own, config=own.config.replace(test=None)) for own in run.tasks(names))
-        tasks = [load_for_evaluation(own, run.sequencer, in_memory={"dev": data}) for own in untested]
+        untested = (replace(spec, config=spec.config.replace(test=None)) for spec in run.tasks(names))
+        tasks = [load_for_evaluation(spec, run.sequencer, in_memory={"dev": data}) for spec in untested]
     for task in tasks:
         _warn_of_training_rows(run, task)
     return tasks
 
 
 def _warn_of_training_rows(run: FinishedRun, task: Task) -> None:
-    """It is not worth a download."""
+    """The warning is not worth a download."""
     with suppress(InputError):  # the training file may be gone
         if isinstance(sources_of(task.config, None).get("train"), HubSource):
             return
@@ -119,7 +120,7 @@ def _with_metric(run: FinishedRun, task: Task, metrics: Mapping[str, Metric]) ->
 
 def _mistakes(outputs: Sequence[Outputs]) -> list[dict[str, Any]]:
     """Numbers have no confidence. They come last, task by task."""
-    rows = [{"task": own.task.name} | row for own in outputs for row in Diagnosis(*own).mistakes()]
+    rows = [{"task": each.task.name} | row for each in outputs for row in Diagnosis(each).mistakes()]
     return sorted(rows, key=lambda row: -(row["confidence"] or 0))
 
 
@@ -139,9 +140,9 @@ def _warn_of_guessed_splits(run: FinishedRun, guessed: Sequence[Task]) -> None:
         log.warning("%s", warning)
 
 
-def _updated(stored: Results, new: Results, is_on_own_rows: bool) -> Results:
-    """A task's results with a new score. Intervals and baselines hold only for their own."""
-    same = is_on_own_rows and all(
+def _updated(stored: Results, new: Results, is_on_dev_rows: bool) -> Results:
+    """Puts a new score into a task's results. An interval and baselines hold only for the old one."""
+    same = is_on_dev_rows and all(
         isclose(stored.get(key, nan), new[key], abs_tol=0.01) for key in ("score", "examples")
     )
     return {key: value for key, value in stored.items() if same or key not in APPRAISAL} | new

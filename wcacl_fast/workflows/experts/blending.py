@@ -67,7 +67,8 @@ def gate_and_blend(
 
     def features(which: str) -> list[Tensor]:
         parts = kept.arrays(
-            f"features {which}", lambda: [base().mean_states(own).numpy() for _, _, own in rows[which]]
+            f"features {which}",
+            lambda: [base().mean_states(examples).numpy() for _, _, examples in rows[which]],
         )
         return list(map(torch.from_numpy, parts))
 
@@ -82,13 +83,13 @@ def gate_and_blend(
     def experts_on(which: str) -> list[Experts]:
         by_part = zip(*(logits(name, which) for name in names), strict=True)
         return [
-            Experts(own, examples, task)
-            for own, (task, _, examples) in zip(by_part, rows[which], strict=True)
+            Experts(each, examples, task)
+            for each, (task, _, examples) in zip(by_part, rows[which], strict=True)
         ]
 
     trial = features("trial")
     by_task = [
-        torch.cat([own for own, part in zip(trial, rows["trial"], strict=True) if part[0] is task])
+        torch.cat([means for means, part in zip(trial, rows["trial"], strict=True) if part[0] is task])
         for task in tasks
     ]
     gate, accuracies = train_gate(features("gate"), by_task, settings.hidden, plan.settings.seed)
@@ -101,17 +102,17 @@ def gate_and_blend(
     def table(which: str) -> dict:
         pairs = list(zip(experts_on(which), features(which), strict=True))
         outputs = {system: logits(system, which) for system in (BASE, *runs)} | {
-            "hard": [experts.blend(gate(own), "hard") for experts, own in pairs],
-            "even": [experts.blend(torch.zeros(len(own), len(names))) for experts, own in pairs],
-            "soft": [experts.blend(gate(own)) for experts, own in pairs],
-            LEARNT: [experts.blend(learnt(own)) for experts, own in pairs],
+            "hard": [experts.blend(gate(means), "hard") for experts, means in pairs],
+            "even": [experts.blend(torch.zeros(len(means), len(names))) for experts, means in pairs],
+            "soft": [experts.blend(gate(means)) for experts, means in pairs],
+            LEARNT: [experts.blend(learnt(means)) for experts, means in pairs],
         }
         return systems_table(outputs, rows[which])
 
     answering, chosen = ("soft", gate) if settings.gate == "task" else (LEARNT, learnt)
-    systems, gating = table("dev"), gate_table([gate(own) for own in features("dev")], rows["dev"])
+    systems, gating = table("dev"), gate_table([gate(means) for means in features("dev")], rows["dev"])
     history = [
-        {"step": step, "accuracy": dict(zip(names, own, strict=True))} for step, own in accuracies.items()
+        {"step": step, "accuracy": dict(zip(names, accuracies[step], strict=True))} for step in accuracies
     ]
     results = {
         **_headline(systems[answering]),
@@ -126,11 +127,7 @@ def gate_and_blend(
     if rows["test"]:
         tested = table("test")
         results |= {"test": _headline(tested[answering]), "test_systems": tested}
-    with ranks.together():
-        if ranks.leads:
-            with folder.writing(), atomically(folder.path / GATE_FILE) as draft:
-                chosen.save(draft)
-            _store_the_encoder_once(folder, list(runs.values()))
+    on_first_rank(ranks, lambda: _store(folder, chosen, list(runs.values())))
     return results
 
 
@@ -143,9 +140,9 @@ def _headline(system: Results) -> Results:
 
 
 def _blend_loss(parts: Sequence[Experts], features: Sequence[Tensor]) -> Callable[[Gate], Tensor]:
-    """It tells more on a few dozen rows than F1 does."""
+    """The loss tells more on a few dozen rows than F1 does."""
     return lambda gate: torch.stack(
-        [experts.loss(gate(own)) for experts, own in zip(parts, features, strict=True)]
+        [experts.loss(gate(means)) for experts, means in zip(parts, features, strict=True)]
     ).mean()
 
 
@@ -157,11 +154,13 @@ def _best_temperature(gate: Gate, loss_of: Callable[[Gate], Tensor]) -> float:
     return min(_TEMPERATURES, key=loss)
 
 
-def _store_the_encoder_once(folder: Run, runs: Sequence[Path]) -> None:
-    """Experts on a frozen encoder have the base's own file. A hard link leaves each an ordinary run."""
+def _store(folder: Run, gate: Gate, runs: Sequence[Path]) -> None:
+    """Experts on a frozen encoder share the base's file. A hard link leaves each an ordinary run."""
+    with folder.writing(), atomically(folder.path / GATE_FILE) as draft:
+        gate.save(draft)
     base = folder.model / ENCODER_WEIGHTS
-    for own in (Run(folder.path / run).model / ENCODER_WEIGHTS for run in runs):
+    for file in (Run(folder.path / run).model / ENCODER_WEIGHTS for run in runs):
         with suppress(OSError):  # not every file system has links
-            if not own.samefile(base) and have_same_content(own, base, shallow=False):
-                with atomically(own) as draft:
+            if not file.samefile(base) and have_same_content(file, base, shallow=False):
+                with atomically(file) as draft:
                     os.link(base, draft)

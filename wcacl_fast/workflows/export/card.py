@@ -63,7 +63,7 @@ def _scores(run: FinishedRun, task: TaskSpec) -> dict[str, Any]:
         "dev": results["tasks"].get(task.name),
         "test": results.get("test", {}).get("tasks", {}).get(task.name),
     }
-    return {rows: own for rows, own in found.items() if own}
+    return {rows: scores for rows, scores in found.items() if scores}
 
 
 def _code(text: str) -> str:

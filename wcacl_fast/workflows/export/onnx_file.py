@@ -51,7 +51,7 @@ class _Exported(nn.Module):
         }
         distinct = list(self.adapters)
         places = network.sharing_passes(distinct)
-        self.groups = [[distinct[place] for place in own] for own in places]
+        self.groups = [[distinct[place] for place in group] for group in places]
         self._ours = [run.base.encoder]  # in a list, so that its weights are not taken for the graph's
 
     def forward(
@@ -68,7 +68,7 @@ class _Exported(nn.Module):
             with self._adapted(self.adapters[numbers[0]], mask):
                 hidden = self.encoder(input_ids=ids, attention_mask=mask, **typed).last_hidden_state
             each = self.heads.logits(PaddedStates(hidden, mask, ids), numbers)
-            logits |= zip(numbers, (own[: input_ids.shape[0]] for own in each), strict=True)
+            logits |= zip(numbers, (rows[: input_ids.shape[0]] for rows in each), strict=True)
         return [
             logits[number][..., list(readout.names)] * readout.scale + readout.shift
             for number, readout in zip(self.numbers, self.readouts, strict=True)
@@ -130,7 +130,7 @@ def _metadata(tasks: Sequence[TaskSpec], stock: Any) -> dict[str, str]:
     tokenizer.no_truncation()
     tokenizer.enable_padding(pad_id=stock.pad_token_id or 0, pad_token=stock.pad_token or "")
     described = {task.config.name: _described(task) for task in tasks}
-    format = 2 if any(own.get(key) for own in described.values() for key in _NEW_IN_FORMAT_2) else 1
+    format = 2 if any(task.get(key) for task in described.values() for key in _NEW_IN_FORMAT_2) else 1
     return {
         "format": str(format),
         "tasks": json.dumps(described),

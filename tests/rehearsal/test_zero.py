@@ -17,6 +17,7 @@ from wcacl_fast.config import TrainConfig
 from wcacl_fast.errors import TrainingError
 from wcacl_fast.model.encoders import compiled_layer
 from wcacl_fast.ops import compiled, mode
+from wcacl_fast.training.backends.deepspeed import flat_layers
 from wcacl_fast.training.backends.deepspeed.order import FixedOrder, OrderGuard
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.feeder import Feeder
@@ -101,6 +102,8 @@ def rehearse(ranks, encoder, config, broken_rank=None, without=(), whole_layers=
             stack.enter_context(patches[name])
         if "order" in without:
             stack.enter_context(mock.patch.object(FixedOrder, "imposed_on", lambda _, loss: loss))
+            # A flat layer has one gradient. The other modules have several, as each layer has here.
+            stack.enter_context(mock.patch.object(flat_layers, "PackedLayer", ()))
         result = trained(make_backend(ranks, encoder, config, **SGD | train))
     result.compiled = ranks.everyones("layer" in calls if whole_layers else bool(calls))
     return result

@@ -159,7 +159,11 @@ class Backend(Inference, ABC):
         length = min(_TYPICAL_LENGTH, self.network.encoder.max_length)
         tokens = min(_TYPICAL_TOKENS[self.device.type], train.max_tokens or 2**31)
         sequences = max(tokens // length, 2)
-        return pack([], lambda _: Shape(sequences * length, sequences, length))
+        batch = pack([], lambda _: Shape(sequences * length, sequences, length))
+        # Among equal tokens some gradients are nothing but rounding, and would fail their check.
+        vocabulary = getattr(self.network.encoder.config, "vocab_size", 128)
+        batch.tokens.random_(vocabulary, generator=torch.Generator().manual_seed(0))
+        return batch
 
     def _seed(self, key: int) -> Tensor:
         """Our kernels read the key from the device; PyTorch's draw from its generator."""

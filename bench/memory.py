@@ -60,7 +60,7 @@ def measure(*arguments: object) -> dict[str, float]:
 def write_experiment(table: Path) -> Path:
     experiment = {
         "model": {"encoder": "encoder"},
-        "train": {"epochs": 1, "eval_rows": 1000},
+        "train": {"recipe": "paper", "epochs": 1, "eval_rows": 1000},
         "task": [{"name": "task", "train": table.name}],
     }
     table.with_suffix(".toml").write_text(tomli_w.dumps(experiment))

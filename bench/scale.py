@@ -42,7 +42,8 @@ TRAINED, SCORED = 8, 12  # batches a step
 
 def measure(options: argparse.Namespace) -> None:
     """One rank of one candidate."""
-    tables = {"model": {"encoder": options.encoder}, "glue": {"path": str(options.glue)}}
+    model, glue = {"encoder": options.encoder}, {"path": str(options.glue)}
+    tables = {"model": model, "train": {"recipe": "paper"}, "glue": glue}
     with join(deepspeed=options.ds_config is not None) as ranks:
         plan = make_plan(Experiment.model_validate(tables), ranks, options.ds_config)
         loop = trainer_for(plan, ranks).loop

@@ -31,6 +31,7 @@ def tokens_per_second(variables: dict[str, str], busy: bool, steps: int) -> floa
             "wcacl_fast",
             "train",
             "--json",
+            "--set=train.recipe=paper",
             "--out",
             out,
             *(f"--set={key}" for key in keys),

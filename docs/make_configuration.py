@@ -16,16 +16,14 @@ Look here for what a key of an experiment means, and what it is if you leave it 
 file, and its paths are relative to it:
 
 ```toml
-[train]
-recipe = "auto"
-
 [[task]]
 name = "team"
 train = "tickets.csv"
 label = "team"
 ```
 
-The defaults below are those of the first paper, and [`train.recipe = "auto"`](recipe.md) chooses better ones.
+[The recipe](recipe.md#what-the-recipe-decides) chooses many of the keys that you leave out. The defaults
+below hold for the others, and for all keys under `recipe = "paper"`.
 An unknown key is an error. The [glossary](glossary.md) defines batch, step and the other terms.
 `make_configuration.py` writes this page from the code.
 """

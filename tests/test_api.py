@@ -18,7 +18,7 @@ def dataset(path):
 def test_data_in_memory_trains_as_its_files_do(toy, tmp_path):
     experiment = api.Experiment(
         model=api.ModelConfig(encoder=str(toy.parent / "encoder"), max_length=32),
-        train=api.TrainConfig(steps=20, epochs=2, lr=3e-3, precision="fp32"),
+        train=api.TrainConfig(recipe="paper", steps=20, epochs=2, lr=3e-3, precision="fp32"),
         task=[api.TaskConfig(name="moods", train=api.IN_MEMORY)],
     )
     splits = {split: dataset(toy.parent / f"moods-{split}.csv") for split in ("train", "dev")}

@@ -7,7 +7,7 @@ import pytest
 import tomli_w
 from toy_data import question, squad
 from toy_models import random_model, save
-from toy_run import planned, write_encoder
+from toy_run import PAPER, planned, write_encoder
 
 from wcacl_fast.fitting import fit_into
 from wcacl_fast.run.folder import Run
@@ -51,7 +51,7 @@ def write_robust_experiment(folder):
     train = {"steps": 300, "epochs": 1, "accumulation": 6, "optimizer": "adamw", "lr": 5e-3}
     experiment = {
         "model": {"encoder": str(write_encoder(folder / "encoder")), "max_length": 16, "dropout": 0.0},
-        "train": train | {"precision": "fp32"},
+        "train": PAPER | train | {"precision": "fp32"},
         "sampler": {"strategy": "robust"},
         "task": write_tasks(folder),
     }
@@ -72,7 +72,7 @@ def quick_run(folder, tasks, family="bert", tokenizer=None, pooling="first", **s
         tokenizer.save_pretrained(encoder)
     experiment = {
         "model": {"encoder": encoder, "max_length": 24, "pooling": pooling},
-        "train": {"steps": 2, "epochs": 1, "lr": 0.02, "precision": "fp32", "eval_rows": 4},
+        "train": PAPER | {"steps": 2, "epochs": 1, "lr": 0.02, "precision": "fp32", "eval_rows": 4},
         "sampler": {"strategy": "uniform"},
         "task": tasks,
     }

@@ -23,6 +23,8 @@ from wcacl_fast.run.folder import Run
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.training.ranks import single
 
+PAPER = {"recipe": "paper"}  # so that a test sets all that it depends on
+
 
 def write_encoder(folder, model_type="bert", **sizes):
     sizes = {
@@ -91,7 +93,7 @@ def write_experiment(folder, tasks=("colours", "moods", "shares"), model_type="b
     folder.mkdir(parents=True, exist_ok=True)
     experiment = {
         "model": {"encoder": str(write_encoder(folder / "encoder", model_type)), "max_length": 32},
-        "train": {"steps": 12, "epochs": 2, "optimizer": "adamax", "lr": 3e-3, "precision": "fp32"},
+        "train": PAPER | {"steps": 12, "epochs": 2, "optimizer": "adamax", "lr": 3e-3, "precision": "fp32"},
         "task": [],
     }
     for name in tasks:
@@ -149,7 +151,7 @@ def write_pairs(folder):
     (folder / "pairs.csv").write_text("".join(rows))
     experiment = {
         "model": {"encoder": str(write_encoder(folder / "encoder")), "pooling": "mean"},
-        "train": {"steps": 60, "optimizer": "adamw", "lr": 3e-3, "precision": "fp32"},
+        "train": PAPER | {"steps": 60, "optimizer": "adamw", "lr": 3e-3, "precision": "fp32"},
         "sampler": {"strategy": "uniform"},
         "task": [
             PAIR | {"name": "alike", "label": "alike", "head_type": "siamese"},

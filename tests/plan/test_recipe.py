@@ -1,6 +1,7 @@
 """`recipe = "auto"`: what it decides is written down, and never decided twice."""
 
 import json
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,7 +17,7 @@ from toy_run import (
 )
 
 from wcacl_fast import api
-from wcacl_fast.config import Experiment
+from wcacl_fast.config import Experiment, SamplerConfig
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.fitting import planning
 from wcacl_fast.hardware import A_GPU, Machine
@@ -112,18 +113,64 @@ def test_e5_gets_its_prefix_on_every_task(tmp_path):
     }
 
 
-def test_only_the_papers_untouched_recipe_points_to_auto(tmp_path, capsys):
-    toy = write_experiment(tmp_path, ("moods",), train=OPEN | {"steps": 1})
-    for number, (settings, points) in enumerate([((), True), (("train.lr=1e-3",), False)]):
-        train(toy, tmp_path / str(number), *settings)
-        assert ('train.recipe = "auto"' in capsys.readouterr().err) == points
+def test_it_is_the_default_and_the_papers_experiments_say_that_they_want_none(tmp_path):
+    toy = write_experiment(tmp_path, ("moods",), train=OPEN | {"recipe": None})
+    auto, paper = planned(toy), planned(toy, "train.recipe=paper")
+    assert (auto.settings.train.optimizer, auto.settings.sampler.strategy) == ("adamw", "robust")
+    assert (paper.settings.train.optimizer, paper.settings.sampler.strategy) == ("adamax", "worst-case")
+    assert not paper.reasons
+    for name in ("glue", "glue-small", "glue-pals", "transfer", "qa-base", "qa-experts", "qa-beta-decay"):
+        assert load_experiment(Path(__file__).parents[2] / "configs" / f"{name}.toml").train.recipe == "paper"
+
+
+@pytest.mark.parametrize("key", sorted(SamplerConfig.model_fields.keys() - {"strategy"}))
+def test_a_key_of_a_strategy_selects_that_strategy(key):
+    field = SamplerConfig.model_fields[key]
+    settings = Experiment(glue={}, sampler=SamplerConfig(**{key: field.default}))
+    assert field.description.startswith(f"For `{recipe.strategy(mock.Mock(settings=settings)).value}`")
+
+
+def test_meta_runs_get_rates_but_keep_their_own_steps_and_draws(tmp_path):
+    toy = write_columns(tmp_path, share_rows=None, recipe="auto", optimizer=None, lr=None, epochs=None)
+    plain, reptile, maml = (
+        planned(toy, *keys) for keys in ([], ["meta.algorithm=reptile"], ["meta.algorithm=maml"])
+    )
+    assert reptile.settings.train.optimizer == "adamw"
+    assert reptile.settings.train.lr == pytest.approx(plain.settings.train.lr / 2, rel=0.25)
+    assert plain.reasons.keys() - reptile.reasons.keys() == {
+        "train.steps",
+        "train.share_rows",
+        "sampler.strategy",
+    }
+    rates = {"train.optimizer", "train.lr", "train.layer_decay", "train.head_lr_factor"}
+    assert reptile.reasons.keys() - maml.reasons.keys() == rates
+
+
+def test_experts_train_whole_and_choose_among_their_steps_also_from_an_earlier_run(toy, tmp_path):
+    train(toy, tmp_path / "base", "train.steps=1")
+    experts = write_experiment(tmp_path, ("moods", "tones"), train=OPEN | {"recipe": None})
+    experts.write_text(experts.read_text().replace('name = "moods"', 'name = "humours"'))
+    keys = f"model.encoder={tmp_path / 'base'}", "meta.steps=5", "meta.inner_steps=1", "meta.tasks_per_step=1"
+    train(experts, tmp_path / "run", *keys, command="experts")
+    expert = tmp_path / "run" / "experts" / "tones"
+    written = load_experiment(expert / "experiment.toml")
+    assert (written.train.optimizer, written.model.frozen) == ("adamw", False)
+    assert ["dev" in line for line in lines(expert)] == [True] * 5
+
+
+def test_a_comparison_that_gains_a_row_keeps_its_recipe(tmp_path):
+    toy = write_experiment(tmp_path, ("moods",), train={"recipe": None, "steps": 1})
+    command = "compare", toy, "--out", tmp_path / "out", "--seeds", 1, "--resume", "--strategies"
+    assert wcacl(*command, "uniform", "--set", "train.recipe=paper") == 0
+    assert wcacl(*command, "uniform,sqrt") == 0
+    assert load_experiment(tmp_path / "out/sqrt/seed-0/experiment.toml").train.recipe == "paper"
 
 
 @pytest.mark.parametrize(
     ("command", "words"),
     [
         (["compare", "--strategies", "sqrt", "--set", "train.minutes=1"], "`compare` has --seconds"),
-        (["experts"], "no settings for [meta] or experts"),
+        (["train", "--set", "meta.steps=1", "--set", "train.share_rows=true"], "does not go with [meta]"),
     ],
 )
 def test_what_they_cannot_serve_is_refused(toy, tmp_path, capsys, command, words):

@@ -20,7 +20,7 @@ def six_kinds(tmp_path_factory):
     encoder = save(random_model("modernbert", width=32, heads=2, intermediate_size=48), folder / "encoder")
     tables = {
         "model": {"encoder": encoder, "max_length": 24, "dropout": 0.0},
-        "train": runs.SGD | {"steps": 3, "accumulation": 8, "eval_rows": 8},
+        "train": runs.SGD | {"recipe": "paper", "steps": 3, "accumulation": 8, "eval_rows": 8},
         "sampler": {"strategy": "uniform"},
         "task": write_tasks(folder),
     }

@@ -13,7 +13,7 @@ from pathlib import Path
 import tomli_w
 from toy_kinds import write_tasks
 from toy_models import FAMILY_SETTINGS
-from toy_run import signal_after, train, wcacl, write_encoder, write_experiment
+from toy_run import PAPER, signal_after, train, wcacl, write_encoder, write_experiment
 
 from wcacl_fast import Curriculum, __version__, api, make_strategy
 from wcacl_fast.integrations import CurriculumLoader
@@ -71,7 +71,7 @@ def write_runs(folder):
             "max_length": 24,
             "dropout": 0.0,
         },
-        "train": {"steps": 6, "epochs": 2, "lr": 0.01, "precision": "fp32", "keep_best": "average"},
+        "train": PAPER | {"steps": 6, "epochs": 2, "lr": 0.01, "precision": "fp32", "keep_best": "average"},
         "sampler": {"capacity": 2},
         "task": write_tasks(folder),
     }
@@ -121,7 +121,13 @@ def write_added_run(folder):
         "added": {"encoder": "pooled", "adapter": "lora", "frozen": True},
         "pals": {"encoder": "encoder", "adapter": "pals", "pal_heads": 2},
     }.items():
-        settings = {"steps": 4, "lr": 0.01, "precision": "fp32", "checkpoint_every": 0, "calibrate": True}
+        settings = PAPER | {
+            "steps": 4,
+            "lr": 0.01,
+            "precision": "fp32",
+            "checkpoint_every": 0,
+            "calibrate": True,
+        }
         experiment = {
             "model": model | {"encoder": str(folder / model["encoder"])},
             "train": settings,
@@ -136,7 +142,8 @@ def write_aligned_run(folder):
     files = {"train": "pairs.csv", "dev": "pairs.csv", "text": ["first", "second"]}
     experiment = {
         "model": {"encoder": str(folder / "encoder")},
-        "train": {"steps": 4, "lr": 0.01, "precision": "int16", "fit_heads": True, "checkpoint_every": 0},
+        "train": PAPER
+        | {"steps": 4, "lr": 0.01, "precision": "int16", "fit_heads": True, "checkpoint_every": 0},
         "task": [files | {"name": name, "head_type": name} for name in ("siamese", "aligned")],
     }
     (folder / "aligned.toml").write_text(tomli_w.dumps(experiment))

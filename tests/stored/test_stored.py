@@ -9,6 +9,7 @@ from toy_kinds import nearly
 from toy_run import lines, results, signal_after, wcacl
 
 from wcacl_fast import api
+from wcacl_fast.run.folder import Run
 
 SAMPLES = sorted(Path(__file__).parent.glob("*.zip"))
 
@@ -57,6 +58,10 @@ def test_adapters_inherited_tasks_and_a_calibration_answer_as_they_did(stored, e
 @pytest.mark.parametrize("stored", SAMPLES[3:], ids=lambda path: path.stem, indirect=True)
 def test_heads_that_compare_texts_answer_as_they_did(stored, expected):
     assert sample.answers(stored / "aligned") == nearly(expected["aligned"])
+
+
+def test_a_run_keeps_the_recipe_that_it_had(stored):
+    assert Run(stored / "finished").experiment().train.recipe == "paper"
 
 
 def test_a_checkpoint_ends_where_its_run_did(stored):

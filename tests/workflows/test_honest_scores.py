@@ -25,7 +25,7 @@ def experiment(folder, files, *tasks, steps=300):
     settings = {"steps": steps, "batch_size": 32, "accumulation": 2, "optimizer": "adamw", "lr": 5e-3}
     tables = {
         "model": {"encoder": encoder, "dropout": 0.0, "pooling": "mean"},
-        "train": settings | {"eval_every": 0, "precision": "fp32"},
+        "train": settings | {"recipe": "paper", "eval_every": 0, "precision": "fp32"},
         "sampler": {"strategy": "uniform"},
         "task": [{"name": f"t{number}", "train": "a.csv"} | task for number, task in enumerate(tasks)],
     }

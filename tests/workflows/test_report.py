@@ -88,7 +88,7 @@ def test_fifty_tasks_with_markup_for_names_and_labels_stay_text(toy, tmp_path, o
     names = [f"{number}{MARKUP}" for number in range(50)]
     experiment = {
         "model": {"encoder": str(toy.parent / "encoder")},
-        "train": {"steps": 4, "epochs": 1, "log_every": 1, "eval_every": 0},
+        "train": {"recipe": "paper", "steps": 4, "epochs": 1, "log_every": 1, "eval_every": 0},
         "task": [{"name": name, "train": "rows.jsonl", "dev": "rows.jsonl"} for name in names],
     }
     (tmp_path / "many.toml").write_text(tomli_w.dumps(experiment))

@@ -76,7 +76,11 @@ def test_only_an_aligned_head_tells_from_few_rows_whether_a_text_adds_a_word(tmp
         (tmp_path / f"{split}.csv").write_text("one,two,label\n" + "".join(own))
     files = {"train": "train.csv", "dev": "dev.csv", "text": ["one", "two"]}
     tasks = [files | {"name": name, "head_type": name} for name in ("siamese", "aligned")]
-    experiment = {"model": {"encoder": MINILM}, "train": {"fit_heads": True, "steps": 0}, "task": tasks}
+    experiment = {
+        "model": {"encoder": MINILM},
+        "train": {"recipe": "paper", "fit_heads": True, "steps": 0},
+        "task": tasks,
+    }
     (tmp_path / "words.toml").write_text(tomli_w.dumps(experiment))
     siamese, aligned = (
         own["score"] for own in train(tmp_path / "words.toml", tmp_path / "run")["tasks"].values()

@@ -18,7 +18,7 @@ def targets(run, folder, **task):
         text = (run.parent / f"moods-{split}.csv").read_text()
         (folder / f"{split}.csv").write_text(text.replace(",sad", ",down").replace(",glad", ",up"))
     experiment = {
-        "train": {"lr": 2e-2, "epochs": 1, "precision": "fp32"},
+        "train": {"recipe": "paper", "lr": 2e-2, "epochs": 1, "precision": "fp32"},
         "transfer": {"fractions": [0, 0.5], "repeats": 2},
         "task": [{"name": "new", "train": "train.csv", "dev": "dev.csv", **task}],
     }

@@ -1,4 +1,4 @@
-"""The experiment file: every key, its default and its range. The defaults are the paper's recipe."""
+"""The experiment file: every key, its range, and the default that stands where no rule chooses."""
 
 from wcacl_fast.config.experiment import Experiment
 from wcacl_fast.config.meta import ExpertsConfig, MetaConfig

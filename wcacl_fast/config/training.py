@@ -48,9 +48,9 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
-    recipe: Literal["paper", "auto"] = "paper"
+    recipe: Literal["paper", "auto"] = "auto"
     """`auto` decides the keys that are left out, from the encoder, the data and the hardware. `paper` takes
-    the defaults of this page."""
+    the defaults of this page, which are the first paper's."""
     epochs: Count = 5
     """An epoch trains as many batches as all tasks have together."""
     steps: Natural | None = None

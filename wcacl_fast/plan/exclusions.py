@@ -17,8 +17,6 @@ def require_consistent(plan: Plan) -> None:
     """These hold on any machine, so an experiment for GPUs can be checked on a login node."""
     model, train, meta = plan.settings.model, plan.settings.train, plan.settings.meta
     encoder = plan.base.encoder
-    if meta and train.recipe == "auto":
-        raise InputError('train.recipe = "auto" has no settings for [meta] or experts. Remove the key.')
     if meta and meta.algorithm == "maml" and train.precision != "fp32":
         raise InputError(
             f'train.precision is "{train.precision}", which would round away the small differences that '

@@ -11,6 +11,7 @@ from wcacl_fast.plan import card
 from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.reading import heads_to_solve, with_new_qa_heads
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Stage, is_open, with_values_of
+from wcacl_fast.sampling.registry import implied_strategy
 from wcacl_fast.tasks import head_name, resolved
 from wcacl_fast.tasks.sharing import distinct_shares, shared_rows
 
@@ -85,7 +86,7 @@ def max_length(facts: BaseFacts) -> Choice | None:
 def frozen(facts: BaseFacts) -> Choice | None:
     """A task that borrows an earlier one's head, as some presets do, asks for that to be trained."""
     settings, base = facts.settings, facts.base
-    inherited = base.inherited_by(settings)
+    inherited = [] if settings.experts else base.inherited_by(settings)  # a blend answers none of them
     if_frozen = with_new_qa_heads(settings.replace(model=settings.model.replace(frozen=True)), base)
     used = (task.head or head_name(task, base.known_heads) for task in if_frozen.tasks)
     if not inherited or {head_name(task.config, base.known_heads) for task in inherited}.intersection(used):
@@ -106,6 +107,7 @@ def head_type(facts: DataFacts, config: TaskConfig) -> Choice | None:
     base, task = facts.base, next(task for task in facts.tasks if task.name == config.name)
     is_suited = (
         config in facts.settings.task  # [glue] has no key for a single task's head
+        and not facts.settings.experts  # whose heads have to be alike
         and labels_pairs(task.config)
         and task.train.n_rows < _ROWS_TO_READ_PAIRS_JOINTLY
         and sum(other.head.name == task.head.name for other in facts.tasks) == 1
@@ -119,15 +121,20 @@ def head_type(facts: DataFacts, config: TaskConfig) -> Choice | None:
 
 @TRAINING.rule("train.share_rows")
 def share_rows(facts: DataFacts) -> Choice | None:
-    if facts.settings.model.adapter or facts.base.has_adapters or not shared_rows(facts.tasks):
+    if (
+        facts.settings.meta
+        or facts.settings.model.adapter
+        or facts.base.has_adapters
+        or not shared_rows(facts.tasks)
+    ):
         return None
     return Choice(True, "several tasks label the same rows")
 
 
 @TRAINING.rule("train.batch_size")
 def batch_size(facts: DataFacts) -> Choice | None:
-    """One key that is set stands for the whole batch."""
-    if not (facts.machine.on_gpu and is_open(facts.settings, "train.accumulation")):
+    """One key that is set stands for the whole batch. [meta] counts steps, whatever their size."""
+    if facts.settings.meta or not (facts.machine.on_gpu and is_open(facts.settings, "train.accumulation")):
         return None
     (rows, _), reason = card.batch(facts.machine, _workload(facts))
     return Choice(rows, reason)
@@ -144,11 +151,13 @@ def accumulation(facts: DataFacts) -> Choice | None:
 @TRAINING.rule("train.optimizer")
 def optimizer(facts: DataFacts) -> Choice | None:
     reason = "it learns faster than Adamax in a short run"
-    return None if facts.ds_config_has_optimizer else Choice("adamw", reason)
+    return None if facts.ds_config_has_optimizer or _is_maml(facts) else Choice("adamw", reason)
 
 
 @TRAINING.rule("train.lr")
-def rate(facts: DataFacts) -> Choice:
+def rate(facts: DataFacts) -> Choice | None:
+    if _is_maml(facts):
+        return None
     width = facts.base.encoder.config.hidden_size
     factor, for_the_rows = card.rate_factor(facts.machine, _rows_a_step(facts))
     value = min(_RATE * (_RATE_AT_WIDTH / width) ** 1.5 * factor, _HIGHEST_RATE)
@@ -156,12 +165,15 @@ def rate(facts: DataFacts) -> Choice:
     if _mostly_compares_texts(facts):
         value /= _GENTLER
         reason += ", and low enough to keep what the encoder knows of comparing texts"
+    if facts.settings.meta:
+        value /= 2
+        reason += ", and halved, since under [meta] it neither rises nor falls"
     return Choice(float(f"{value:.1g}"), reason)
 
 
 @TRAINING.rule("train.layer_decay")
 def layer_decay(facts: DataFacts) -> Choice | None:
-    if facts.base.encoder.layer_list() is None:
+    if facts.base.encoder.layer_list() is None or _is_maml(facts):
         return None
     depth = facts.base.encoder.config.num_hidden_layers
     return Choice(
@@ -170,8 +182,10 @@ def layer_decay(facts: DataFacts) -> Choice | None:
 
 
 @TRAINING.rule("train.head_lr_factor")
-def head_rate(facts: DataFacts) -> Choice:
-    """Where the encoder's rate was lowered, the heads keep theirs."""
+def head_rate(facts: DataFacts) -> Choice | None:
+    """Where the encoder's rate was lowered to compare texts, the heads keep theirs."""
+    if _is_maml(facts):
+        return None
     was_lowered = "train.lr" in facts.reasons and _mostly_compares_texts(facts)
     return Choice(_HEAD_FACTOR * (_GENTLER if was_lowered else 1), "new heads have most to learn")
 
@@ -183,7 +197,12 @@ def fit_heads(facts: DataFacts) -> Choice | None:
 
 
 @TRAINING.rule("sampler.strategy")
-def strategy(facts: DataFacts) -> Choice:
+def strategy(facts: DataFacts) -> Choice | None:
+    """Under [meta], `meta.distribution` draws the tasks."""
+    if facts.settings.meta:
+        return None
+    if (implied := implied_strategy(facts.settings.sampler.model_fields_set)) != "robust":
+        return Choice(implied, "the keys that are set in [sampler] are its own")
     return Choice("robust", "it needs no scoring pass, and starves no task")
 
 
@@ -199,20 +218,27 @@ def precision(facts: DataFacts) -> Choice | None:
 
 @TRAINING.rule("train.steps")
 def steps(facts: DataFacts) -> Choice | None:
-    if not all(is_open(facts.settings, key) for key in ("train.epochs", "train.minutes")):
+    if facts.settings.meta or not all(
+        is_open(facts.settings, key) for key in ("train.epochs", "train.minutes")
+    ):
         return None
     return card.steps(facts.machine, _workload(facts), _rows_a_step(facts))
 
 
 @TRAINING.rule("train.calibrate")
-def calibrate(facts: DataFacts) -> Choice:
-    return Choice(True, "so that probabilities can be trusted")
+def calibrate(facts: DataFacts) -> Choice | None:
+    return None if facts.settings.experts else Choice(True, "so that probabilities can be trusted")
 
 
 @TRAINING.rule("train.eval_every")
 def eval_every(facts: DataFacts) -> Choice | None:
     reason = "the last step is kept, so the dev rows choose nothing"
-    return None if facts.settings.train.keep_best else Choice(0, reason)
+    return None if facts.settings.train.keep_best or facts.settings.experts else Choice(0, reason)
+
+
+def _is_maml(facts: DataFacts) -> bool:
+    """It steps along raw gradients, so rates that were found for AdamW say nothing about it."""
+    return bool(facts.settings.meta and facts.settings.meta.algorithm == "maml")
 
 
 def _workload(facts: DataFacts) -> card.Workload:

@@ -21,6 +21,7 @@ from wcacl_fast.model.lineage import TaskRecord
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.storage import MODEL_FOLDER, save_model
 from wcacl_fast.plan.plan import Decisions, Plan
+from wcacl_fast.plan.rules import with_values_of
 from wcacl_fast.run import migrate
 from wcacl_fast.run.record import GIVEN, Record, changes, decisions_in, record_of
 
@@ -77,7 +78,12 @@ class Run:
         return decisions_in(on_first_rank(ranks, self._record))
 
     def experiment(self, overrides: tuple[str, ...] = ()) -> Experiment:
-        return load_experiment(self.experiment_file, overrides)
+        """The earliest runs name their recipe only in their record, once that is migrated."""
+        experiment, begun = (
+            load_experiment(self.experiment_file, overrides),
+            decisions_in(self._record()).settings,
+        )
+        return with_values_of(begun, ["train.recipe"], experiment) if begun else experiment
 
     def results(self) -> Results:
         if not self.finished:

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 from wcacl_fast.config import Experiment
-from wcacl_fast.config.tasks import GLUE_TASKS
 from wcacl_fast.fitting import fit_into, make_plan
 from wcacl_fast.plan.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.run.folder import Results, Run, on_first_rank
@@ -30,10 +29,6 @@ def train(
     for task in plan.tasks:
         for warning in task.label_warnings():
             log.warning("%s", warning)
-    if _has_papers_rate_for_other_data(experiment):
-        log.info(
-            'These are the paper\'s settings for GLUE. On other data, train.recipe = "auto" learns faster.'
-        )
     if experiment.train.minutes and experiment.train.steps is not None:
         log.info("train.steps overrides train.minutes. Remove it to train by the clock.")
     results = fit_into(run, plan, ranks, resume, appraises=True)
@@ -42,9 +37,3 @@ def train(
             log.warning("%s", warning)
     ensure_report(run, ranks)
     return results
-
-
-def _has_papers_rate_for_other_data(experiment: Experiment) -> bool:
-    is_chosen = experiment.meta or {"recipe", "lr"} & experiment.train.model_fields_set
-    presets = [name.lower() for name in GLUE_TASKS]
-    return not is_chosen and any(task.preset not in presets for task in experiment.tasks)

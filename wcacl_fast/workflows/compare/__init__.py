@@ -8,6 +8,7 @@ from pathlib import Path
 from wcacl_fast.config import Experiment
 from wcacl_fast.errors import InputError
 from wcacl_fast.fitting import make_plan
+from wcacl_fast.plan.rules import with_values_of
 from wcacl_fast.run import migrate
 from wcacl_fast.run.folder import Results, Run, on_first_rank
 from wcacl_fast.training.ranks import Ranks
@@ -31,22 +32,23 @@ def compare(
     experiment: Experiment, out: Path, ranks: Ranks, ds_config: Path | None, resume: bool, asked: Comparison
 ) -> Results:
     """With `resume`, a finished comparison may gain strategies and seeds."""
+    run, targets = Run(out), asked.transfer
+    if (begun := run.decisions(ranks)).settings:  # what it gains has the recipe of the rest
+        experiment = with_values_of(begun.settings, ["train.recipe"], experiment)
+    targets = targets and with_values_of(experiment, ["train.recipe"], targets)
     with ranks.together():
         if asked.jobs > 1 and ranks.size > 1:
             raise InputError("--jobs runs one process per job. Start it without a launcher, or leave it out.")
         variants = variants_of(experiment, asked.strategies, asked.vary)
-    run = Run(out)
-    plan = make_plan(experiment, ranks, ds_config, run.decisions(ranks))
+    plan = make_plan(experiment, ranks, ds_config, begun)
     with ranks.together():
-        require_runnable(variants, plan, asked.transfer)
+        require_runnable(variants, plan, targets)
     with claimed(run, plan, ranks, resume, command="compare", seconds=asked.seconds):
         if asked.seconds:
             fixed = on_first_rank(ranks, lambda: migrate.fixed_steps(out))
             variants = [variant.within(asked.seconds, fixed.get(variant.name)) for variant in variants]
         jobs = {
-            f"{variant.name}, seed {seed}": partial(
-                run_variant, variant, seed, out, ds_config, asked.transfer
-            )
+            f"{variant.name}, seed {seed}": partial(run_variant, variant, seed, out, ds_config, targets)
             for seed in range(experiment.seed, experiment.seed + asked.seeds)
             for variant in variants
         }

@@ -28,15 +28,15 @@ class Network(nn.Module):
         self,
         encoder: Encoder,
         pooler: Pooler,
-        own: Mapping[Head, OwnWeights],
+        by_head: Mapping[Head, OwnWeights],
         dropouts: Mapping[str, float],
         set_aside: Mapping[Head, OwnWeights] | None = None,
     ) -> None:
         """Heads that are `set_aside` take no part in any pass, and are saved with the others as they are."""
         super().__init__()
         self.encoder, self._set_aside = encoder, dict(set_aside or {})
-        self.adapters = Adapters(encoder, [weights.adapter for weights in own.values()])
-        self.heads = Heads(pooler, {head: weights.head for head, weights in own.items()}, dropouts)
+        self.adapters = Adapters(encoder, [weights.adapter for weights in by_head.values()])
+        self.heads = Heads(pooler, {head: weights.head for head, weights in by_head.items()}, dropouts)
 
     def forward(self, batch: Batch, key: Tensor | None = None) -> list[Tensor]:
         """What `batch.wanted` asks for, in fp32. `key`, an int64 scalar, turns dropout on and seeds it."""
@@ -67,5 +67,5 @@ class Network(nn.Module):
         """A copy of each head's weights."""
         active = enumerate(self.heads.split().items())
         return self._set_aside | {
-            head: OwnWeights(own, self.adapters.weights_of(n)) for n, (head, own) in active
+            head: OwnWeights(weights, self.adapters.weights_of(n)) for n, (head, weights) in active
         }

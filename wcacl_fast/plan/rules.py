@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from wcacl_fast.config import Experiment
+from wcacl_fast.config import Experiment, GlueConfig
 from wcacl_fast.hardware import Machine
 from wcacl_fast.model.base import Base
 from wcacl_fast.plan.choice import Choice
@@ -101,7 +101,10 @@ def _with_value(settings: Experiment, key: str, value: Any) -> Experiment:
 
 
 def _open_tasks(settings: Experiment, key: str) -> dict[str, Any]:
-    return {task.name: task for task in settings.tasks if getattr(task, key.removeprefix("task.")) is None}
+    """The tasks of [glue] have only the keys that it has."""
+    name = key.removeprefix("task.")
+    tasks = settings.tasks if name in GlueConfig.model_fields else settings.task
+    return {task.name: task for task in tasks if getattr(task, name) is None}
 
 
 def _with_task_values(settings: Experiment, key: str, values: Mapping[str, Any]) -> Experiment:

@@ -22,13 +22,13 @@ def meta_gradient(
     """
 
     def go_to(point: Vector, direction: Vector = (), distance: float = 0.0) -> None:
-        for own, value in zip(weights, point, strict=True):
-            own.copy_(value)
+        for shard, value in zip(weights, point, strict=True):
+            shard.copy_(value)
         _add(weights, direction, distance)
 
     visited = []
     for k in range(steps):
-        visited.append([own.clone() for own in weights])
+        visited.append([shard.clone() for shard in weights])
         _add(weights, gradient(k), -rate)
     result = gradient(steps)
     for k in reversed(range(steps)):
@@ -45,5 +45,5 @@ def meta_gradient(
 
 
 def _add(vector: Vector, other: Vector, factor: float) -> None:
-    for own, theirs in zip(vector, other, strict=False):
-        own.add_(theirs, alpha=factor)
+    for shard, added in zip(vector, other, strict=False):
+        shard.add_(added, alpha=factor)

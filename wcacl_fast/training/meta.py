@@ -31,11 +31,7 @@ def _power(base: float, step: int) -> float:
 
 class MetaLoop(Loop):
     def __init__(
-        self,
-        experiment: Experiment,
-        tasks: Sequence[Task],
-        backend: Backend,
-        strategy: Strategy | None = None,
+        self, experiment: Experiment, tasks: Sequence[Task], backend: Backend, strategy: Strategy
     ) -> None:
         assert experiment.meta
         super().__init__(experiment, tasks, backend, strategy)

@@ -29,16 +29,16 @@ class Adapters(nn.Module):
     def __init__(self, encoder: Encoder, by_head: Sequence[AdapterWeights | None]) -> None:
         super().__init__()
         designs: dict[AdapterDesign, dict[int, AdapterWeights]] = {}
-        for number, own in enumerate(by_head):
-            if own:
-                designs.setdefault(own.design, {})[number] = own
+        for number, adapter in enumerate(by_head):
+            if adapter:
+                designs.setdefault(adapter.design, {})[number] = adapter
         self.stacks = nn.ModuleList()
         for design, members in designs.items():
             assert isinstance(encoder, PackedEncoder)
             self.stacks.append(
-                ADAPTER_TYPES[design.type](design, encoder, [own.parts for own in members.values()])
+                ADAPTER_TYPES[design.type](design, encoder, [member.parts for member in members.values()])
             )
-        self._places = {n: (d, s) for d, own in enumerate(designs.values()) for s, n in enumerate(own)}
+        self._places = {n: (d, s) for d, heads in enumerate(designs.values()) for s, n in enumerate(heads)}
         slots = torch.full((len(self.stacks), len(by_head)), -1, dtype=torch.int32)
         for number, (stack, slot) in self._places.items():
             slots[stack, number] = slot
@@ -67,4 +67,4 @@ class Adapters(nn.Module):
             )
             for stack, slots in zip(self.stacks, self.slots, strict=True)
         ]
-        return [list(own) for own in zip(*by_design, strict=True)]
+        return [list(of_layer) for of_layer in zip(*by_design, strict=True)]

@@ -41,7 +41,7 @@ class AdapterType(nn.Module, ABC):
         super().__init__()
         self.design, self.count, self.depth = design, len(members), len(encoder.layers)
         for part in members[0]:
-            self.register_parameter(part, nn.Parameter(torch.cat([own[part] for own in members])))
+            self.register_parameter(part, nn.Parameter(torch.cat([parts[part] for parts in members])))
 
     def forward(self) -> Weights:
         """Copies for one pass. ZeRO-3 has the weights whole only within this call, and in its backward

@@ -23,6 +23,8 @@ from bench.stages import FAILED, OUT_OF_TIME, PASSED, Stage, run_side_by_side
 from bench.throughput import COMPILED_TRAINER, OURS, TRAINER
 
 _CORES_FOR_TESTS, _MOST_TEST_PROCESSES = 4, 4  # the former for each process, which mostly compiles
+# In two processes, since each mostly compiles. Its check of speed would mean nothing beside the others.
+_DOCTORS = {"doctor-kernels": ["kernels"], "doctor": ["versions", "wheel", "ranks", "graphs", "zero"]}
 # Shares of the time, as seconds out of about 570. What a phase leaves goes to the next.
 _TO_SET_UP, _TO_CHECK, _FOR_KERNELS = 40, 220, 20
 _TO_MEASURE = {OURS: 50, TRAINER: 35, COMPILED_TRAINER: 60}
@@ -39,7 +41,10 @@ def phases_of(cases: list[str], work: Path, tiny: bool, everything: bool) -> lis
     def throughput(name: str, command: str, *arguments: str) -> Stage:
         return Stage(name, ["bench.throughput", command, work, *arguments, *["--tiny"] * tiny])
 
-    doctor = Stage("doctor", ["wcacl_fast", "doctor", "--json"], output=work / "doctor.json")
+    doctors = [
+        Stage(name, ["wcacl_fast", "doctor", "--json", "--only", *checks], output=work / f"{name}.json")
+        for name, checks in _DOCTORS.items()
+    ]
     compiling = [
         throughput(f"compile-{case}-{name}", name, case, "--compile-only")
         for case in cases
@@ -47,7 +52,7 @@ def phases_of(cases: list[str], work: Path, tiny: bool, everything: bool) -> lis
     ]
     phases = [
         Phase(_TO_SET_UP, [throughput("set-up", "set-up", *cases)]),
-        Phase(_TO_CHECK, [doctor, *_tests(work, tiny), *compiling]),
+        Phase(_TO_CHECK, [*doctors, *_tests(work, tiny), *compiling]),
         *(
             Phase(share, [throughput(f"{case}-{name}", name, case)])
             for case in cases
@@ -98,7 +103,7 @@ def results_of(outcomes: dict[str, dict], cases: list[str], work: Path) -> dict[
             stages[f"{case}-{OURS}"] = outcomes[f"{case}-{OURS}"] | {"status": FAILED}
     return {
         "stages": stages,
-        "doctor": _read(work / "doctor.json").get("checks", []),
+        "doctor": [check for name in _DOCTORS for check in _read(work / f"{name}.json").get("checks", [])],
         "tests": Counter(tests.values()),
         "tests_to_look_at": {
             test: outcome for test, outcome in tests.items() if outcome in (FAILED, CUT_SHORT)

@@ -41,7 +41,8 @@ def test_the_whole_command_writes_every_figure(tmp_path):
     assert done.returncode == 0, [done.stdout, done.stderr, *map(Path.read_text, tmp_path.glob("*.log"))]
     text = (tmp_path / "gpu.json").read_text()
     results = json.loads(text)["results"]
-    assert results["doctor"][-1]["name"] == "speed" and results["tests"]["passed"]
+    assert {check["name"] for check in results["doctor"]} >= {"kernels", "graphs", "zero"}
+    assert results["tests"]["passed"]
     found = results["throughput"]["modernbert"]
     assert found["recipe"]["batch_size"] * found["recipe"]["accumulation"] == 32
     assert found["contenders"]["ours"]["under_zero"] and found["against_trainer"] > 0

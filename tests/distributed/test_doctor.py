@@ -52,6 +52,12 @@ def test_one_rank(tmp_path):
     assert "6 steps at stage 2" in found.details["zero"]
 
 
+def test_some_checks_alone(tmp_path):
+    assert list(examined(tmp_path, [{}], "--only", "ranks", "wheel").details) == ["wheel", "ranks"]
+    with Job(tmp_path, ["doctor", "--only", "kernel"]) as job:
+        assert job.statuses() == [2] and "Did you mean 'kernels'?" in job.outputs()[0]
+
+
 def shorten_the_steps(_rank):
     """Most CPUs only emulate bf16."""
     speed.TOKENS_A_PASS = {"cpu": 256, "cuda": 256}
@@ -229,7 +235,9 @@ def test_every_compiled_op_is_reached_and_fails_if_it_falls_back(site, monkeypat
         verdict = kernel_verdict(site)
     assert not verdict.ok and "no compiler" in verdict.detail and "WCACL_KERNELS=reference" in verdict.detail
     named = set(re.findall("The fast (.+?) failed", verdict.detail))
-    assert named >= {op.name for op in ours} >= {"LayerNorm", "GeGLU"}, "no small encoder reaches some op"
+    assert named >= {op.name for op in ours} >= {"layer", "LayerNorm", "GeGLU"}, (
+        "no small encoder reaches some op"
+    )
 
 
 def test_the_way_out_passes(site, monkeypatch):

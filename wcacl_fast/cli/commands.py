@@ -124,7 +124,7 @@ def doctor(arguments: Namespace) -> None:
     from wcacl_fast.workflows.doctor import doctor
 
     wait = timedelta(seconds=arguments.wait)
-    doctor(arguments.ds_config, wait, lambda report: _show(arguments, report, tables.checks))
+    doctor(arguments.ds_config, wait, lambda report: _show(arguments, report, tables.checks), arguments.only)
 
 
 def _on_all_ranks(arguments: Namespace, workflow: Callable[..., Any], table: Callable[[Any], None]) -> None:

@@ -146,6 +146,7 @@ _COMMANDS: dict[str, list[Flag]] = {
     "doctor: Test this machine, or under a launcher this cluster, with random weights.": [
         _path(_DS_CONFIG, "test ZeRO with this configuration"),
         _LOCAL_RANK,
+        _flag("--only CHECK", "run these checks alone", nargs="+", default=()),
         _above_zero("--wait SECONDS", "for the other ranks to arrive (60)", default=60),
     ],
 }

@@ -2,14 +2,14 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from wcacl_fast.errors import Failure, InputError
+from wcacl_fast.errors import Failure, InputError, suggest
 from wcacl_fast.hardware import default_device
 from wcacl_fast.training.ranks.meeting import keeping_contact, meet
 from wcacl_fast.workflows.doctor import cluster, graphs, installation, kernels, speed, zero
@@ -31,13 +31,19 @@ _CHECKS = (
 _AFTER_LOST_CONTACT = "Then run `wcacl doctor` again."
 
 
-def doctor(ds_config: Path | None, wait: timedelta, show: Callable[[dict[str, Any]], None]) -> None:
+def doctor(
+    ds_config: Path | None, wait: timedelta, show: Callable[[dict[str, Any]], None], only: Sequence[str] = ()
+) -> None:
     """Rank 0 shows the report, and so does a rank that is cut off from it. Raises if a check fails."""
 
     def report() -> None:
         show({"checks": [verdict._asdict() for verdict in verdicts]})
         sys.stdout.flush()
 
+    names = [check.name for check in _CHECKS]
+    if unknown := [name for name in only if name not in names]:
+        raise InputError(f"--only: there is no check {unknown[0]!r}. {suggest(unknown[0], names)}")
+    checks = [check for check in _CHECKS if check.name in (only or names)]
     try:
         ranks = meet(wait)
     except InputError as error:
@@ -46,7 +52,7 @@ def doctor(ds_config: Path | None, wait: timedelta, show: Callable[[dict[str, An
         report()
         raise _failure(verdicts) from error
     with TemporaryDirectory() as folder, keeping_contact(ranks, _AFTER_LOST_CONTACT):
-        verdicts, in_step = _examine(site_of(ranks, ds_config, Path(folder)))
+        verdicts, in_step = _examine(site_of(ranks, ds_config, Path(folder)), checks)
         if not in_step:
             report()
             raise _failure(verdicts)
@@ -59,10 +65,10 @@ def doctor(ds_config: Path | None, wait: timedelta, show: Callable[[dict[str, An
         raise failure
 
 
-def _examine(site: Site) -> tuple[list[Verdict], bool]:
+def _examine(site: Site, checks: Sequence[Check]) -> tuple[list[Verdict], bool]:
     """The verdicts, and whether the ranks are still in step: if not, another collective call could hang."""
     verdicts: list[Verdict] = []
-    for check in _CHECKS:
+    for check in checks:
         if site.ranks.leads:
             log.info("Checking %s", check.name)
         try:

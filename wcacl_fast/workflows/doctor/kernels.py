@@ -36,9 +36,10 @@ def kernels(site: Site) -> str:
         for family in families():
             _check_family(site, family, "fp32")
     worst = max(_check_family(site, family, precision) for family in families())
+    compiled = ", with their layers compiled" * dispatch.takes_gpu_paths(device)
     detail = (
         f"These match their references: {', '.join(paths)}. So do the losses and gradients of "
-        f"{', '.join(families())} in {precision}, to a relative error of {worst:.1g}."
+        f"{', '.join(families())} in {precision}{compiled}, to a relative error of {worst:.1g}."
     )
     if device.type == "cuda" and not native.has_cuda():
         detail += " This build has no CUDA kernels of its own: for those, install it again with nvcc on PATH."

@@ -116,10 +116,11 @@ def measure(contender: Callable[[int, StepDone], dict], turn: int) -> dict[str, 
             print(f"turn {len(seconds)}: {sum(tokens[-turn:]):,} tokens in {seconds[-1]:.2f} s")
             if len(seconds) == _WARM_UP_TURNS + _TIMED_TURNS:
                 profiler.start()
+            elif len(seconds) > _WARM_UP_TURNS + _TIMED_TURNS:
+                profiler.stop()
             started = time.perf_counter()
 
     facts = contender((_WARM_UP_TURNS + _TIMED_TURNS + 1) * turn, step_done)
-    profiler.stop()
     device = DeviceType.CUDA if on_gpu else DeviceType.CPU
     events = profiler.profiler.kineto_results.events()  # `profiler.events()` would take many seconds
     spans = [

@@ -52,8 +52,12 @@ def test_the_whole_command_writes_every_figure(tmp_path):
 
 def test_a_stage_that_fails_or_hangs_stops_no_other_and_leaves_no_process(tmp_path):
     (tmp_path / "hangs.py").write_text(HANGS_WITH_A_CHILD)
-    first = [Stage("hangs", ["hangs"], {"PYTHONPATH": str(tmp_path)}), Stage("fails", ["no_such_module"])]
-    outcomes = gpu.run([gpu.Phase(1, first), gpu.Phase(100, [Stage("later", ["this"])])], 303, tmp_path)
+    phases = [
+        gpu.Phase(5, [Stage("hangs", ["hangs"], {"PYTHONPATH": str(tmp_path)})]),
+        gpu.Phase(100, [Stage("fails", ["no_such_module"])]),
+        gpu.Phase(100, [Stage("later", ["this"])]),
+    ]
+    outcomes = gpu.run(phases, 205, tmp_path)
     statuses = {name: outcome["status"] for name, outcome in outcomes.items()}
     assert statuses == {"hangs": "out of time", "fails": "failed", "later": "passed"}
     child = int((tmp_path / "hangs.log").read_text())

@@ -16,7 +16,7 @@ from wcacl_fast.ops.linear import linear
 if TYPE_CHECKING:
     from wcacl_fast.model.encoders.packed import PackedLayer, Turn
 
-_SLACK = 4  # times an op's tolerance: a layer's dozen ops round differently once they are fused
+_SLACK = 2  # times an op's tolerance: a layer's dozen ops round differently once they are fused
 
 
 def _compute(layer: "PackedLayer", x: Any, turn: "Turn", shared: Any, dropouts: tuple) -> Any:

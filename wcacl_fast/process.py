@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import warnings
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 # A thread that waits spins this often before it sleeps. By default it goes on for milliseconds, and on a
@@ -16,6 +17,7 @@ def own_the_process() -> None:
     """For the command line and its workers. Elsewhere we are a guest, and leave `malloc` as it is."""
     global _owns_the_process
     _owns_the_process = True
+    warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it drops
     if "OMP_WAIT_POLICY" not in os.environ:  # OpenMP reads these once, when PyTorch is imported
         os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
 

@@ -1,4 +1,3 @@
-import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -93,9 +92,3 @@ def test_the_folder_follows_the_environment(tmp_path, monkeypatch):
     monkeypatch.delenv("WCACL_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert cache_folder() == tmp_path / "wcacl-fast"
-
-
-def test_garbage_is_collected_again_after_reading_even_a_bad_file(tmp_path):
-    with pytest.raises(InputError):
-        load(tmp_path, ROWS + "one,field,too many\n")
-    assert gc.isenabled()

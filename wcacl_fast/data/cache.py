@@ -32,7 +32,7 @@ Parts = Mapping[str, Examples]
 class Entry(NamedTuple):
     parts: Parts
     notes: Notes
-    digest: str  # of the arrays that training reads. Runs store it, so it must not change between releases
+    digest: str  # of the arrays that training reads. Runs store it, so it must never change
     name: str  # follows from the key
 
 
@@ -99,12 +99,8 @@ def _save(folder: Path, parts: Parts, notes: Notes) -> None:
     arrays = dict(_arrays(parts))
     for name, array in arrays.items():
         np.save(draft / f"{name}.npy", array, allow_pickle=False)
-    index = {
-        "format": FORMAT,
-        "arrays": list(arrays),
-        "notes": asdict(notes),
-        "seal": _digests(arrays, notes)[1],
-    }
+    _, seal = _digests(arrays, notes)
+    index = {"format": FORMAT, "arrays": list(arrays), "notes": asdict(notes), "seal": seal}
     (draft / "index.json").write_text(json.dumps(index), encoding="utf-8")
     draft.rename(folder)
 

@@ -8,7 +8,7 @@ from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.formats.delimited import Layout
 from wcacl_fast.data.memory import ItemSource, is_dataset, items_of
 from wcacl_fast.data.presets import preset_of
-from wcacl_fast.data.sources import Columns, FileSource, HubSource, MemorySource, Source
+from wcacl_fast.data.sources import Columns, DatasetSource, FileSource, HubSource, Source
 from wcacl_fast.errors import InputError, suggest
 
 IN_MEMORY = "<memory>"  # stands in a task's settings for a split that a program hands over
@@ -22,7 +22,7 @@ def sources_of(config: TaskConfig, in_memory: Mapping[str, Any] | None) -> dict[
     sources = preset.sources(config.path, config.encoding) if preset else {}
     if config.dataset:
         for split, name in ({"train": "train"} | places).items():
-            sources[split] = HubSource(columns, config.dataset, config.subset, name)
+            sources[split] = HubSource(columns, name, config.dataset, config.subset)
     else:
         sources |= {split: file_source(config, path) for split, path in places.items()}
     for split, dataset in (in_memory or {}).items():
@@ -45,9 +45,8 @@ def _wants_class_names(config: TaskConfig) -> bool:
         return config.class_names
     weighted = config.class_weights if isinstance(config.class_weights, dict) else ()
     named = [*(config.label_map or ()), *weighted, *filter(None, [config.positive])]
-    takes_one_as_positive = config.kind == "ranking" or (
-        "f1" in (config.metric or ()) and config.kind == "classification"
-    )
+    scores_f1 = config.kind == "classification" and "f1" in (config.metric or ())
+    takes_one_as_positive = scores_f1 or config.kind == "ranking"
     by_number = all(map(str.isdecimal, named)) if named else takes_one_as_positive
     return config.kind != "regression" and not by_number
 
@@ -56,13 +55,12 @@ def memory_source(config: TaskConfig, data: Any, split: str, first: int = 1) -> 
     """`first` numbers its first row."""
     columns, name = _columns(config), f"task {config.name!r}, its {split} data"
     if is_dataset(data):
-        return MemorySource(columns, name, data)
+        return DatasetSource(columns, name, data)
     items, kind = list(items_of(data, name)), (preset_of(config) or config).kind
-    texts, labels = (
-        (("question", "context"), ("answers",)) if kind == "qa" else (columns.text, columns.labels)
-    )
+    texts = ("question", "context") if kind == "qa" else columns.text
+    fields = texts + (("answers",) if kind == "qa" else columns.labels)
     return ItemSource(
-        columns, name, items, texts + labels, len(texts), kind == "tagging", first, _is_by_position(config)
+        columns, name, items, fields, len(texts), kind == "tagging", first, _is_by_position(config)
     )
 
 

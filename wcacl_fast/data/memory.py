@@ -63,18 +63,15 @@ class ItemSource(Source):
             yield place, {str(key): _plain(value) for key, value in pairs}
 
     def _keyed(self, item: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
-        """Where the task names its columns by position, a row's are `text` and `label`, or else in that
-        order."""
+        """If the task names its columns by position, a row's are `text` and `label`, or else in order."""
         if not (self.by_position and item):
             return item.items()
         if "text" in item and self.n_texts == 1:
             return {**item, self.fields[0]: item["text"], self.fields[-1]: item.get("label")}.items()
         names = by_position(self.fields[: self.n_texts], len(item), texts_alone=True)
         placed = {str(number): value for number, value in enumerate(item.values(), 1)}
-        return (
-            placed
-            | {field: placed[name] for field, name in zip(self.fields, names, strict=False) if name in placed}
-        ).items()
+        named = zip(self.fields, names, strict=False)
+        return (placed | {field: placed[name] for field, name in named if name in placed}).items()
 
     def _named(self, item: Any, place: str) -> Iterable[tuple[str, Any]]:
         if hasattr(item, "_asdict") and self.fields[0] in item._fields:
@@ -105,5 +102,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple | set):
         return sorted(value) if isinstance(value, set) else list(value)
     if isinstance(value, Mapping):
-        return {key: _plain(own) for key, own in value.items()}
+        return {key: _plain(part) for key, part in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value

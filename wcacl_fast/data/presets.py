@@ -66,7 +66,7 @@ class Preset:
         assert hub is not None
         columns = Columns(hub.text, ("label",))
         return {
-            split: HubSource(columns, dataset, hub.subset, name, spellings=hub.spellings)
+            split: HubSource(columns, name, dataset, hub.subset, spellings=hub.spellings)
             for split, name in hub.splits.items()
         }
 

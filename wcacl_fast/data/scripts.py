@@ -6,6 +6,5 @@ import re
 BY_CHARACTER = re.compile(
     "[\u3005-\u3007\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af]"
 )
-UNSPACED = re.compile(
-    f"{BY_CHARACTER.pattern}|[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]"
-)  # Thai, Lao, Burmese, Khmer
+# With Thai, Lao, Burmese and Khmer.
+UNSPACED = re.compile(f"{BY_CHARACTER.pattern}|[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")

@@ -8,7 +8,7 @@ from itertools import groupby, islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from wcacl_fast.data.examples import Examples, offsets_of
 from wcacl_fast.errors import InputError
@@ -68,7 +68,7 @@ class Sequencer:
 
     @staticmethod
     def of(tokenizer: Any) -> "Sequencer":
-        """From a `transformers` tokeniser, which is left as it is; or from one of ours, at no cost."""
+        """Takes a `transformers` tokenizer, which is left as it is; or a Sequencer, at no cost."""
         if isinstance(tokenizer, Sequencer):
             return tokenizer
         if not getattr(tokenizer, "is_fast", False):
@@ -115,15 +115,9 @@ class Sequencer:
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         return [text.ids for text in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def ids_and_characters(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
-        return [
-            (text.ids, text.offsets) for text in self._backend.encode_batch(texts, add_special_tokens=False)
-        ]
-
-    def ids_and_words(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]], list[Any]]]:
-        """As `ids_and_characters`, with the number of the word that each token belongs to."""
-        encoded = self._backend.encode_batch(texts, add_special_tokens=False)
-        return [(text.ids, text.offsets, text.word_ids) for text in encoded]
+    def encodings(self, texts: Sequence[str]) -> list[Encoding]:
+        """Slower than `ids`, but with each token's characters and word."""
+        return self._backend.encode_batch(texts, add_special_tokens=False)
 
     def join(self, texts: Sequence[list[int]], truncated: bool) -> Encoded:
         """One text or two, between the model's special tokens."""

@@ -59,13 +59,16 @@ class Source(ABC):
                 row = Row(row.place, [*texts, *row.cells[n_texts:]])
             is_marked = any(cell[:1] == BYTE_ORDER_MARK for cell in row.cells[n_texts:])  # files were joined
             if is_marked and not isinstance(row, LeftOut):
-                labels = [own[1:] if own[:1] == BYTE_ORDER_MARK else own for own in row.cells[n_texts:]]
+                labels = [cell[1:] if cell[:1] == BYTE_ORDER_MARK else cell for cell in row.cells[n_texts:]]
                 row = Row(row.place, [*row.cells[:n_texts], *labels])
             yield row
 
+    def with_columns(self, **changes: Any) -> Self:
+        return replace(self, columns=replace(self.columns, **changes))
+
     def with_texts(self, *choices: tuple[str, ...]) -> Self:
         """With the first of these lists of columns that it has as its texts. The error names the last."""
-        source = replace(self, columns=replace(self.columns, text=choices[0]))
+        source = self.with_columns(text=choices[0])
         try:
             next(source.rows(labelled=False, lists=True), None)
         except MissingColumn:
@@ -167,11 +170,16 @@ class FolderSource(Source):
 class DatasetSource(Source):
     """A `datasets.Dataset`."""
 
+    name: str
+    dataset: Any
     spellings: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # its name of a class -> ours
 
+    def __str__(self) -> str:
+        return self.name
+
     @property
-    @abstractmethod
-    def data(self) -> Any: ...
+    def data(self) -> Any:
+        return self.dataset
 
     def batches(self) -> Iterator[Any]:
         return self.data.with_format("arrow").iter(BATCH_ROWS)
@@ -198,26 +206,13 @@ class DatasetSource(Source):
 
 
 @dataclass(frozen=True)
-class MemorySource(DatasetSource):
-    name: str
-    dataset: Any
-
-    def __str__(self) -> str:
-        return self.name
-
-    @property
-    def data(self) -> Any:
-        return self.dataset
-
-
-@dataclass(frozen=True)
 class HubSource(DatasetSource):
-    dataset: str  # a name on the hub, or a folder in the hub's layout
+    """Its `dataset` is a name on the hub, or a folder in the hub's layout. Its `name` is the split's."""
+
     subset: str | None
-    split: str
 
     def __str__(self) -> str:
-        return f"{self.dataset} ({', '.join(filter(None, (self.subset, self.split)))})"
+        return f"{self.dataset} ({', '.join(filter(None, (self.subset, self.name)))})"
 
     @cached_property
     def data(self) -> Any:
@@ -229,7 +224,7 @@ class HubSource(DatasetSource):
                 "Run `pip install datasets`, or give the task local files."
             ) from None
         try:
-            return datasets.load_dataset(self.dataset, self.subset, split=self.split)
+            return datasets.load_dataset(self.dataset, self.subset, split=self.name)
         except Exception as error:  # the library and its HTTP client share no base class
             raise InputError(
                 f"{self}: the data set cannot be loaded ({' '.join(str(error).split())}). Check its name, "

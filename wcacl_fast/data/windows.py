@@ -25,15 +25,18 @@ def windows(n_tokens: int, room: int, overlap: int) -> list[range]:
     return [range(start, min(start + room, n_tokens)) for start in starts]
 
 
+def nearest(wanted: str, text: str, claimed: int, within: int) -> int | None:
+    """Where in the text a quotation starts, if that is within so many characters of its claimed place."""
+    nearby = range(max(claimed - within, 0), claimed + within + 1)
+    starts = (start for start in nearby if text.startswith(wanted, start))
+    return min(starts, key=lambda start: abs(start - claimed), default=None)
+
+
 def answer_tokens(context: str, characters: np.ndarray, located: Iterable[tuple[str, int]]) -> range | None:
     """The tokens of the first answer that is at or near its place. `characters` is [tokens, 2]."""
     for text, claimed in located:
-        answer = text.strip()
-        claimed += len(text) - len(text.lstrip())
-        nearby = range(max(claimed - NEARBY, 0), claimed + NEARBY + 1)
-        starts = [start for start in nearby if context.startswith(answer, start)]
-        if answer and starts:
-            start = min((abs(start - claimed), start) for start in starts)[1]
+        answer, claimed = text.strip(), claimed + len(text) - len(text.lstrip())
+        if answer and (start := nearest(answer, context, claimed, NEARBY)) is not None:
             covered = np.flatnonzero((characters[:, 1] > start) & (characters[:, 0] < start + len(answer)))
             if len(covered):
                 return range(covered[0], covered[-1] + 1)

@@ -80,7 +80,7 @@ def load_in_step(
     if len(views) > 1:
         found = ", but ".join(f"{task.name!r} reads it as {view}" for view, task in views.items())
         raise InputError(f"{sources[0]}: {found}. Give a table such as a .csv, or predict them one by one.")
-    ways = [_way_of_reading(task, tokenizer) for task in tasks]
+    ways = [_way_of_reading(task) for task in tasks]
     readers = dict(zip(ways, pairs, strict=True))
     for chunks in zip_longest(*(task.stream(source, tokenizer) for task, source in readers.values())):
         if len({chunk and chunk.n_rows for chunk in chunks}) > 1:
@@ -89,7 +89,7 @@ def load_in_step(
         yield [by_way[way] for way in ways]
 
 
-def _way_of_reading(task: TaskSpec, tokenizer: Any) -> object:
+def _way_of_reading(task: TaskSpec) -> object:
     config = task.config
     source = config.preset, tuple(config.text), config.encoding, config.sheet
-    return type(task.reader).stream, source, task.reading(tokenizer).settings
+    return type(task.reader).stream, source, task.reader.settings

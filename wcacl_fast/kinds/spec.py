@@ -14,7 +14,7 @@ from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
 from wcacl_fast.kinds.base import Kind
 from wcacl_fast.kinds.calibration import Calibration
-from wcacl_fast.kinds.readers.base import Reader, Reading
+from wcacl_fast.kinds.readers.base import Reader
 from wcacl_fast.kinds.settings import KINDS, reading_head
 
 _KEY = np.dtype("<u8")
@@ -47,12 +47,9 @@ class TaskSpec:
     def reader(self) -> Reader:
         return self.kind.reader(self.config)
 
-    def reading(self, tokenizer: Any) -> Reading:
-        return Reading.of(self.config, Sequencer.of(tokenizer))
-
     def stream(self, source: Source, tokenizer: Any) -> Iterator[Examples]:
         """Reads every row, in chunks and in order. The rows need no labels."""
-        return self.reader.stream(source, self.reading(tokenizer))
+        return self.reader.stream(source, Sequencer.of(tokenizer))
 
     def answers(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
         """Decodes each row. A task that is calibrated for a precision also says whether it is sure."""

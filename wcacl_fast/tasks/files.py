@@ -16,7 +16,6 @@ from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS
-from wcacl_fast.kinds.readers.base import Reading
 from wcacl_fast.tasks.split import DEV, TRAIN
 
 log = logging.getLogger(__name__)
@@ -44,11 +43,12 @@ def has_dev(splits: Mapping[str, object]) -> bool:
 
 def read_file(config: TaskConfig, sequencer: Sequencer, split: str, source: Source) -> File:
     """`config` is `resolved`, and has its `max_length`."""
-    reading = Reading.of(config, sequencer)
+    reader = KINDS[config.kind].reader(config)
+    reader.check(sequencer)
     require_present(config, source)
 
     def build() -> tuple[Parts, Notes]:
-        examples, notes = KINDS[config.kind].reader(config).read(source, reading, training=split == "train")
+        examples, notes = reader.read(source, sequencer, training=split == "train")
         if not len(examples):
             skipped = "".join(f" Skipped for {reason}: {rows}." for reason, rows in notes.skipped.items())
             raise InputError(
@@ -56,7 +56,7 @@ def read_file(config: TaskConfig, sequencer: Sequencer, split: str, source: Sour
             )
         return {split: examples}, notes
 
-    settings = reading.settings, [getattr(config, key) for key in _KEYS_OF_READERS]
+    settings = reader.settings, [getattr(config, key) for key in _KEYS_OF_READERS]
     entry = cached((source.identity(), sequencer.digest, config.kind, settings, split), build)
     for reason, rows in entry.notes.skipped.items():
         place = entry.notes.first_skipped[reason]

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from wcacl_fast.config.tasks import COMPARING_HEADS, SAN
+from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.tasks.task import Task
 
@@ -26,9 +26,8 @@ class SharedRows:
     def others(self, task: int, example: int) -> Iterator[tuple[int, int]]:
         """The other tasks that label the same row, each with its own example."""
         row = self.rows[task][example]
-        return (
-            (other, int(own[row])) for other, own in self.examples.items() if other != task and own[row] >= 0
-        )
+        numbers = ((other, int(by_row[row])) for other, by_row in self.examples.items() if other != task)
+        return ((other, number) for other, number in numbers if number >= 0)
 
 
 def shared_rows(tasks: Sequence[Task]) -> dict[int, SharedRows]:
@@ -36,10 +35,9 @@ def shared_rows(tasks: Sequence[Task]) -> dict[int, SharedRows]:
     tables: dict[tuple, list[int]] = {}
     for number, task in enumerate(tasks):
         if not task.kind.per_token:
-            own = task.config
-            place = own.train, own.dataset, own.subset, own.sheet, own.path, *own.text
-            reading = own.prefix or "", own.max_length, own.head_type == SAN, own.head_type in COMPARING_HEADS
-            tables.setdefault((*place, *reading), []).append(number)
+            config, is_apart = task.config, task.config.head_type in COMPARING_HEADS
+            place = config.train, config.dataset, config.subset, config.sheet, config.path, *config.text
+            tables.setdefault((place, task.reader.settings, is_apart), []).append(number)
     found: dict[int, SharedRows] = {}
     for numbers in tables.values():
         if len(numbers) > 1:
@@ -56,13 +54,12 @@ def distinct_shares(tasks: Sequence[Task], share_rows: bool) -> list[float]:
 def _joined(keys: dict[int, np.ndarray]) -> dict[int, SharedRows]:
     """A task that has few of its rows in common with the others stays alone."""
     distinct, counts = np.unique(np.concatenate(list(keys.values())), return_counts=True)
-    rows = {task: np.searchsorted(distinct, own) for task, own in keys.items()}
-    in_common = {task: int((counts[own] > 1).sum()) for task, own in rows.items()}
-    smallest = min(map(len, rows.values()))
-    rows = {task: own for task, own in rows.items() if in_common[task] >= smallest / 10}
+    rows = {task: np.searchsorted(distinct, keys[task]) for task in keys}
+    least = min(map(len, rows.values())) / 10
+    rows = {task: rows[task] for task in rows if (counts[rows[task]] > 1).sum() >= least}
     examples = {task: np.full(len(distinct), -1) for task in rows}
-    for task, own in rows.items():
-        examples[task][own] = np.arange(len(own))
+    for task, its_rows in rows.items():
+        examples[task][its_rows] = np.arange(len(its_rows))
     return dict.fromkeys(rows, SharedRows(rows, examples)) if len(rows) > 1 else {}
 
 

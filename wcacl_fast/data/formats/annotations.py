@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from wcacl_fast.data.windows import nearest
 from wcacl_fast.errors import InputError
 
 Placed = tuple[str, Any]  # a record, after its place in its source
@@ -35,7 +36,7 @@ def with_verdicts(records: Iterable[Placed], columns: Sequence[str]) -> Iterator
     first, only = list(islice(rest, 1)), None
     if first and _is_label_studios(first[0][1]):  # which is one document, and so in memory already
         first += rest
-        controls = {name for _, own in first if _is_label_studios(own) for name in _controls(own)}
+        controls = {name for _, task in first if _is_label_studios(task) for name in _controls(task)}
         only = controls.pop() if len(controls) == 1 else None
     previous = None
     for place, record in chain(first, rest):
@@ -69,18 +70,13 @@ def _is_label_studios(record: Any) -> bool:
     """Its full export, or what it imports."""
     if not (isinstance(record, dict) and isinstance(record.get("data"), dict)):
         return False
-    return isinstance(record.get("annotations"), list) or record.keys() <= {
-        "id",
-        "data",
-        "meta",
-        "predictions",
-    }
+    is_an_import = record.keys() <= {"id", "data", "meta", "predictions"}
+    return is_an_import or isinstance(record.get("annotations"), list)
 
 
 def _annotations(record: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [
-        own for own in record.get("annotations", ()) if isinstance(own, dict) and not own.get("was_cancelled")
-    ]
+    annotations = record.get("annotations", ())
+    return [one for one in annotations if isinstance(one, dict) and not one.get("was_cancelled")]
 
 
 def _controls(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,8 +86,8 @@ def _controls(record: Mapping[str, Any]) -> dict[str, Any]:
         name, value = result.get("from_name") or "label", result.get("value") or {}
         if "start" in value and "labels" in value:
             columns.setdefault(name, []).append(value)
-        elif (own := _value_of(value)) is not None:
-            columns[name] = own
+        elif (answer := _value_of(value)) is not None:
+            columns[name] = answer
     return columns
 
 
@@ -106,10 +102,10 @@ def _value_of(control: Mapping[str, Any]) -> Any:
 def _unwrapped(cell: Any) -> Any:
     """A rating, a number or a taxonomy stands in a list, which a CSV file holds as text."""
     value = _parsed(cell) if isinstance(cell, str) and _WRAPPED.match(cell) else cell
-    is_one = (
-        isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict) and "start" not in value[0]
-    )
-    return own if is_one and (own := _value_of(value[0])) is not None else cell
+    match value:
+        case list([dict(control)]) if "start" not in control and (answer := _value_of(control)) is not None:
+            return answer
+    return cell
 
 
 def _why_left_out(record: Mapping[str, Any], previous_id: Any, columns: Sequence[str]) -> str | None:
@@ -137,7 +133,7 @@ def span_entries(value: Any) -> list[Any] | None:
     if isinstance(value, str) and re.match(r"\s*(\[\s*[\[({]|\{)", value):
         value = _parsed(value)
     if isinstance(value, Mapping):
-        return next((own for key in _SPAN_LISTS if isinstance(own := value.get(key), list)), None)
+        return next((value[key] for key in _SPAN_LISTS if isinstance(value.get(key), list)), None)
     return list(value) if isinstance(value, list | tuple) and value and all(map(_fields, value)) else None
 
 
@@ -162,16 +158,10 @@ def _fields(entry: Any) -> tuple[int, int, list[str], str | None] | None:
     """Its start, its end, its labels, and its text if it quotes that."""
     with suppress(ValueError, TypeError, KeyError):
         if isinstance(entry, Mapping):
-            start, end = (
-                _offset(entry[key] if key in entry else entry[f"{key}_offset"]) for key in ("start", "end")
-            )
-            label = entry["labels"] if "labels" in entry else entry["label"]
-            return (
-                start,
-                end,
-                list(map(str, label if isinstance(label, list) else [label])),
-                entry.get("text"),
-            )
+            start, end = (entry[key if key in entry else f"{key}_offset"] for key in ("start", "end"))
+            label = entry["labels" if "labels" in entry else "label"]
+            labels = list(map(str, label if isinstance(label, list) else [label]))
+            return _offset(start), _offset(end), labels, entry.get("text")
         if isinstance(entry, list | tuple):
             start, end, label = entry
             return _offset(start), _offset(end), [str(label)], None
@@ -186,14 +176,12 @@ def _offset(number: Any) -> int:
 def _located(start: int, end: int, quoted: str | None, text: str, where: str) -> tuple[int, int]:
     """Browsers count an emoji as two characters, and Windows a line break. So a quoted text is sought."""
     if quoted and (wanted := quoted.strip()) and text[start:end].strip() != wanted:
-        near = [at for at in range(max(start - _NEARBY, 0), start + _NEARBY) if text.startswith(wanted, at)]
-        if not near:
+        if (found := nearest(wanted, text, start, _NEARBY)) is None:
             raise InputError(
                 f"{where}: the span from {start} to {end} should be {quoted[:40]!r}, but the text has "
                 f"{text[start:end][:40]!r} there. Export it again, and leave the text as it is."
             )
-        start = min(near, key=lambda at: abs(at - start))
-        end = start + len(wanted)
+        start, end = found, found + len(wanted)
     if not (0 <= start < end <= len(text) and (content := text[start:end].strip())):
         raise InputError(
             f"{where}: the span from {start} to {end} marks nothing in a text of {len(text)} characters. "

@@ -52,10 +52,17 @@ def find_column(column: str, header: Sequence[str], where: str) -> int:
     return matches[0]
 
 
+def positions(width: int) -> list[str]:
+    """The names of the columns of a file that has no header."""
+    return [str(number + 1) for number in range(width)]
+
+
 def by_position(columns: Sequence[str], width: int, texts_alone: bool) -> list[str]:
     """Their names in a file without a header. One that has only the texts to answer has them in order."""
     if texts_alone and width == len(columns):
-        return [str(sorted(columns, key=lambda own: (len(own), own)).index(column) + 1) for column in columns]
+        return [
+            str(sorted(columns, key=lambda name: (len(name), name)).index(column) + 1) for column in columns
+        ]
     return list(columns)
 
 

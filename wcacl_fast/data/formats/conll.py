@@ -1,9 +1,8 @@
 """CoNLL and CoNLL-U files: a line for each word, and a blank line after each sentence."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import groupby, islice, pairwise
-from typing import NamedTuple
 
 from wcacl_fast.data.files import read_lines
 from wcacl_fast.data.formats.columns import plain
@@ -37,21 +36,14 @@ _NEARLY_ALL = 0.9
 Fields = list[str]
 
 
-class Words(NamedTuple):
-    place: str
-    words: list[str]
-    tags: list[str]
-
-
 class Conll:
     """What its columns are is told from the first lines."""
 
     def __init__(self, source: FileSource) -> None:
         self._source, self._header, self._header_line = source, list[str](), 0
         self._fits_its_header = True
-        lines = list(
-            islice(((n, line) for n, line in self._lines() if line.strip() and line[0] != "#"), _SAMPLE)
-        )
+        filled = ((number, line) for number, line in self._lines() if line.strip() and line[0] != "#")
+        lines = list(islice(filled, _SAMPLE))
         self._is_universal = bool(lines) and all(_is_universal(line) for _, line in lines)
         widths = [{len(split(line)) for _, line in lines} for split in (_FIELD.findall, _between_tabs)]
         has_spaces_in_words = len(widths[0]) > 1 and len(widths[1]) == 1 and widths[1] != {1}
@@ -66,9 +58,7 @@ class Conll:
             # A table of whole sentences has such a header too, and more fields in its rows.
             self._fits_its_header = all(len(fields) == len(self._header) for fields in self._sample[:20])
         self._width = len(self._sample[0]) if self._sample else 0
-        self._columns = list(
-            zip(*(fields for fields in self._sample if len(fields) == self._width), strict=True)
-        )
+        self._columns = list(zip(*(row for row in self._sample if len(row) == self._width), strict=True))
 
     @property
     def is_one(self) -> bool:
@@ -107,7 +97,8 @@ class Conll:
             for other in others[:1]
         ]
 
-    def sentences(self, labelled: bool) -> Iterator[Words]:
+    def sentences(self, labelled: bool) -> Iterator[tuple[str, Fields, Fields]]:
+        """Yields the place, the words and the tags of each sentence."""
         if self._has_whole_sentences:
             raise InputError(
                 f"{self._source}: its lines hold whole sentences, and CoNLL format has a word on each. Save "
@@ -117,11 +108,7 @@ class Conll:
         width = max(self._width, 1 + labelled)
         known = set(self._columns[tag] if self._columns else ())
         for filled, lines in groupby(self._lines(), key=lambda line: bool(line[1].strip())):
-            split = (
-                (number, self._split(line))
-                for number, line in lines
-                if filled and number != self._header_line
-            )
+            split = ((n, self._split(line)) for n, line in lines if filled and n != self._header_line)
             rows = {number: fields for number, fields in split if self._is_a_word(fields, tag, known)}
             for number, fields in rows.items():
                 if len(fields) != width:
@@ -130,10 +117,8 @@ class Conll:
                         "CoNLL format all lines have as many: a word, its tag, and perhaps other columns."
                     )
             if rows:
-                yield Words(
-                    f"line {min(rows)}",
-                    *([fields[column] for fields in rows.values()] for column in (word, tag)),
-                )
+                words, tags = ([fields[column] for fields in rows.values()] for column in (word, tag))
+                yield f"line {min(rows)}", words, tags
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         lines = enumerate(read_lines(self._source.path, self._source.encoding), 1)
@@ -159,10 +144,10 @@ class Conll:
         """Between tabs, some words and tags may hold spaces. In a table of sentences, both mostly do."""
         named = [n for n, name in enumerate(self._header) if name in _WORD_NAMES | _TAG_NAMES]
         rows = (
-            [own for n, own in enumerate(fields) if (n in named if named else not own.isdecimal())]
+            [cell for n, cell in enumerate(fields) if (n in named if named else not cell.isdecimal())]
             for fields in self._sample
         )
-        spaced = [len(fields) > 1 and all(" " in own for own in fields) for fields in rows]
+        spaced = [len(fields) > 1 and all(" " in cell for cell in fields) for fields in rows]
         return not self._is_universal and sum(spaced) > len(spaced) / 2
 
     @property
@@ -185,10 +170,8 @@ class Conll:
         if self._width < 2:
             return 0, -1
         columns = self._source.columns
-        word, tag = (
-            self._named(columns.text[0], _WORD_NAMES),
-            self._named(columns.labels[-1], _TAG_NAMES, labelled),
-        )
+        word = self._named(columns.text[0], _WORD_NAMES)
+        tag = self._named(columns.labels[-1], _TAG_NAMES, labelled)
         if self._is_universal and tag is None and labelled:
             raise InputError(
                 f"{self._source} is CoNLL-U, which has several columns of tags. Name one as the task's "
@@ -209,7 +192,7 @@ class Conll:
             return int(name) - 1 if int(name) <= self._width else None
         if plain(name) in self._header:
             return self._header.index(plain(name))
-        found = [number for number, own in enumerate(self._header) if own in usual]
+        found = [number for number, title in enumerate(self._header) if title in usual]
         return found[-1] if found and not (self._is_universal and usual is _TAG_NAMES) else None
 
     def _likely_tag(self, labelled: bool) -> int:
@@ -225,9 +208,8 @@ class Conll:
         return last
 
     def _unclear(self, problem: str, example: str) -> InputError:
-        shown = "; ".join(
-            f"{number}: {_first(values)}" for number, values in enumerate(self._columns[:12], 1)
-        )
+        openings = (" ".join(values[:4])[:40] for values in self._columns[:12])
+        shown = "; ".join(f"{number}: {opening!r}" for number, opening in enumerate(openings, 1))
         return InputError(
             f"{self._source}: {problem}. Its columns are {shown}. Name those of the words and of the tags by "
             f"their positions in the task, as in {example}."
@@ -241,7 +223,3 @@ def _between_tabs(line: str) -> Fields:
 def _is_universal(line: str) -> bool:
     fields = _between_tabs(line)
     return len(fields) == len(_UNIVERSAL) and (fields[0].isdecimal() or bool(_NO_WORD.fullmatch(fields[0])))
-
-
-def _first(values: Sequence[str]) -> str:
-    return repr(" ".join(values[:4])[:40])

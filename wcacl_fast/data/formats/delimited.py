@@ -1,6 +1,6 @@
 """CSV and TSV files, as programs, people and spreadsheets save them."""
 
-import csv
+import importlib.util
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,10 +12,22 @@ from typing import Any
 
 from wcacl_fast.data import limits
 from wcacl_fast.data.files import BYTE_ORDER_MARK, read_lines
-from wcacl_fast.data.formats.columns import HEADER_WITHIN, Row, by_position, find_column, n_named
+from wcacl_fast.data.formats.columns import HEADER_WITHIN, Row, by_position, find_column, n_named, positions
 from wcacl_fast.errors import InputError
 
 SEPARATORS = "\t;,|"  # by priority: a comma may well be part of a column's name, a tab never is
+
+
+def _private_csv() -> Any:
+    """`csv` has one limit on a field's length for all its users. A second copy of its parser has its own."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec and spec.loader
+    spec.loader.exec_module(parser := importlib.util.module_from_spec(spec))
+    parser.field_size_limit(limits.LONGEST_FIELD + 1)
+    return parser
+
+
+_csv = _private_csv()
 
 
 @dataclass(frozen=True)
@@ -71,15 +83,15 @@ class _Table:
             return
         number = self.header_line + 1  # of the line on which the next row begins
         opened = (
-            line[1:] if own == number and line.startswith(f'{BYTE_ORDER_MARK}"') else line
-            for own, line in enumerate(lines, number)
+            line[1:] if at == number and line.startswith(f'{BYTE_ORDER_MARK}"') else line
+            for at, line in enumerate(lines, number)
         )
-        reader = csv.reader(opened, delimiter=self.separator, skipinitialspace=self.spaced, strict=True)
+        reader = _csv.reader(opened, delimiter=self.separator, skipinitialspace=self.spaced, strict=True)
         try:
             for fields in reader:
                 yield number, fields
                 number = self.header_line + reader.line_num + 1
-        except csv.Error as error:
+        except _csv.Error as error:
             if "field limit" in str(error):
                 raise limits.too_long(f"{self.path}, line {number}") from None
             yield number, None
@@ -98,13 +110,9 @@ class _Table:
 
 
 def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: Layout) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), limits.LONGEST_FIELD + 1))
-    table = (
-        _by_position(path, encoding) if layout.headerless else _find_header(path, columns, encoding, layout)
-    )
-    columns = (
-        by_position(columns, len(table.header), layout.keeps_empty_rows) if layout.headerless else columns
-    )
+    table = _table(path, columns, encoding, layout)
+    if layout.headerless:
+        columns = by_position(columns, len(table.header), layout.keeps_empty_rows)
     where = f"{path}, line {table.header_line}" if table.header_line else str(path)
     indices = [find_column(column, table.header, where) for column in columns]
     if table.separator == "\t":
@@ -134,15 +142,13 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
 
 def delimited_header(path: Path, encoding: str, layout: Layout) -> list[str]:
     """With no column known, it is the first line that has several fields."""
-    return list(
-        (
-            _by_position(path, encoding) if layout.headerless else _find_header(path, (), encoding, layout)
-        ).header
-    )
+    return list(_table(path, (), encoding, layout).header)
 
 
-def _find_header(path: Path, columns: Sequence[str], encoding: str, layout: Layout) -> _Table:
-    """The first line that holds all the columns, or failing that the likeliest, for the error to name."""
+def _table(path: Path, columns: Sequence[str], encoding: str, layout: Layout) -> _Table:
+    """Its header is the first line that holds all the columns, or the likeliest, for an error to name."""
+    if layout.headerless:
+        return _by_position(path, encoding)
     candidates = [
         _as_header(path, encoding, opening, number, columns) for opening, number in _openings(path, encoding)
     ]
@@ -157,13 +163,12 @@ def _by_position(path: Path, encoding: str) -> _Table:
     opening, _ = _openings(path, encoding)[0]
 
     def table(separator: str) -> _Table:
-        widths = [len(fields) for fields in _parsed(opening, separator) if fields][:-1] or [
-            opening[0].count(separator) + 1
-        ]
-        return _Table(path, encoding, [str(number + 1) for number in range(mode(widths))], 0, separator)
+        widths = [len(fields) for fields in _parsed(opening, separator) if fields][:-1]
+        width = mode(widths) if widths else opening[0].count(separator) + 1
+        return _Table(path, encoding, positions(width), 0, separator)
 
     tables = [table(separator) for separator in (_usual_separator(path), *"\t;")]
-    return max(tables, key=lambda own: len(own.header) > 1 and (own.separator == "\t" or own.soundness()[0]))
+    return max(tables, key=lambda one: len(one.header) > 1 and (one.separator == "\t" or one.soundness()[0]))
 
 
 def _openings(path: Path, encoding: str) -> list[tuple[list[str], int]]:
@@ -176,10 +181,10 @@ def _openings(path: Path, encoding: str) -> list[tuple[list[str], int]]:
 
 def _parsed(lines: list[str], separator: str) -> list[list[str]]:
     """Between tabs, a quote need not mean anything."""
-    quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    quoting = _csv.QUOTE_NONE if separator == "\t" else _csv.QUOTE_MINIMAL
     try:
-        return list(csv.reader(lines, delimiter=separator, quoting=quoting))
-    except csv.Error:
+        return list(_csv.reader(lines, delimiter=separator, quoting=quoting))
+    except _csv.Error:
         return []
 
 
@@ -194,13 +199,13 @@ def _as_header(path: Path, encoding: str, lines: list[str], number: int, columns
     def reading(separator: str) -> tuple[tuple[int, bool], _Table]:
         spaced = 0 < bare.count(separator) == bare.count(f"{separator} ")
         options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": spaced}
-        reader = csv.reader(lines, strict=True, **options)
+        reader = _csv.reader(lines, strict=True, **options)
         try:
             header, last_line = next(reader), number + reader.line_num - 1
-        except csv.Error:  # a quote that is never closed
-            header, last_line, reader = next(csv.reader(lines[:1], **options)), number, csv.reader(())
+        except _csv.Error:  # a quote that is never closed
+            header, last_line, reader = next(_csv.reader(lines[:1], **options)), number, _csv.reader(())
         fits = False
-        with suppress(csv.Error):
+        with suppress(_csv.Error):
             fits = len(next(filter(None, reader), ())) == len(header)
         return (n_named(columns, header), fits), _Table(path, encoding, header, last_line, separator, spaced)
 

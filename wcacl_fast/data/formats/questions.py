@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -127,32 +127,23 @@ M = TypeVar("M", bound=_Model)
 
 def read_passages(source: Source) -> Iterator[Passage]:
     if not isinstance(source, FileSource) or (format := table_format(source.path)) == "parquet":
-        yield from _flat(source.records() or (), source)
-    elif format == "xlsx" or _is_delimited(source):
-        yield from _unanswered(source)
-    else:
-        yield from _json(source)
+        records = source.records() or ()
+        return (_record(json.dumps(record, default=str), True, source, place) for place, record in records)
+    return _unanswered(source) if format == "xlsx" or _is_delimited(source) else _json(source)
 
 
 def has_a_row_per_question(source: Source) -> bool:
-    if (
-        not isinstance(source, FileSource)
-        or table_format(source.path) in ("parquet", "xlsx")
-        or _is_delimited(source)
-    ):
+    if not isinstance(source, FileSource) or table_format(source.path) in ("parquet", "xlsx"):
         return True
-    is_json = table_format(source.path) == "json"
-    return is_json and not any("qas[" in one.place for one in next(read_passages(source)).questions)
+    if (is_delimited := _is_delimited(source)) or table_format(source.path) != "json":
+        return is_delimited
+    return not any("qas[" in question.place for question in next(_json(source)).questions)
 
 
 def _is_delimited(source: FileSource) -> bool:
     """JSON is JSON, whatever the file is called."""
     opening = next(filter(None, map(str.strip, read_lines(source.path, source.encoding))), "")
     return bool({".csv", ".tsv"} & set(map(str.lower, source.path.suffixes))) and opening[:1] not in "{["
-
-
-def _flat(records: Iterable[tuple[str, Any]], source: Source) -> Iterator[Passage]:
-    return (_record(json.dumps(record, default=str), True, source, place) for place, record in records)
 
 
 def _unanswered(source: Source) -> Iterator[Passage]:
@@ -171,9 +162,8 @@ def _json(source: FileSource) -> Iterator[Passage]:
     keys = _keys(first[1])
     if first[1].lstrip().startswith("["):
         for place, record in json_records(source.path, source.encoding):
-            yield _record(
-                json.dumps(record), isinstance(record, dict) and "question" in record, source, place
-            )
+            is_flat = isinstance(record, dict) and "question" in record
+            yield _record(json.dumps(record), is_flat, source, place)
     elif "data" in keys or not keys & {"header", "context", "question", "qas"}:
         yield from _squad(_parse(_Squad, "".join(read_lines(source.path, source.encoding)), str(source)))
     else:

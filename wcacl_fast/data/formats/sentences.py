@@ -96,8 +96,8 @@ def _rows_with_tags(source: Source) -> Iterator[Sentence]:
 
 def _untagged_rows(source: Source) -> Iterator[Sentence]:
     """A task that learnt from a column of words also answers for one named `text`."""
-    own = source.columns.text
-    source = source.with_texts(own, ("text",), own)  # again, so that the error names the task's own
+    words_column = source.columns.text
+    source = source.with_texts(words_column, ("text",), words_column)  # again, for the error to name it
     for place, (cell,) in source.rows(labelled=False, lists=True):
         words = cell_list(cell)
         yield Sentence(place, cell) if words is None else Sentence(place, " ".join(words), words)

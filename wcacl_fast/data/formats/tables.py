@@ -58,11 +58,8 @@ def read_header(path: Path, encoding: str, layout: Layout) -> list[str]:
     """The names of the columns that could be read: not those of nested objects."""
     match table_format(path):
         case "json":
-            records = [
-                flattened(own)
-                for _, own in islice(json_records(path, encoding), BATCH_ROWS)
-                if isinstance(own, dict)
-            ]
+            opening = islice(json_records(path, encoding), BATCH_ROWS)
+            records = [flattened(record) for _, record in opening if isinstance(record, dict)]
         case "parquet":
             with open_parquet(path) as table:
                 records = next((batch.to_pylist() for batch in table.iter_batches(BATCH_ROWS)), [])
@@ -131,10 +128,9 @@ def open_parquet(path: Path) -> Iterator[Any]:
 
 
 def with_class_names(rows: Iterable[Row], classes: Sequence[Sequence[str]]) -> Iterator[Row]:
-    """A ClassLabel column of `datasets` holds positions in a list of names, and -1 where there is no
-    label."""
+    """A ClassLabel column of `datasets` holds positions in a list of names, and -1 for no label."""
     tables = [
-        {str(index): name for index, name in enumerate(own)} | {"-1": ""} if own else {} for own in classes
+        {"-1": ""} | {str(n): name for n, name in enumerate(names)} if names else {} for names in classes
     ]
     for place, cells in rows:
         named = [

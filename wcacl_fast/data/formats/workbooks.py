@@ -1,14 +1,21 @@
 """Excel workbooks. Cells are read as they are stored, whatever format displays them."""
 
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from wcacl_fast.data.files import reading
-from wcacl_fast.data.formats.columns import HEADER_WITHIN, Row, by_position, find_column, n_named, spell
+from wcacl_fast.data.formats.columns import (
+    HEADER_WITHIN,
+    Row,
+    by_position,
+    find_column,
+    n_named,
+    positions,
+    spell,
+)
 from wcacl_fast.data.formats.delimited import Layout
 from wcacl_fast.errors import InputError, suggest
 
@@ -25,7 +32,7 @@ def read_workbook(path: Path, columns: Sequence[str], layout: Layout) -> Iterato
     with _opened(path) as book:
         header = _find_header(path, book, () if layout.headerless else columns, layout.sheet)
         if layout.headerless:
-            header = _Header(header.sheet, 0, [str(number + 1) for number in range(len(header.names))])
+            header = _Header(header.sheet, 0, positions(len(header.names)))
             columns = by_position(columns, len(header.names), layout.keeps_empty_rows)
         yield from _rows(path, header, columns, layout)
 
@@ -40,7 +47,7 @@ def workbook_header(path: Path, layout: Layout) -> list[str]:
         if layout.sheet is None and len(filled) > 1:
             raise InputError(f"{path} has the sheets {filled}. Choose one with --sheet.")
         names = _find_header(path, book, (), layout.sheet).names
-        return [str(number + 1) for number in range(len(names))] if layout.headerless else names
+        return positions(len(names)) if layout.headerless else names
 
 
 @contextmanager
@@ -49,9 +56,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
     with reading(path), path.open("rb") as file:
         try:
-            with warnings.catch_warnings(action="ignore"):  # about styles and extensions that it drops
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            with closing(book):
+            with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
                 yield book
         except InputError:
             raise
@@ -90,9 +95,7 @@ def _rows(path: Path, header: _Header, columns: Sequence[str], layout: Layout) -
     for number, cells in enumerate(header.sheet.iter_rows(first, max_col=len(header.names)), first):
         if all(cell.value is None or not str(cell.value).strip() for cell in cells):
             continue
-        if (
-            layout.keeps_empty_rows
-        ):  # only now: a sheet often goes on below its last row, for the formats' sake
+        if layout.keeps_empty_rows:  # only now: for its formats' sake, a sheet often goes on below its rows
             yield from (Row(f"{sheet}, row {empty}", [""] * len(columns)) for empty in range(unread, number))
         place, unread = f"{sheet}, row {number}", number + 1
         where = f"{path}, {place}"

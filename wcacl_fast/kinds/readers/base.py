@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -12,57 +11,45 @@ from wcacl_fast.config.tasks import COMPARING_HEADS, SAN
 from wcacl_fast.data.examples import Examples, fixed_order
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.presets import preset_of
-from wcacl_fast.data.sequencer import Encoded, Sequencer
+from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
 
 CHUNK_ROWS = 1024  # tokenised at once. Readers of the same table give it in the same chunks
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How text becomes sequences."""
-
-    sequencer: Sequencer
-    max_length: int
-    overlap: int | None  # between windows, for the kinds that have them
-    prefix: str  # tokenised together with the text that follows it
-    second_first: bool = False  # whether a pair's texts change places
-
-    @classmethod
-    def of(cls, config: TaskConfig, sequencer: Sequencer) -> Self:
-        suits = sequencer.ends_both_texts_alike if config.head_type == SAN else sequencer.can_part_pairs
-        if config.head_type in (SAN, *COMPARING_HEADS) and not suits:
-            raise InputError(
-                f"task {config.name!r}: a {config.head_type!r} head parts a pair at its special tokens, "
-                "and this encoder's tokeniser puts them elsewhere. Remove `head_type`."
-            )
-        assert config.max_length
-        return cls(sequencer, config.max_length, config.overlap, config.prefix or "", config.head_type == SAN)
-
-    @property
-    def settings(self) -> tuple:
-        """All that decides the sequences, besides the tokeniser."""
-        return self.max_length, self.overlap, self.prefix, self.second_first
-
-    def encode(self, rows: Sequence[Sequence[str]]) -> Iterator[Encoded]:
-        """Rows of one text or two."""
-        ordered = [texts[::-1] for texts in rows] if self.second_first else rows
-        return self.sequencer.encode(ordered, self.max_length, self.prefix)
-
-
 class Reader(ABC):
     """From a source's rows to examples, for one task. It knows nothing of heads."""
 
     def __init__(self, config: TaskConfig) -> None:
-        self.config = config
+        self.config, self.prefix = config, config.prefix or ""
+        self.second_first = config.head_type == SAN  # whether a pair's texts change places
+
+    @property
+    def max_length(self) -> int:
+        assert self.config.max_length
+        return self.config.max_length
+
+    @property
+    def settings(self) -> tuple:
+        """All that decides the sequences, besides the sequencer."""
+        return self.config.max_length, self.config.overlap, self.prefix, self.second_first
+
+    def check(self, sequencer: Sequencer) -> None:
+        """Refuses a sequencer whose pairs the head could not take apart."""
+        suits = sequencer.ends_both_texts_alike if self.second_first else sequencer.can_part_pairs
+        if (head_type := self.config.head_type) in (SAN, *COMPARING_HEADS) and not suits:
+            raise InputError(
+                f"task {self.config.name!r}: a {head_type!r} head parts a pair at its special tokens, and "
+                "this encoder's tokeniser puts them elsewhere. Remove `head_type`."
+            )
 
     @abstractmethod
-    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
+    def read(self, source: Source, sequencer: Sequencer, training: bool) -> tuple[Examples, Notes]:
         """All labelled rows, as they are cached. Labels are numbered in the order of the notes."""
 
     @abstractmethod
-    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
+    def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         """All rows, a chunk at a time and in order, needing no labels."""
 
     @abstractmethod

@@ -15,9 +15,8 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.readers.numbering import Numbering
 from wcacl_fast.kinds.readers.rows import Labels, RowReader
 
-_FLAGS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(
-    ("0", "0.0", "false", "no", ""), False
-)
+_YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no", "")
+_FLAGS = {flag: flag in _YES for flag in _YES + _NO}
 _OTHER_SEPARATOR = re.compile(r"[;|\n]|^\[")
 
 

@@ -10,17 +10,17 @@ from wcacl_fast.data.formats.questions import Question, has_a_row_per_question, 
 from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.records import lookup
-from wcacl_fast.data.sequencer import chunked
+from wcacl_fast.data.sequencer import Sequencer, chunked
 from wcacl_fast.data.sources import Source
-from wcacl_fast.kinds.readers.base import Reader, Reading, every_tenth
+from wcacl_fast.kinds.readers.base import Reader, every_tenth
 from wcacl_fast.kinds.readers.qa_windows import WindowCollector
 
 CHUNK_PASSAGES = 128
 
 
 class QAReader(Reader):
-    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
-        collector, notes = WindowCollector(reading), Notes()
+    def read(self, source: Source, sequencer: Sequencer, training: bool) -> tuple[Examples, Notes]:
+        collector, notes = WindowCollector(self, sequencer), Notes()
 
         def keep(question: Question, answer: range | None) -> bool:
             if not question.answers:
@@ -35,12 +35,12 @@ class QAReader(Reader):
             collector.add(passages, keep)
         return _identified(collector.examples()), notes
 
-    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
+    def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         # Known before the first chunk, so that no question's answer depends on where it stands in the file.
         may_abstain = any(passage.may_abstain for passage in read_passages(source))
         asked = (p._replace(may_abstain=may_abstain) for p in read_passages(source) if p.questions)
         for passages in chunked(asked, CHUNK_PASSAGES):
-            collector = WindowCollector(reading)
+            collector = WindowCollector(self, sequencer)
             collector.add(passages, keep=lambda question, answer: True)
             yield collector.examples()
 

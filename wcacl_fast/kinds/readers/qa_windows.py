@@ -9,9 +9,9 @@ import numpy as np
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.formats.questions import Passage, Question
 from wcacl_fast.data.records import Records
-from wcacl_fast.data.sequencer import Collector
+from wcacl_fast.data.sequencer import Collector, Sequencer
 from wcacl_fast.data.windows import answer_tokens, checked_overlap, windows
-from wcacl_fast.kinds.readers.base import Reading
+from wcacl_fast.kinds.readers.base import Reader
 
 # Whether to keep a question, given the tokens of its answer if they were found.
 Filter = Callable[[Question, range | None], bool]
@@ -30,13 +30,13 @@ class WindowCollector:
     The prefix goes before the question, so it opens every window and is never part of the passage.
     """
 
-    def __init__(self, reading: Reading) -> None:
-        self._sequencer = reading.sequencer
-        self._room = reading.max_length - reading.sequencer.n_special(2)
-        self._overlap = checked_overlap(reading.overlap, reading.max_length, most=self._room - 2)
+    def __init__(self, reader: Reader, sequencer: Sequencer) -> None:
+        self._sequencer = sequencer
+        self._room = reader.max_length - sequencer.n_special(2)
+        self._overlap = checked_overlap(reader.config.overlap, reader.max_length, most=self._room - 2)
         # A question may take half of what the overlap leaves, so that the windows always move on.
         self._longest_question = (self._room - self._overlap) // 2
-        self._prefix = reading.prefix
+        self._prefix = reader.prefix
         self._sequencer.opening(self._prefix, self._longest_question)  # refuses one that would be all of it
         self._collector = Collector()
         self._targets, self._extras, self._characters = array("f"), array("q"), array("i")
@@ -45,22 +45,21 @@ class WindowCollector:
         self._may_abstain = False
 
     def add(self, passages: Sequence[Passage], keep: Filter) -> None:
-        contexts = self._sequencer.ids_and_characters([passage.context for passage in passages])
+        contexts = self._sequencer.encodings([passage.context for passage in passages])
         texts = [self._prefix + one.text.strip() for passage in passages for one in passage.questions]
         asked = iter(self._sequencer.ids(texts))
-        for passage, (context, spans) in zip(passages, contexts, strict=True):
+        for passage, encoding in zip(passages, contexts, strict=True):
             self._may_abstain |= passage.may_abstain
             if passage.context not in self._contexts:
                 self._contexts[passage.context] = self._records.add(passage.context)
-            characters = np.array(spans, dtype=np.int32).reshape(-1, 2)
+            context, characters = encoding.ids, np.array(encoding.offsets, dtype=np.int32).reshape(-1, 2)
             for question, ids in zip(passage.questions, asked, strict=False):
                 answer = answer_tokens(passage.context, characters, question.located)
                 if keep(question, answer):
-                    records = (
-                        self._contexts[passage.context],
-                        self._records.add([question.id, question.answers]),
+                    record = self._records.add([question.id, question.answers])
+                    self._add_windows(
+                        ids, context, characters, answer, (self._contexts[passage.context], record)
                     )
-                    self._add_windows(ids, context, characters, answer, records)
 
     def _add_windows(
         self,

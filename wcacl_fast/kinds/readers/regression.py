@@ -51,16 +51,14 @@ class RegressionReader(RowReader):
             values.append(value)
             marks.note(text, place)
         is_typed = not isinstance(source, FileSource) or table_format(source.path) not in ("csv", "tsv")
-        if not self.config.decimal and (
-            doubt := marks.doubt(trusts_points=is_typed or bool(self.config.preset))
-        ):
+        doubt = marks.doubt(trusts_points=is_typed or bool(self.config.preset))
+        if doubt and not self.config.decimal:
             raise InputError(
                 f"{source}, {doubt} could mark decimals or thousands. Say which mark is the decimal one in "
                 f'column {source.label!r}, with the task\'s `decimal` = "." or ",".'
             )
-        is_sum = (
-            len(values) > 3 and min(values) >= 0 and 0 < values[-2] < values[-1] == round(sum(values[:-1]), 6)
-        )
+        is_rising = len(values) > 3 and min(values) >= 0 and 0 < values[-2] < values[-1]
+        is_sum = is_rising and values[-1] == round(sum(values[:-1]), 6)
         if is_sum and not any(doubt.startswith(f"{place}:") for doubt in notes.doubts):
             notes.doubts.append(
                 f"{place}: its number is the sum of all others, yet is trained on. Remove it if it is a "

@@ -1,8 +1,7 @@
 """What the readers share that make one sequence of each row of a table."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,10 +11,10 @@ from wcacl_fast.data.formats.annotations import choices_in
 from wcacl_fast.data.formats.columns import LeftOut, Row, plain, wrong_type
 from wcacl_fast.data.identity import Identities, IdentityCollector, hashes_of
 from wcacl_fast.data.notes import Notes
-from wcacl_fast.data.sequencer import Collector, chunked
+from wcacl_fast.data.sequencer import Collector, Sequencer, chunked
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, Reading
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader
 
 Labels = tuple[np.ndarray, dict[str, np.ndarray]]  # the targets [N, k], and any extras
 
@@ -29,37 +28,33 @@ class RowReader(Reader):
     def parse_labels(self, rows: Iterator[Row], source: Source, notes: Notes) -> Labels:
         """The rows hold the cells of `source.columns.labels`."""
 
-    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
+    def read(self, source: Source, sequencer: Sequencer, training: bool) -> tuple[Examples, Notes]:
         collector, identities, notes = Collector(), IdentityCollector(), Notes()
         columns, split_by = source.columns, self.config.split_by if training else None
         n_texts, first_label = len(columns.text), len(columns.text) + bool(split_by)
-        wider = (
-            replace(source, columns=replace(columns, labels=(split_by, *columns.labels)))
-            if split_by
-            else source
-        )
+        wider = source.with_columns(labels=(split_by, *columns.labels)) if split_by else source
 
         def labels() -> Iterator[Row]:
             for rows in chunked(self._labelled_rows(wider, notes), CHUNK_ROWS):
                 yield from (Row(row.place, row.cells[first_label:]) for row in rows)
-                texts = [row.cells[:n_texts] for row in rows]
-                for own, (_, cells) in zip(texts, rows, strict=True):
+                for _, cells in rows:
                     value = str(cells[n_texts]).strip() if split_by else ""
                     group = cells[first_label].strip() if self.config.group else ""
-                    identities.add(own, value and f"{plain(split_by or '')}={value}", group)
-                for sequence in reading.encode(texts):
-                    collector.add(sequence)
+                    identities.add(cells[:n_texts], value and f"{plain(split_by or '')}={value}", group)
+                self._collect([row.cells[:n_texts] for row in rows], sequencer, collector)
 
         targets, extras = self.parse_labels(labels(), source, notes)
         return identities.attached_to(collector.examples(targets, **extras)), notes
 
-    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
+    def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         for rows in chunked(source.rows(labelled=False), CHUNK_ROWS):
-            collector = Collector()
-            texts = [row.cells for row in rows]
-            for sequence in reading.encode(texts):
-                collector.add(sequence)
+            self._collect([row.cells for row in rows], sequencer, collector := Collector())
             yield collector.examples(np.zeros((len(rows), 1)))
+
+    def _collect(self, rows: Sequence[Sequence[str]], sequencer: Sequencer, collector: Collector) -> None:
+        ordered = [texts[::-1] for texts in rows] if self.second_first else rows
+        for sequence in sequencer.encode(ordered, self.max_length, self.prefix):
+            collector.add(sequence)
 
     def texts(self, source: Source) -> Iterator[str]:
         return (text for row in source.rows(labelled=False) for text in row.cells)

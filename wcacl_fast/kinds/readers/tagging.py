@@ -10,16 +10,16 @@ from wcacl_fast.data.formats.sentences import Sentence, doubts_about, is_table, 
 from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.records import lookup
-from wcacl_fast.data.sequencer import chunked
+from wcacl_fast.data.sequencer import Sequencer, chunked
 from wcacl_fast.data.sources import Source
-from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, Reading
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader
 from wcacl_fast.kinds.readers.numbering import Numbering
 from wcacl_fast.kinds.readers.tagging_windows import WordCollector
 
 
 class TaggingReader(Reader):
-    def read(self, source: Source, reading: Reading, training: bool) -> tuple[Examples, Notes]:
-        collector, identities, notes = WordCollector(reading), IdentityCollector(), Notes()
+    def read(self, source: Source, sequencer: Sequencer, training: bool) -> tuple[Examples, Notes]:
+        collector, identities, notes = WordCollector(self, sequencer), IdentityCollector(), Notes()
         number = Numbering(source, notes)
 
         def labelled() -> Iterator[Sentence]:
@@ -45,9 +45,9 @@ class TaggingReader(Reader):
         notes.doubts += doubts_about(source)
         return identities.attached_to(collector.examples()), notes
 
-    def stream(self, source: Source, reading: Reading) -> Iterator[Examples]:
+    def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         for sentences in chunked(read_sentences(source, labelled=False), CHUNK_ROWS):
-            collector = WordCollector(reading)
+            collector = WordCollector(self, sequencer)
             collector.add(sentences)
             yield collector.examples()
 

@@ -12,9 +12,9 @@ from wcacl_fast.data.formats.sentences import Sentence
 from wcacl_fast.data.records import Records
 from wcacl_fast.data.schemes import OUTSIDE
 from wcacl_fast.data.scripts import BY_CHARACTER, UNSPACED
-from wcacl_fast.data.sequencer import Collector
+from wcacl_fast.data.sequencer import Collector, Sequencer
 from wcacl_fast.data.windows import checked_overlap, windows
-from wcacl_fast.kinds.readers.base import Reading
+from wcacl_fast.kinds.readers.base import Reader
 
 
 class WordCollector:
@@ -28,12 +28,12 @@ class WordCollector:
     Every window opens with the prefix, which holds no word.
     """
 
-    def __init__(self, reading: Reading) -> None:
-        self._sequencer = reading.sequencer
-        room = reading.max_length - reading.sequencer.n_special(1)
-        self._prefix, self._opening = reading.prefix, reading.sequencer.opening(reading.prefix, room)
+    def __init__(self, reader: Reader, sequencer: Sequencer) -> None:
+        self._sequencer = sequencer
+        room = reader.max_length - sequencer.n_special(1)
+        self._prefix, self._opening = reader.prefix, sequencer.opening(reader.prefix, room)
         self._room = room - len(self._opening)
-        self._overlap = checked_overlap(reading.overlap, reading.max_length, most=self._room - 1)
+        self._overlap = checked_overlap(reader.config.overlap, reader.max_length, most=self._room - 1)
         self._collector, self._records = Collector(), Records()
         self._sentences, self._words, self._targets = array("q"), array("i"), array("f")
         self.overlapped: list[str] = []  # the place of each span that was left out
@@ -42,14 +42,14 @@ class WordCollector:
     def add(self, sentences: Sequence[Sentence], number: Callable[[str, str], int] | None = None) -> None:
         """`number` takes a tag and its place. Without it, the sentences need no labels."""
         spaced = [(one.text, None) if one.words is not None else _spaced(one.text) for one in sentences]
-        encoded = self._sequencer.ids_and_words([self._prefix + text for text, _ in spaced])
-        for sentence, (text, origins), (ids, offsets, word_ids) in zip(
-            sentences, spaced, encoded, strict=True
-        ):
+        encoded = self._sequencer.encodings([self._prefix + text for text, _ in spaced])
+        for sentence, (text, origins), encoding in zip(sentences, spaced, encoded, strict=True):
             # In the text's own characters, where the prefix's tokens are empty.
-            characters = (np.array(offsets, dtype=np.int64).reshape(-1, 2) - len(self._prefix)).clip(min=0)
-            given = sentence.words
-            spans = _split(text, characters, word_ids) if given is None else _joined(given)
+            characters = np.maximum(
+                np.array(encoding.offsets, np.int64).reshape(-1, 2) - len(self._prefix), 0
+            )
+            ids, given = encoding.ids, sentence.words
+            spans = _split(text, characters, encoding.word_ids) if given is None else _joined(given)
             numbers, firsts = _first_tokens(spans, characters)
             if origins is not None:
                 spans = np.column_stack([origins[spans[:, 0]], origins[spans[:, 1] - 1] + 1])
@@ -115,8 +115,7 @@ def _joined(words: Sequence[str]) -> np.ndarray:
 
 
 def _spaced(text: str) -> tuple[str, np.ndarray | None]:
-    """With each Chinese or Japanese character as a word, as files have them; and where its characters
-    were."""
+    """Makes a word of each Chinese or Japanese character, as files do, and says where each one was."""
     if not BY_CHARACTER.search(text):
         return text, None
     alone = [bool(BY_CHARACTER.match(character)) for character in text]
@@ -129,7 +128,7 @@ def _spaced(text: str) -> tuple[str, np.ndarray | None]:
     return "".join(parts), np.repeat(np.arange(len(text)), list(map(len, parts)))
 
 
-def _split(text: str, characters: np.ndarray, word_ids: Sequence[int]) -> np.ndarray:
+def _split(text: str, characters: np.ndarray, word_ids: Sequence[int | None]) -> np.ndarray:
     """[words, 2] the tokeniser's words. Some tokenisers leave punctuation attached, so it is parted here.
 
     In a script without spaces, every token is a word.
@@ -139,11 +138,8 @@ def _split(text: str, characters: np.ndarray, word_ids: Sequence[int]) -> np.nda
     for (start, end), word in zip(characters.tolist(), word_ids, strict=True):
         if not (piece := text[start:end].strip()):
             continue
-        current = (
-            word,
-            unicodedata.category(piece[0]).startswith("P"),
-            start if UNSPACED.match(piece) else None,
-        )
+        is_punctuation = unicodedata.category(piece[0]).startswith("P")
+        current = word, is_punctuation, start if UNSPACED.match(piece) else None
         start = text.index(piece, start)
         if spans and (current == previous or start < spans[-1][1]):
             spans[-1][1] = start + len(piece)

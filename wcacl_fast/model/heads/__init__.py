@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.heads.aligned import AlignedHeads
 from wcacl_fast.model.heads.base import HeadType, HeadWeights
 from wcacl_fast.model.heads.linear import LinearHeads
-from wcacl_fast.model.heads.pooling import Features, PackedStates, Pooler, States, Weights
+from wcacl_fast.model.heads.pooling import Features, PackedStates, Pooler, States, Weights, dropped
 from wcacl_fast.model.heads.san import SanHeads
 from wcacl_fast.model.heads.siamese import SiameseHeads
 from wcacl_fast.model.objectives import OBJECTIVES, Loss, users_losses, widened
@@ -45,15 +46,17 @@ class Heads(nn.Module):
             name: {head: weights.parts for head, weights in heads.items() if weights.type == name}
             for name in self._type_of.values()
         }
-        self.types = nn.ModuleDict({name: HEAD_TYPES[name](own) for name, own in members.items()})
+        self.types = nn.ModuleDict({name: HEAD_TYPES[name](parts) for name, parts in members.items()})
         types = enumerate(HEAD_TYPES[name] for name in self._type_of.values())
-        self.apart = frozenset(number for number, own in types if own.reads_texts_apart)
+        self.apart = frozenset(number for number, of_type in types if of_type.reads_texts_apart)
         pairs = [(self._type_of[head], head.kind) for head in heads]
         self._objectives = list(dict.fromkeys(pairs))
         self.users_losses: dict[int, Loss] = {}  # by the head's number
         constants = {
             "rates": [dropouts.get(head.name, 0.0) for head in heads],
-            "places": [[list(own).index(h) if h in own else 0 for h in heads] for own in members.values()],
+            "places": [
+                [kin.index(h) if h in kin else 0 for h in heads] for kin in map(list, members.values())
+            ],
             "objectives": [self._objectives.index(pair) for pair in pairs],
         }
         for name, values in constants.items():
@@ -75,22 +78,18 @@ class Heads(nn.Module):
     @torch.no_grad()
     def assign(self, head: Head, weights: Weights) -> None:
         """Before a back end has cast or sharded them."""
-        of_type = self.types[self._type_of[head]]
-        assert isinstance(of_type, HeadType)
-        for part, own in of_type.weights_of(head).items():
-            own.copy_(weights[part])
+        for part, parameter in self._weights_of(head).items():
+            parameter.copy_(weights[part])
 
     def split(self) -> dict[Head, HeadWeights]:
         """A copy of each head's weights."""
+        return {
+            head: HeadWeights(name, {part: x.detach().clone() for part, x in self._weights_of(head).items()})
+            for head, name in self._type_of.items()
+        }
 
-        def copied(head: Head, name: str) -> HeadWeights:
-            of_type = self.types[name]
-            assert isinstance(of_type, HeadType)
-            return HeadWeights(
-                name, {part: x.detach().clone() for part, x in of_type.weights_of(head).items()}
-            )
-
-        return {head: copied(head, name) for head, name in self._type_of.items()}
+    def _weights_of(self, head: Head) -> Weights:
+        return cast(HeadType, self.types[self._type_of[head]]).weights_of(head)
 
     def logits(self, states: States, numbers: Sequence[int]) -> list[Tensor]:
         """Of each of these heads, for all sequences or all tokens."""
@@ -112,7 +111,7 @@ class Heads(nn.Module):
     ) -> Tensor:
         """[S], for one label of each sequence."""
         if training:
-            features = _dropped(features, self.rates.float()[numbers, None], batch.owners)
+            features = _with_dropout(features, self.rates.float()[numbers, None], batch.owners)
         logits = {
             name: of_type(features, places[numbers])
             for (name, of_type), places in zip(self.types.items(), self.places, strict=True)
@@ -138,12 +137,8 @@ class Heads(nn.Module):
         return losses
 
 
-def _dropped(features: Features, rates: Tensor, owners: Tensor) -> Features:
+def _with_dropout(features: Features, rates: Tensor, owners: Tensor) -> Features:
     """`rates` [S, 1] are those of each sequence's head."""
-
-    def drop(x: Tensor, rates: Tensor) -> Tensor:
-        return x * ((torch.rand_like(x) >= rates) / (1 - rates))
-
-    sentences = drop(features.sentences, rates)
-    tokens = None if features.tokens is None else drop(features.tokens, rates[owners])
+    sentences = dropped(features.sentences, rates)
+    tokens = None if features.tokens is None else dropped(features.tokens, rates[owners])
     return Features(sentences, tokens, features.states, rates)

@@ -20,8 +20,8 @@ class AlignedHeads(SiameseHeads):
     @classmethod
     def compared(cls, features: Features) -> Tensor:
         """[S, 4H + 5]."""
-        own = _MATCH_SCALE * (_coverage(features.states) - MIDDLING_COSINE)
-        return torch.cat([super().compared(features), own, features.states.of_partners(own)], 1)
+        matched = _MATCH_SCALE * (_coverage(features.states) - MIDDLING_COSINE)
+        return torch.cat([super().compared(features), matched, features.states.of_partners(matched)], 1)
 
 
 def _coverage(states: States) -> Tensor:

@@ -63,9 +63,9 @@ class HeadType(nn.Module, ABC):
 
     def mixed_logits(self, features: Features, places: Tensor) -> MixedLogits:
         """Computes every head for every sequence. A type may know better."""
-        width = max(len(head.labels) for head in self.heads)
+        width = max(head.width for head in self.heads)
         each = [self.logits(head, self.weights_of(head), features) for head in self.heads]
-        stacked = torch.stack([F.pad(own, (0, width - own.shape[1]), value=-torch.inf) for own in each])
+        stacked = torch.stack([F.pad(x, (0, width - x.shape[1]), value=-torch.inf) for x in each])
         return MixedLogits(stacked[places, torch.arange(len(places), device=places.device)])
 
     def weights_of(self, head: Head) -> Weights:
@@ -75,7 +75,7 @@ class HeadType(nn.Module, ABC):
         }
 
 
-def own_columns(logits: Tensor, columns: Tensor) -> Tensor:
+def picked(logits: Tensor, columns: Tensor) -> Tensor:
     """Each row's `columns` of all heads' logits."""
     return logits.gather(1, columns.clamp(min=0)).masked_fill(columns < 0, -torch.inf)
 
@@ -89,4 +89,4 @@ def ranges(sizes: Iterable[int]) -> list[range]:
 def table_of(columns: Sequence[range]) -> Tensor:
     """A row for each, filled up with -1."""
     width = max(map(len, columns))
-    return torch.tensor([[*own, *[-1] * (width - len(own))] for own in columns])
+    return torch.tensor([[*row, *[-1] * (width - len(row))] for row in columns])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from wcacl_fast.data.examples import Head
 from wcacl_fast.kinds import KINDS
-from wcacl_fast.model.heads.base import HeadType, MixedLogits, own_columns, ranges, table_of
+from wcacl_fast.model.heads.base import HeadType, MixedLogits, picked, ranges, table_of
 from wcacl_fast.model.heads.pooling import Features, Normal, PackedStates, Weights
 
 
@@ -22,7 +22,7 @@ class LinearHeads(HeadType):
     def __init__(self, heads: Mapping[Head, Weights]) -> None:
         super().__init__(heads)
         rows, on_tokens = self._rows["weight"], [head for head in heads if KINDS[head.kind].per_token]
-        among_those = dict(zip(on_tokens, ranges(len(head.labels) for head in on_tokens), strict=True))
+        among_those = dict(zip(on_tokens, ranges(head.width for head in on_tokens), strict=True))
         stand_in = next(iter(among_those.values()), range(1))  # for tokens whose own head reads no tokens
         constants = {
             "token_rows": torch.tensor([row for head in on_tokens for row in rows[head]], dtype=torch.long),
@@ -33,7 +33,7 @@ class LinearHeads(HeadType):
 
     @staticmethod
     def fresh(head: Head, width: int, normal: Normal) -> Weights:
-        return {"weight": normal(len(head.labels), width), "bias": torch.zeros(len(head.labels))}
+        return {"weight": normal(head.width, width), "bias": torch.zeros(head.width)}
 
     def logits(self, head: Head, weights: Weights, features: Features) -> Tensor:
         inputs = features.tokens if KINDS[head.kind].per_token else features.sentences
@@ -42,11 +42,11 @@ class LinearHeads(HeadType):
 
     def mixed_logits(self, features: Features, places: Tensor) -> MixedLogits:
         weight, bias = self.weight.float(), self.bias.float()
-        sentences = own_columns(F.linear(features.sentences, weight, bias), self.columns[places])
+        sentences = picked(F.linear(features.sentences, weight, bias), self.columns[places])
         if features.tokens is None:
             return MixedLogits(sentences)
         assert isinstance(features.states, PackedStates)
         tokens = F.linear(features.tokens, weight[self.token_rows], bias[self.token_rows])
         return MixedLogits(
-            sentences, own_columns(tokens, self.token_columns[places[features.states.batch.owners]])
+            sentences, picked(tokens, self.token_columns[places[features.states.batch.owners]])
         )

@@ -45,11 +45,10 @@ class PackedStates(NamedTuple):
     def padded(self) -> "PaddedStates":
         batch = self.batch
         places = batch.owners.long(), batch.positions.long()
+        shape = batch.shape.sequences, batch.shape.max_length
 
         def spread(x: Tensor) -> Tensor:
-            return x.new_zeros(batch.shape.sequences, batch.shape.max_length, *x.shape[1:]).index_put(
-                places, x
-            )
+            return x.new_zeros(*shape, *x.shape[1:]).index_put(places, x)
 
         return PaddedStates(spread(self.tokens), spread(torch.ones_like(batch.tokens)), spread(batch.tokens))
 
@@ -92,6 +91,11 @@ class Features(NamedTuple):
     tokens: Tensor | None  # shaped as the states' tokens, if a head reads every token
     states: States
     dropout: Tensor | None = None  # [S, 1] in training: the rates, which the two above have had already
+
+
+def dropped(x: Tensor, rates: Tensor | None) -> Tensor:
+    """Dropout with a rate for each row, or none."""
+    return x if rates is None else x * ((torch.rand_like(x) >= rates) / (1 - rates))
 
 
 @dataclass(frozen=True)
@@ -143,8 +147,8 @@ class Pooler(nn.Module):
         return {part: getattr(self, part) for part in self.design.parts}
 
     def _layer(self, x: Tensor) -> Tensor:
-        own = self.weights()
-        x = self._activation(F.linear(x.to(own["weight"].dtype), own["weight"], own.get("bias")))
-        if self.design.norm_eps is None:
+        parts = self.weights()
+        x = self._activation(F.linear(x.to(parts["weight"].dtype), parts["weight"], parts.get("bias")))
+        if (eps := self.design.norm_eps) is None:
             return x
-        return F.layer_norm(x, x.shape[-1:], own["norm_weight"], own.get("norm_bias"), self.design.norm_eps)
+        return F.layer_norm(x, x.shape[-1:], parts["norm_weight"], parts.get("norm_bias"), eps)

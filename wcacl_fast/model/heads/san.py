@@ -1,6 +1,7 @@
 """The stochastic answer network (Liu et al. 2018): a summary of one text attends to the other, in turns."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from wcacl_fast.data.examples import Head
 from wcacl_fast.model.heads.base import HeadType, MixedLogits
-from wcacl_fast.model.heads.pooling import Features, Normal, Weights
+from wcacl_fast.model.heads.pooling import Features, Normal, Weights, dropped
 
 _TURNS = 5
 _TURN_DROPOUT = 0.1
@@ -57,28 +58,24 @@ class SanHeads(HeadType):
 def _answer(features: Features, apply: Apply, summary: Tensor, summary_bias: Tensor) -> Tensor:
     states, rates = features.states.padded(), features.dropout
     memory, real = states.tokens.float(), states.mask > 0
+    drop = partial(dropped, rates=rates)
     # A sequence ends with the separator, which also ends its first text.
     is_separator = (states.ids == states.ids.gather(1, real.sum(1, keepdim=True) - 1)).long()
     is_hypothesis = is_separator.cumsum(1) - is_separator == 0
-
-    def dropped(x: Tensor) -> Tensor:
-        return x if rates is None else x * ((torch.rand_like(x) >= rates) / (1 - rates))
 
     def attended(query: Tensor, where: Tensor, bias: Tensor | float = 0.0) -> Tensor:
         scores = ((memory @ query[..., None])[..., 0] + bias).masked_fill(~(where & real), _NEVER)
         return (scores.softmax(1)[:, None] @ memory)[:, 0]
 
     # All tokens of a memory share a dropout mask, which can so be put on the query and on the result instead.
-    mask = dropped(torch.ones_like(memory[:, 0]))
+    mask = drop(torch.ones_like(memory[:, 0]))
     state = attended(summary * mask, is_hypothesis, summary_bias) * mask
     turns = []
     for turn in range(_TURNS):
-        x = attended(dropped(apply("attend_", dropped(state))), ~is_hypothesis)
-        turns.append(
-            apply("", dropped(torch.cat([x, state, (x - state).abs(), x * state], 1))).log_softmax(1)
-        )
+        x = attended(drop(apply("attend_", drop(state))), ~is_hypothesis)
+        turns.append(apply("", drop(torch.cat([x, state, (x - state).abs(), x * state], 1))).log_softmax(1))
         if turn + 1 < _TURNS:
-            state = _gru(apply, x, dropped(state))
+            state = _gru(apply, x, drop(state))
     return (torch.stack(turns, 1) + _turn_weights(memory, rates).log()[..., None]).logsumexp(1)
 
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wcacl_fast.data.examples import Head
-from wcacl_fast.model.heads.base import HeadType, MixedLogits, own_columns
-from wcacl_fast.model.heads.pooling import Features, Normal, Weights
+from wcacl_fast.model.heads.base import HeadType, MixedLogits, picked
+from wcacl_fast.model.heads.pooling import Features, Normal, Weights, dropped
 
 # Adam moves every weight equally fast, so a feature's size decides how soon it counts. The one cosine has
 # to keep up with thousands of other features, which would soon fit a few rows by heart.
@@ -23,7 +23,7 @@ class SiameseHeads(HeadType):
 
     @classmethod
     def fresh(cls, head: Head, width: int, normal: Normal) -> Weights:
-        labels, inputs = len(head.labels), len(cls.scales_for_a_penalty(width))
+        labels, inputs = head.width, len(cls.scales_for_a_penalty(width))
         return {"weight": torch.zeros(labels, inputs), "bias": torch.zeros(labels)}
 
     @classmethod
@@ -39,8 +39,7 @@ class SiameseHeads(HeadType):
         second = features.states.of_partners(first)
         product = first * second
         wide = torch.cat([first, second, (first - second).abs(), product * first.shape[1] ** 0.5], 1)
-        if features.dropout is not None:
-            wide = wide * ((torch.rand_like(wide) >= features.dropout) / (1 - features.dropout))
+        wide = dropped(wide, features.dropout)
         return torch.cat([wide, _COSINE_SCALE * (product.sum(1, keepdim=True) - MIDDLING_COSINE)], 1)
 
     def logits(self, head: Head, weights: Weights, features: Features) -> Tensor:
@@ -48,4 +47,4 @@ class SiameseHeads(HeadType):
 
     def mixed_logits(self, features: Features, places: Tensor) -> MixedLogits:
         everyones = F.linear(self.compared(features), self.weight.float(), self.bias.float())
-        return MixedLogits(own_columns(everyones, self.columns[places]))
+        return MixedLogits(picked(everyones, self.columns[places]))

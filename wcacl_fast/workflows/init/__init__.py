@@ -35,7 +35,7 @@ def init(files: Sequence[Path], out: Path, hints: Hints) -> dict[str, Any]:
     tasks = [_table(guess, name, out) for guess, name in zip(guesses, _names(guesses), strict=True)]
     validated({"task": deepcopy(tasks)}, "the guessed experiment")  # refuses what `train` would
     comments = ("".join(f"# {line}\n" for line in guess.comments) for guess in guesses)
-    tables = (f"\n{own}[[task]]\n{_keys(task)}" for own, task in zip(comments, tasks, strict=True))
+    tables = (f"\n{comment}[[task]]\n{_keys(task)}" for comment, task in zip(comments, tasks, strict=True))
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_text(out, _OPENING + "".join(tables))

@@ -34,11 +34,8 @@ class Column:
 
     @cached_property
     def values(self) -> list[str]:
-        return [
-            text
-            for cell in self.cells
-            if (text := (cell if isinstance(cell, str) else " ".join(cell)).strip())
-        ]
+        texts = (cell if isinstance(cell, str) else " ".join(cell) for cell in self.cells)
+        return list(filter(None, map(str.strip, texts)))
 
     @cached_property
     def distinct(self) -> int:
@@ -76,13 +73,8 @@ class Column:
 
     @cached_property
     def is_text(self) -> bool:
-        if (
-            self._is_numeric
-            or self.has_spans
-            or self._has_choices
-            or self._is_named(_LABEL_NAMES)
-            or self._separator()
-        ):
+        is_no_prose = self._is_numeric or self.has_spans or self._has_choices
+        if is_no_prose or self._is_named(_LABEL_NAMES) or self._separator():
             return False
         # Scripts without spaces have about two characters to a word.
         words = fmean(
@@ -108,11 +100,8 @@ class Column:
             return {"kind": "classification" if is_one_each else "multilabel"}
         if separator := self._separator():
             return {"kind": "multilabel", "separator": separator}
-        return (
-            {"kind": "classification"}
-            if self.distinct <= len(self.values) / 2 or self.is_named_as_label
-            else None
-        )
+        repeats = self.distinct <= len(self.values) / 2
+        return {"kind": "classification"} if repeats or self.is_named_as_label else None
 
     @cached_property
     def has_spans(self) -> bool:
@@ -121,10 +110,7 @@ class Column:
     @property
     def is_multi_hot(self) -> bool:
         lists = [cell_list(cell) or () for cell in self.cells[:_FEW]]
-        return any(len(own) > len(set(own)) for own in lists) and {item for own in lists for item in own} <= {
-            "0",
-            "1",
-        }
+        return any(len(items) > len(set(items)) for items in lists) and set().union(*lists) <= {"0", "1"}
 
     @cached_property
     def _has_choices(self) -> bool:
@@ -143,23 +129,14 @@ class Column:
 
     def spells_out(self, other: "Column") -> bool:
         """Whether its few values and the other's are the same but for their names."""
-        pairs = {
-            (str(own), str(theirs))
-            for own, theirs in zip(self.cells, other.cells, strict=True)
-            if own and theirs
-        }
+        pairs = {tuple(map(str, pair)) for pair in zip(self.cells, other.cells, strict=True) if all(pair)}
         return self.distinct == other.distinct == len(pairs) <= len(self.values) / 2
 
     def tags(self, words: "Column") -> bool:
         """Whether each cell has an item for each of the other's words."""
-        pairs = [
-            (cell_items(own, None), cell_items(theirs, None))
-            for own, theirs in zip(self.cells, words.cells, strict=True)
-            if own
-        ]
-        return len({len(own) for own, _ in pairs}) > 1 and all(
-            len(own) == len(theirs) for own, theirs in pairs
-        )
+        rows = (pair for pair in zip(self.cells, words.cells, strict=True) if pair[0])
+        counts = {tuple(len(cell_items(cell, None)) for cell in pair) for pair in rows}
+        return len(counts) > 1 and all(n_tags == n_words for n_tags, n_words in counts)
 
     @cached_property
     def _is_numeric(self) -> bool:
@@ -178,9 +155,8 @@ class Column:
             return False
         if not self._is_whole or self._is_named(_SCALE_NAMES):
             return True
-        return self.distinct > _MOST_CODES and not (
-            self.is_named_as_label and self.distinct <= len(self.values) / 2
-        )
+        are_codes = self.is_named_as_label and self.distinct <= len(self.values) / 2
+        return self.distinct > _MOST_CODES and not are_codes
 
     def _counts_rows(self) -> bool:
         """Whole numbers that only rise, or that are long and never repeat."""
@@ -209,6 +185,5 @@ class Column:
     def _is_named(self, names: set[str]) -> bool:
         """By its last word, as in `ticket_id`, `ticketId`, `sentence1` or `created_at`."""
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", self.name)
-        return any(
-            word.lower() in names for word in [word for word in words if word not in ("at", "on")][-1:]
-        )
+        words = [word for word in words if word not in ("at", "on")]
+        return bool(words) and words[-1].lower() in names

@@ -90,11 +90,8 @@ class Guesser:
         if self._kinds.get("") == "qa":
             return {"kind": "qa"}
         if table_format(path) == "json":
-            return (
-                {"kind": "qa"}
-                if any(map(_QUESTIONS.search, islice(read_lines(path, encoding), 200)))
-                else None
-            )
+            opening = islice(read_lines(path, encoding), 200)
+            return {"kind": "qa"} if any(map(_QUESTIONS.search, opening)) else None
         if table_format(path) != "tsv":
             return None
         if is_fasttext(path, encoding):
@@ -103,17 +100,10 @@ class Guesser:
         conll = Conll(FileSource(Columns((), ()), path, encoding))
         if not conll.is_one:
             return None
-        hinted = {
-            key: names[0]
-            for key, names in (("text", self._hints.texts), ("label", self._hints.labels))
-            if names
-        }
+        hints = {"text": self._hints.texts, "label": self._hints.labels}
+        hinted = {key: names[0] for key, names in hints.items() if names}
         self._seen |= dict.fromkeys(hinted.values())
-        return (
-            {"kind": "tagging"}
-            | conll.guessed_keys()
-            | {key: _key(name, True) for key, name in hinted.items()}
-        )
+        return {"kind": "tagging"} | conll.guessed_keys() | {key: _key(hinted[key], True) for key in hinted}
 
     def _columns(self, path: Path, headerless: bool) -> list[Column]:
         """From all over the file, since files are often sorted by their label."""
@@ -142,9 +132,8 @@ class Guesser:
             return not set(hints) <= set(first)
         rows = islice(read_table(path, first, encoding, layout), _SAMPLE) if first else ()
         others = (row.cells for row in rows if list(row.cells) != first)
-        return any(len(name.split()) > 6 for name in first) or any(
-            any(map(eq, first, cells)) for cells in others
-        )
+        has_a_sentence = any(len(name.split()) > 6 for name in first)
+        return has_a_sentence or any(any(map(eq, first, cells)) for cells in others)
 
     def _texts(self, path: Path, columns: Sequence[Column]) -> list[Column]:
         labels = _named(columns, self._hints.labels)
@@ -166,13 +155,10 @@ class Guesser:
 
     def _labels(self, path: Path, others: Sequence[Column]) -> list[Column]:
         usable = [column for column in others if not column.uselessness and column.as_label()]
-        verdicts = [one for one in _named(others, ["answer"]) if {"accept", "reject"} <= set(one.values)]
-        usable = (
-            [column for column in usable if column.has_spans] or usable or verdicts
-        )  # Prodigy's yes and no
-        labels = (
-            _named(others, self._hints.labels) or [one for one in usable if one.is_named_as_label] or usable
-        )
+        prodigys = [one for one in _named(others, ["answer"]) if {"accept", "reject"} <= set(one.values)]
+        usable = [column for column in usable if column.has_spans] or usable or prodigys
+        named = _named(others, self._hints.labels) or [one for one in usable if one.is_named_as_label]
+        labels = named or usable
         if not labels:
             raise InputError(
                 f"{path}: no column looks like a label. Name one with --label COLUMN. Besides the text there "
@@ -208,12 +194,8 @@ class Guesser:
     def _labelled_files(self, data_set: DataSet, label: Column) -> Iterator[tuple[str, Path]]:
         """A competition's test file comes without labels, or with one such as -1 on every row."""
         for split, path in data_set.files.items():
-            own = (
-                [label]
-                if split == "train"
-                else _named(self._columns(path, self._is_headerless), [label.name])
-            )
-            values = {text for column in own for text in column.values}
+            columns = [label] if split == "train" else self._columns(path, self._is_headerless)
+            values = {text for column in _named(columns, [label.name]) for text in column.values}
             if len(values) > 1 or values & set(label.values):
                 yield split, path
             else:
@@ -235,12 +217,8 @@ def _comments(
         yield f"{label.distinct} classes, such as {some}."
     if "dev" not in files:
         yield "With no `dev` file, a tenth of the rows is held out."
-        for column in columns:
-            if (
-                keys["kind"] != "tagging"
-                and column.is_named_as_id
-                and 1 < column.distinct < len(column.values)
-            ):
+        for column in columns if keys["kind"] != "tagging" else ():
+            if column.is_named_as_id and 1 < column.distinct < len(column.values):
                 yield f"If rows that share this id are alike, add: split_by = {column.name!r}"
 
 
@@ -249,12 +227,8 @@ def _key(name: str, is_headerless: bool) -> str | int:
 
 
 def _named(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
-    return [
-        column
-        for name in dict.fromkeys(map(plain, names))
-        for column in columns
-        if plain(column.name) == name
-    ]
+    wanted = dict.fromkeys(map(plain, names))
+    return [column for name in wanted for column in columns if plain(column.name) == name]
 
 
 def _listed(columns: Sequence[Column]) -> str:

@@ -1,0 +1,104 @@
+"""Rows are read and logits decoded from a task's stored description, without the libraries that train."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import scipy.special
+import torch
+from toy_data import LETTERS
+from toy_kinds import write_tasks
+
+from wcacl_fast import ops
+from wcacl_fast.config import TaskConfig
+from wcacl_fast.data.examples import Examples, offsets_of
+from wcacl_fast.data.locations import memory_source
+from wcacl_fast.kinds import KINDS, TaskSpec, logistic
+from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.kinds.spans import best_spans
+from wcacl_fast.tasks import load_tasks
+
+SERVER = """
+import json, sys
+sys.modules.update(dict.fromkeys(["torch", "transformers", "scipy", "sklearn", "wcacl_fast._kernels"]))
+import numpy as np
+from wcacl_fast.data.locations import memory_source
+from wcacl_fast.data.sequencer import Sequencer
+from wcacl_fast.kinds import TaskSpec
+
+definition, requests = json.load(sys.stdin)
+sequencer, answers = Sequencer(definition, True, False, False), []
+for stored, rows, logits in requests:
+    spec = TaskSpec.from_json(stored)
+    [examples] = spec.stream(memory_source(spec.config, rows, "new"), sequencer)
+    answers.append(spec.answers(np.array(logits, dtype=np.float32), examples))
+print(json.dumps(answers))
+"""
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kinds")
+    keys = [task | {"train": str(folder / task["train"]), "max_length": 16} for task in write_tasks(folder)]
+    keys[4]["label_map"] = {"0": "false", "1": "true"}
+    return load_tasks([TaskConfig(**task) for task in keys], LETTERS, {})
+
+
+def test_a_fresh_interpreter_answers_every_kind_with_numpy_and_tokenizers(tasks):
+    assert {task.kind.name for task in tasks} == set(KINDS)
+    requests, expected, random = [], [], np.random.default_rng(0)
+    for task in tasks:
+        if task.kind.name != "regression":
+            task = replace(task, calibration=Calibration(temperature=2.0, least_confidence=0.3))
+        rows = [("?", "a b c d e f " * 3)] if task.kind.name == "qa" else ["a x b", "y z"]
+        [examples] = task.stream(memory_source(task.config, rows, "new"), LETTERS)
+        length = len(examples.tokens) if task.kind.per_token else len(examples)
+        logits = random.standard_normal((length, task.head.width), dtype=np.float32)
+        requests.append((task.as_json(), rows, logits.tolist()))
+        expected.append(task.answers(logits, examples))
+    given = json.dumps([LETTERS.backend_tokenizer.to_str(), requests])
+    server = subprocess.run([sys.executable, "-c", SERVER], input=given, capture_output=True, text=True)
+    assert server.returncode == 0, server.stderr
+    assert json.loads(server.stdout) == expected
+
+
+def test_a_description_comes_back_whole_from_json(tasks):
+    for task in tasks:
+        spec = replace(task.spec, calibration=Calibration(1.5, {"x": 0.25}, -1.0, 0.9))
+        again = TaskSpec.from_json(json.loads(json.dumps(spec.as_json())))
+        assert dict(again.config) == dict(spec.config) and vars(again.head) == vars(spec.head)
+        assert (again.calibration, again.fingerprint) == (spec.calibration, task.fingerprint)
+        assert len(again.held_out) and again.held_out.tolist() == task.held_out.tolist()
+
+
+@pytest.mark.parametrize("longest", [1, 2, 7, 30, 500])
+def test_spans_are_those_of_the_kernel(longest):
+    """With ties, logits that are not finite, empty passages, and more windows than are searched at once."""
+    random = np.random.default_rng(longest)
+    openings, passages = random.integers(1, 9, 300), random.integers(0, 60, 300)
+    lengths = openings + passages + 1
+    logits = random.standard_normal((lengths.sum(), 2), dtype=np.float32).round(1)
+    odd = random.random(logits.shape) < 0.01
+    logits[odd] = random.choice([np.nan, np.inf, -np.inf], odd.sum())
+    extras = {"context_start": openings, "context_end": openings + passages}
+    examples = Examples(None, None, offsets_of(lengths), np.zeros((300, 2)), np.arange(300), extras)
+
+    positions, padded = np.arange(lengths.max()), np.zeros((300, lengths.max(), 2), dtype=np.float32)
+    padded[positions < lengths[:, None]] = logits
+    mask = (openings[:, None] <= positions) & (positions < (openings + passages)[:, None])
+    expected = ops.best_spans(*torch.from_numpy(padded).unbind(2), torch.from_numpy(mask), longest)
+    *found, _ = best_spans(logits, examples, longest)
+    assert [part.tolist() for part in found] == [part.tolist() for part in expected]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_logistic_functions_are_scipys():
+    logits = np.array([[-np.inf, -800, -30, -0.5, 0, 2, 40, 800]], dtype=np.float32)
+    wide, chances = logits.astype(np.float64), np.array([0, 1e-9, 0.25, 0.5, 1])
+    np.testing.assert_allclose(logistic.softmax(logits, 1), scipy.special.softmax(wide, 1), rtol=1e-14)
+    np.testing.assert_allclose(logistic.sigmoid(logits), scipy.special.expit(wide), rtol=1e-14)
+    np.testing.assert_allclose(logistic.log_sigmoid(logits), scipy.special.log_expit(logits), rtol=1e-6)
+    np.testing.assert_allclose(logistic.logit(chances), scipy.special.logit(chances), rtol=1e-14)

@@ -25,7 +25,7 @@ BELOW = {
     "hardware": ["model", "process"],
     "model": ["kinds", "batching", "ops", "files"],
     "tasks": ["kinds"],
-    "kinds": ["data"],
+    "kinds": ["data", "_kernels"],
     "data": ["config"],
     "batching": ["data"],
     "integrations": ["sampling"],

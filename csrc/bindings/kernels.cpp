@@ -181,10 +181,11 @@ void def_cpu(py::module_& module, const char* name, void (*cpu::Kernels<float>::
   module.def(name, run, py::call_guard<py::gil_scoped_release>());
 }
 
+// With 0 threads it leaves their number as it is, for a caller that does not have PyTorch to ask.
 template <class... Parameters>
 void def_cpu(py::module_& module, const char* name, void (*cpu::KernelTable::*kernel)(DType, Parameters...)) {
   const auto run = [=](int dtype, int threads, typename Argument<Parameters>::Python... arguments) {
-    omp_set_num_threads(threads);
+    if (threads > 0) omp_set_num_threads(threads);
     (cpu::kernels().*kernel)(DType(dtype), Argument<Parameters>::read(arguments)...);
   };
   module.def(name, run, py::call_guard<py::gil_scoped_release>());

@@ -12,18 +12,18 @@ import torch
 from toy_data import LETTERS
 from toy_kinds import write_tasks
 
-from wcacl_fast import ops
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, offsets_of
 from wcacl_fast.data.locations import memory_source
 from wcacl_fast.kinds import KINDS, TaskSpec, logistic
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.spans import best_spans
+from wcacl_fast.ops.spans import best_spans_reference
 from wcacl_fast.tasks import load_tasks
 
 SERVER = """
 import json, sys
-sys.modules.update(dict.fromkeys(["torch", "transformers", "scipy", "sklearn", "wcacl_fast._kernels"]))
+sys.modules.update(dict.fromkeys(["torch", "transformers", "scipy", "sklearn"]))
 import numpy as np
 from wcacl_fast.data.locations import memory_source
 from wcacl_fast.data.sequencer import Sequencer
@@ -74,9 +74,10 @@ def test_a_description_comes_back_whole_from_json(tasks):
         assert len(again.held_out) and again.held_out.tolist() == task.held_out.tolist()
 
 
-@pytest.mark.parametrize("longest", [1, 2, 7, 30, 500])
-def test_spans_are_those_of_the_kernel(longest):
-    """With ties, logits that are not finite, empty passages, and more windows than are searched at once."""
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("longest", [1, 7, 500])
+def test_spans_are_those_of_the_reference(longest):
+    """With ties, logits that are not finite, and empty passages."""
     random = np.random.default_rng(longest)
     openings, passages = random.integers(1, 9, 300), random.integers(0, 60, 300)
     lengths = openings + passages + 1
@@ -89,9 +90,19 @@ def test_spans_are_those_of_the_kernel(longest):
     positions, padded = np.arange(lengths.max()), np.zeros((300, lengths.max(), 2), dtype=np.float32)
     padded[positions < lengths[:, None]] = logits
     mask = (openings[:, None] <= positions) & (positions < (openings + passages)[:, None])
-    expected = ops.best_spans(*torch.from_numpy(padded).unbind(2), torch.from_numpy(mask), longest)
+    expected = best_spans_reference(*torch.from_numpy(padded).unbind(2), torch.from_numpy(mask), longest)
     *found, _ = best_spans(logits, examples, longest)
     assert [part.tolist() for part in found] == [part.tolist() for part in expected]
+
+
+def test_decoding_spans_leaves_pytorch_its_threads(tasks):
+    task, usual = tasks[-1], torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        task.answers(np.zeros((len(task.train.tokens), 2), dtype=np.float32), task.train)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(usual)
 
 
 @pytest.mark.filterwarnings("error")

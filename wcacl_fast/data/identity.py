@@ -88,7 +88,8 @@ class IdentityCollector:
         self._hashes = array("Q")
 
     def add(self, texts: Sequence[str], cluster: str = "", group: str = "") -> None:
-        self._hashes.extend((*hashes_of(texts), _hash(cluster and f" {cluster}"), _hash(group)))
+        self._hashes.extend(hashes_of(texts))
+        self._hashes.extend((_hash(f" {cluster}") if cluster else 0, _hash(group) if group else 0))
 
     def attached_to(self, examples: Examples, rows: np.ndarray | None = None) -> Examples:
         """`rows` [N] says which of the added rows each sequence has, if not its own."""
@@ -100,8 +101,7 @@ class IdentityCollector:
 
 def hashes_of(texts: Sequence[str]) -> tuple[int, int]:
     """A pair with an empty half is still a pair."""
-    first, second, *_ = *(_essence(text) or " " for text in texts), ""
-    return _hash(first), _hash(second)
+    return _hash(_essence(texts[0]) or " "), _hash(_essence(texts[1]) or " ") if len(texts) > 1 else 0
 
 
 def _hashes(examples: Examples) -> np.ndarray:
@@ -114,5 +114,4 @@ def _essence(text: str) -> str:
 
 
 def _hash(text: str) -> int:
-    content = text.encode(errors="surrogatepass")
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) if text else 0
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())

@@ -1,4 +1,4 @@
-"""Span question answering. Decoding comes in steps, so that a blend of models can supply the spans."""
+"""Span question answering."""
 
 import re
 import string
@@ -67,13 +67,13 @@ class SpanQA(Kind):
         return float(np.log(examples.lengths).mean())
 
     def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
-        return self.quoted(best_spans(logits, examples, self.longest_answer), examples)
+        return self._quoted(best_spans(logits, examples, self.longest_answer), examples)
 
     @property
     def longest_answer(self) -> int:
         return self.config.max_answer_length or self.head.longest_answer
 
-    def quoted(self, spans: Spans, examples: Examples) -> list[dict[str, Any]]:
+    def _quoted(self, spans: Spans, examples: Examples) -> list[dict[str, Any]]:
         """Each question's best span as text. "No answer" is the empty text, from character 0 to 0."""
         results = []
         for choice in self._choices(spans, examples):
@@ -130,7 +130,7 @@ class SpanQA(Kind):
         spans = best_spans(logits, examples, self.longest_answer)
         answering = replace(self, head=replace(self.head, abstains=False))
         margins = np.array([choice.null - choice.score for choice in answering._choices(spans, examples)])
-        answered = np.array(question_scores(answering.quoted(spans, examples), examples)["f1"]) / 100
+        answered = np.array(question_scores(answering._quoted(spans, examples), examples)["f1"]) / 100
         merits = np.where(margins > _MARGINS[:, None], unanswerable, answered).mean(axis=1)
         return replace(self.calibration, no_answer_threshold=best_of(_MARGINS, merits, len(margins))), []
 
@@ -152,7 +152,7 @@ def question_scores(predictions: Sequence[Mapping[str, Any]], examples: Examples
 
 
 def _words(text: str) -> list[str]:
-    """As SQuAD's script parts them. Scripts without spaces go by character, as in CMRC's and MLQA's."""
+    """Parts a text as SQuAD's script does. Scripts without spaces go by character, as in CMRC and MLQA."""
     text = text.lower().translate(_NO_PUNCTUATION)
     if UNSPACED.search(text):
         unpunctuated = "".join(mark for mark in text if not unicodedata.category(mark).startswith("P"))

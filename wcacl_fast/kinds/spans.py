@@ -1,14 +1,12 @@
-"""The best span of each window, as `ops.best_spans` finds it, but in NumPy and on unpadded logits."""
+"""The best span of each window, by the kernel of `ops.best_spans`, but on NumPy's arrays."""
 
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from wcacl_fast.data.examples import Examples
 
-_NEVER = np.float32(-np.inf)
-_WINDOWS = 128  # are searched at once, which keeps them in the CPU's cache
+_FP32, _THREADS_AS_THEY_ARE = 0, 0
 
 
 class Spans(NamedTuple):
@@ -20,33 +18,28 @@ class Spans(NamedTuple):
     null: np.ndarray
 
 
-@np.errstate(invalid="ignore", over="ignore")  # a score of NaN never wins
 def best_spans(logits: np.ndarray, examples: Examples, longest: int) -> Spans:
     """Searches each window's passage, given [total tokens, 2] logits. Ties go to the earliest span."""
-    openings = examples.extras["context_start"]
-    lengths, places = examples.extras["context_end"] - openings, examples.offsets[:-1] + openings
-    parts = [slice(start, start + _WINDOWS) for start in range(0, len(examples), _WINDOWS)]
-    found = (_search(logits, places[part], lengths[part], longest) for part in parts)
-    first, last, score = map(np.concatenate, zip(*found, strict=True))
-    first, last = (np.where(score > _NEVER, openings + token, -1) for token in (first, last))
-    return Spans(first, last, score, logits[examples.offsets[:-1]].sum(axis=1))
+    from wcacl_fast import _kernels  # only now, so that it finds the OpenMP runtime of any PyTorch in use
+
+    (start, end), mask = _padded(logits, examples), _in_passage(examples)
+    found = [np.empty(len(mask), dtype) for dtype in (np.int64, np.int64, np.float32)]
+    inputs, outputs = ([array.ctypes.data for array in side] for side in ((start, end, mask), found))
+    one_model, search = (1, *mask.shape, 0, False), (*inputs, min(longest, mask.shape[1]), *outputs)
+    _kernels.blend_spans(_FP32, _THREADS_AS_THEY_ARE, one_model, search)
+    return Spans._make([*found, start[:, 0] + end[:, 0]])
 
 
-def _search(logits: np.ndarray, places: np.ndarray, lengths: np.ndarray, longest: int) -> tuple:
-    """Rounding keeps order, so a start's best score is exactly its logit plus the highest end in reach."""
-    length = max(int(lengths.max()), 1)
-    reach, rows = min(longest, length), np.arange(len(places))
-    flat = np.zeros((2, places[-1] - places[0] + length + reach), dtype=np.float32)
-    tokens = logits[places[0] :][: flat.shape[1]]
-    flat[:, : len(tokens)] = tokens.T
-    starts, ends = both = sliding_window_view(flat, length + reach, axis=1)[:, places - places[0]]
-    np.copyto(both, _NEVER, where=np.arange(length + reach) >= lengths[:, None])
+def _padded(logits: np.ndarray, examples: Examples) -> np.ndarray:
+    """Start and end logits [2, N, longest window]."""
+    real = np.arange(examples.lengths.max()) < examples.lengths[:, None]
+    start, end = both = np.zeros((2, *real.shape), dtype=np.float32)
+    start[real], end[real] = logits[:, 0], logits[:, 1]
+    return both
 
-    highest, covered = ends, 1
-    while covered < reach:
-        step = min(covered, reach - covered)
-        highest, covered = np.fmax(highest[:, :-step], highest[:, step:]), covered + step
-    first = np.fmax(starts[:, :length] + highest[:, :length], _NEVER).argmax(axis=1)
-    in_reach = ends[rows[:, None], first[:, None] + np.arange(reach)]
-    scores = np.fmax(starts[rows, first, None] + in_reach, _NEVER)
-    return first, first + scores.argmax(axis=1), scores.max(axis=1)
+
+def _in_passage(examples: Examples) -> np.ndarray:
+    """[N, longest window] bool: where a span may begin or end."""
+    positions = np.arange(examples.lengths.max())
+    start, end = examples.extras["context_start"][:, None], examples.extras["context_end"][:, None]
+    return (start <= positions) & (positions < end)

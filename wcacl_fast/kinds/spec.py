@@ -1,6 +1,5 @@
 """The one description of a task, which is all that it takes to read its rows and decode its logits."""
 
-from base64 import b64decode, b64encode
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -10,14 +9,13 @@ import numpy as np
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.lineage import keys_as_text, keys_from_text
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
 from wcacl_fast.kinds.base import Kind
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.readers.base import Reader
 from wcacl_fast.kinds.settings import KINDS, reading_head
-
-_KEY = np.dtype("<u8")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,11 +75,3 @@ class TaskSpec:
             stored["fingerprint"],
             keys_from_text(stored["held_out"]),
         )
-
-
-def keys_as_text(keys: np.ndarray | None) -> str:
-    return "" if keys is None else b64encode(keys.astype(_KEY).tobytes()).decode()
-
-
-def keys_from_text(text: str | None) -> np.ndarray | None:
-    return np.frombuffer(b64decode(text), _KEY) if text else None

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.data.examples import CLASSIFIER, Head
+from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.adapters import ADAPTER_TYPES
@@ -20,7 +21,6 @@ from wcacl_fast.model.encoders import Encoder, PackedEncoder
 from wcacl_fast.model.heads import HEAD_TYPES, LINEAR
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Normal, Pooler, PoolerDesign, Weights
-from wcacl_fast.model.lineage import TaskRecord
 from wcacl_fast.model.network import Network, OwnWeights
 
 log = logging.getLogger(__name__)

@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.examples import Head
+from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, TaskSpec
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.heads import LINEAR
-from wcacl_fast.model.lineage import TaskRecord
 from wcacl_fast.plan.plan import Conventions
 from wcacl_fast.tasks import (
     InMemory,
@@ -39,12 +38,11 @@ def read_tasks(
     """A task may borrow one of `heads`, or that of a task before it."""
     configs = _with_head_types([conventions.applied_to(task) for task in settings.tasks], base, heads)
     configs = [config.replace(max_length=_max_length(config, settings, base)) for config in configs]
-    known: Sequence[Any] = base.earlier
-    earlier = known if conventions.keeps_earlier_dev else ()
+    earlier = base.earlier if conventions.keeps_earlier_dev else ()
     tasks = load_tasks(configs, base.tokenizer, heads, in_memory, conventions.splits_alone, earlier)
     for task in tasks:
         base.type_for(task.head, task.config.head_type)  # refuses one that cannot be
-    for warning in (*leaks_of_held_out(tasks), *leaks_from_earlier(tasks, known)):
+    for warning in (*leaks_of_held_out(tasks), *leaks_from_earlier(tasks, base.earlier)):
         log.warning("%s", warning)
     warn_of_forgotten_prefixes([task.config for task in tasks], [task.config for task in base.earlier])
     return tasks

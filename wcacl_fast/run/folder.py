@@ -13,11 +13,10 @@ from transformers import PreTrainedTokenizerBase
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment, to_toml
+from wcacl_fast.data.lineage import TaskRecord, keys_from_text
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.files import atomically, write_text
 from wcacl_fast.hardware.ranks import Ranks
-from wcacl_fast.kinds.spec import keys_from_text
-from wcacl_fast.model.lineage import TaskRecord
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.storage import MODEL_FOLDER, save_model
 from wcacl_fast.plan.plan import Decisions, Plan

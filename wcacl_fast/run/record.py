@@ -6,7 +6,7 @@ from typing import Any
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import flatten, leaves
-from wcacl_fast.kinds.spec import keys_as_text
+from wcacl_fast.data.lineage import keys_as_text
 from wcacl_fast.plan.plan import Conventions, Decisions, Plan
 
 Record = dict[str, Any]

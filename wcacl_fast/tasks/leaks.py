@@ -6,8 +6,8 @@ import numpy as np
 
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.identity import Marks, keys_of, numbered, spread, units_of
+from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.data.locations import IN_MEMORY
-from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.tasks.task import HELD_OUT, Task
 
 
@@ -28,7 +28,7 @@ def leaks_of_held_out(tasks: Sequence[Task]) -> Iterator[str]:
         )
 
 
-def leaks_from_earlier(tasks: Sequence[Task], earlier: Sequence[TaskSpec]) -> Iterator[str]:
+def leaks_from_earlier(tasks: Sequence[Task], earlier: Sequence[TaskRecord]) -> Iterator[str]:
     """A warning for each task that holds out rows which an earlier task has probably trained on."""
     known = np.concatenate([np.zeros(0, np.uint64), *(t.held_out for t in earlier if t.held_out is not None)])
     for task in tasks:
@@ -47,7 +47,7 @@ def rows_trained_on(task: Task, examples: Examples) -> int:
     return int(Marks(size, [train]).give_away(scored).sum())
 
 
-def _shares_rows(task: Task, earlier: TaskSpec) -> bool:
+def _shares_rows(task: Task, earlier: TaskRecord) -> bool:
     now, then = task.config, earlier.config
     if earlier.held_out is not None:
         if any(np.isin(keys_of(rows), earlier.held_out).any() for rows in (task.train, task.dev["dev"])):

@@ -11,6 +11,7 @@ import numpy as np
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.identity import keys_of
+from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.data.locations import file_source, sources_of
 from wcacl_fast.data.presets import preset_of
 from wcacl_fast.data.sequencer import Sequencer
@@ -34,7 +35,7 @@ def load_tasks(
     known_heads: Mapping[str, Head],
     in_memory: InMemory | None = None,
     alone: bool = False,
-    earlier: Sequence[TaskSpec] = (),
+    earlier: Sequence[TaskRecord] = (),
 ) -> list[Task]:
     """Reads the tasks, each of which has its `max_length`, and holds out rows for those that have no `dev`.
 
@@ -111,9 +112,8 @@ def _as_trained(spec: TaskSpec, tokenizer: Any, sources: Mapping[str, Source]) -
     """Without the keys of the rows that were held out, the file is divided again."""
     files = _read(spec.config, Sequencer.of(tokenizer), sources)
     if has_dev(files):
-        return _task(
-            spec, files, np.full(files["train"].examples.n_rows if "train" in files else 0, TRAIN), files
-        )
+        n_rows = files["train"].examples.n_rows if "train" in files else 0
+        return _task(spec, files, np.full(n_rows, TRAIN), files)
     if spec.held_out is None:
         [folds] = divide([files["train"].examples], [spec.reader], [None], alone=True)
     else:
@@ -131,22 +131,23 @@ def _parted(config: TaskConfig, files: Files, folds: np.ndarray) -> Files:
 
 
 def _task(spec: TaskSpec, files: Files, folds: np.ndarray, parted: Files) -> Task:
-    dev = {
+    """Puts the rows in the head's terms. `parted` are the files, with the training file in its parts."""
+    parts = {
         split: spec.kind.aligned(examples, FileLabels(str(source), entry.notes.labels))
         for source, entry in parted.values()
         for split, examples in entry.parts.items()
     }
-    train = dev.pop("train") if "train" in dev else next(iter(dev.values())).sample_rows(0)
-    test = {"test": dev.pop("test")} if "test" in dev else {}
+    train = parts.pop("train") if "train" in parts else next(iter(parts.values())).sample_rows(0)
+    test = {"test": parts.pop("test")} if "test" in parts else {}
     content = [(entry.digest, list(entry.notes.labels)) for _, entry in parted.values()]
     return Task(
         spec.config,
         spec.head,
         spec.calibration,
         fingerprint=hashlib.sha256(repr(content).encode()).hexdigest(),
-        held_out=None if has_dev(files) or EXPOSED in folds else np.unique(keys_of(dev["dev"])),
+        held_out=None if has_dev(files) or EXPOSED in folds else np.unique(keys_of(parts["dev"])),
         train=spec.kind.weighted(train) if len(train) and spec.config.class_weights else train,
-        dev=dev,
+        dev=parts,
         test=test,
         files=files,
         folds=folds,

@@ -16,6 +16,7 @@ Placed = tuple[str, Any]  # a record, after its place in its source
 _OF_A_FLAT_EXPORT = {"id", "annotation_id", "annotator"}
 _NO_ANNOTATION = "no annotation in Label Studio"
 _WRAPPED = re.compile(r"""\[\{["'](rating|number|taxonomy)["']""")
+_CHOICES = re.compile(r"""\s*\{\s*["']choices["']""")
 _PRODIGYS_KEYS = {"_input_hash", "_task_hash", "spans", "accept"}
 _SPAN_LISTS = ("entities", "spans")
 _NEARBY = 64  # characters by which a span that quotes its text may be off
@@ -122,7 +123,9 @@ def _why_left_out(record: Mapping[str, Any], previous_id: Any, columns: Sequence
 
 def choices_in(value: Any) -> list[str] | None:
     """Of Label Studio's `{"choices": [...]}`, which a CSV file holds as text."""
-    if isinstance(value, str) and re.match(r"""\s*\{\s*["']choices["']""", value):
+    if isinstance(value, str):
+        if not _CHOICES.match(value):
+            return None
         value = _parsed(value)
     is_one = isinstance(value, Mapping) and isinstance(value.get("choices"), list)
     return list(map(str, value["choices"])) if is_one else None

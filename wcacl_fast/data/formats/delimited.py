@@ -97,7 +97,8 @@ class _Table:
             yield number, None
 
     def is_header(self, fields: list[str]) -> bool:
-        return len(fields) > 1 and [fields[0].removeprefix(BYTE_ORDER_MARK), *fields[1:]] == self.header
+        ends_alike = len(fields) > 1 and fields[-1] == self.header[-1]
+        return ends_alike and [fields[0].removeprefix(BYTE_ORDER_MARK), *fields[1:]] == self.header
 
     def soundness(self) -> tuple[bool, int]:
         """Whether every row fits the header, and how many do before the first that does not."""

@@ -73,21 +73,22 @@ class RowReader(Reader):
         raise InputError(f"{source} has changed while it was in use. Try again.")
 
     def _labelled_rows(self, source: Source, notes: Notes) -> Iterator[Row]:
-        columns = source.columns
+        columns, n_texts = source.columns, len(source.columns.text)
+        names, no_label = columns.text + columns.labels, ("", *columns.unlabelled)
         for row in source.rows(labelled=True, lists=True):
             if not row.cells:
                 notes.skip("the wrong number of fields", row.place)
                 continue
             *others, label = row.cells
-            for column, cell in zip((*columns.text, *columns.labels), others, strict=False):
+            for column, cell in zip(names, others, strict=False):
                 if not isinstance(cell, str):
                     raise wrong_type(cell, column, f"{source}, {row.place}")
             label = label if self.has_sets else _only(label, source, row.place)
             if isinstance(row, LeftOut):
                 notes.skip(row.reason, row.place)
-            elif not self.has_sets and label.strip() in ("", *columns.unlabelled):
+            elif not self.has_sets and label.strip() in no_label:
                 notes.skip("no label", row.place)
-            elif not any(map(str.strip, texts := others[: len(columns.text)])):  # such as a row of totals
+            elif not any(map(str.strip, texts := others[:n_texts])):  # such as a row of totals
                 notes.skip("no text", row.place)
             else:
                 self.inspect(texts, label, row.place, notes)

@@ -1,11 +1,13 @@
 """What a run remembers of a task besides its head, and hands on to the runs that start from it."""
 
+from base64 import b64decode, b64encode
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.kinds.spec import keys_as_text, keys_from_text
+
+_KEY = np.dtype("<u8")
 
 
 class TaskRecord(NamedTuple):
@@ -25,3 +27,11 @@ class TaskRecord(NamedTuple):
         return cls(
             TaskConfig.model_validate(entry["config"]), keys_from_text(entry["held_out"]), entry["data"]
         )
+
+
+def keys_as_text(keys: np.ndarray | None) -> str:
+    return "" if keys is None else b64encode(keys.astype(_KEY).tobytes()).decode()
+
+
+def keys_from_text(text: str | None) -> np.ndarray | None:
+    return np.frombuffer(b64decode(text), _KEY) if text else None

@@ -194,7 +194,9 @@ class _MeanPooled(nn.Module):
         self.problem = problem
         # With dropout, a CPU's SDPA is slower.
         attention = "sdpa" if torch.cuda.is_available() else "eager"
-        self.encoder = transformers.AutoModel.from_pretrained(problem.encoder, attn_implementation=attention)
+        self.encoder = transformers.AutoModel.from_pretrained(
+            problem.encoder, attn_implementation=attention, use_kernels=False
+        )
         width = len(problem.task.head.labels)
         self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(self.encoder.config.hidden_size, width))
         counts = np.bincount(problem.targets, minlength=width) if problem.balances else np.ones(width)

@@ -120,7 +120,11 @@ class Workload:
         config.update(settings)
         if self.encoder:
             return auto_class.from_pretrained(
-                self.encoder, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
+                self.encoder,
+                config=config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                use_kernels=False,
             )
         return auto_class.from_config(config, dtype=torch.float32)
 

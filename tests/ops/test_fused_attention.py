@@ -101,6 +101,10 @@ def test_a_padded_encoder_avoids_cudnn_also_when_it_recomputes(tmp_path, calls):
     assert [allowed for allowed, _ in calls] == [False] * 4
 
 
+def test_a_padded_encoder_takes_no_kernels_from_the_hub(tmp_path):
+    assert not network(save(random_model("camembert"), tmp_path)).encoder.backbone.use_kernels
+
+
 def test_blocks_that_overlap_as_in_threads_leave_the_switch_as_it_was():
     first, second = without_cudnn(), without_cudnn()
     first.__enter__()

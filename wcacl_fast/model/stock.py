@@ -104,7 +104,12 @@ def _trained(
     model, report = getattr(
         transformers, f"AutoModel{purpose}" if purpose else encoder.loads_as
     ).from_pretrained(
-        name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        name,
+        config=config,
+        dtype=torch.float32,
+        trust_remote_code=False,
+        use_kernels=False,  # or on a GPU it would download code from the hub, and fail without a network
+        output_loading_info=True,
     )
     return model, set(report["missing_keys"]), purpose
 

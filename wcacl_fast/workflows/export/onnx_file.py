@@ -40,7 +40,9 @@ class _Exported(nn.Module):
     def __init__(self, run: FinishedRun, tasks: Sequence[TaskSpec]) -> None:
         super().__init__()
         with quietly():
-            self.encoder = AutoModel.from_pretrained(run.folder.model, attn_implementation="eager")
+            self.encoder = AutoModel.from_pretrained(
+                run.folder.model, attn_implementation="eager", use_kernels=False
+            )
         network = run.base.network()
         self.heads = network.heads
         self.readouts = [task.kind.readout() for task in tasks]

@@ -50,7 +50,7 @@ def _assembled(run: FinishedRun, task: TaskSpec) -> PreTrainedModel:
         raise _other_head(run, task)
     with quietly():
         model, report = stock_class.from_pretrained(
-            run.folder.model, config=config, dtype=torch.float32, output_loading_info=True
+            run.folder.model, config=config, dtype=torch.float32, output_loading_info=True, use_kernels=False
         )
     missing = [parameter for name, parameter in model.named_parameters() if name in report["missing_keys"]]
     pooler = run.base.network().heads.pooler.weights().values()

@@ -47,7 +47,7 @@ def test_the_whole_command_writes_every_figure(tmp_path):
     assert found["recipe"]["batch_size"] * found["recipe"]["accumulation"] == 32
     assert found["contenders"]["ours"]["under_zero"] and found["against_trainer"] > 0
     assert all(0 < figures["busy_share"] <= 1 for figures in found["contenders"].values())
-    assert "modernbert, compiled-trainer" in done.stdout and tmp_path.name not in text
+    assert "modernbert, compiled-trainer" in done.stdout and str(tmp_path.parent) not in text
 
 
 def test_a_stage_that_fails_or_hangs_stops_no_other_and_leaves_no_process(tmp_path):

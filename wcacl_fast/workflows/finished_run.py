@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,6 @@ class FinishedRun:
         self._base: Base | None = None
         self._model: Model | None = None
         self._specs: dict[str, TaskSpec] = {}
-        self._experts: dict[str, Model] = {}
 
     @property
     def base(self) -> Base:
@@ -146,7 +145,7 @@ class FinishedRun:
         if not self.blend:
             return network
         gate = Gate.load(self.folder.path / GATE_FILE)
-        experts = {name: partial(self._expert, name) for name in self.experts}
+        experts = {name: cache(partial(self._load_expert, name)) for name in self.experts}
         return Blend(experts, lambda examples: gate(network.mean_states(examples)), self.blend)
 
     def _answering(self, base: Base) -> NetworkModel:
@@ -157,17 +156,13 @@ class FinishedRun:
             base.network(), base.tokenizer, precision, single(), self.experiment.train.max_tokens
         )
 
-    def _expert(self, name: str) -> Model:
-        with _LOADING:
-            if name not in self._experts:
-                self._experts[name] = self._load_expert(Run(self.folder.path / expert_folder(name)).model)
-            return self._experts[name]
-
-    def _load_expert(self, folder: Path) -> Model:
+    def _load_expert(self, name: str) -> Model:
         """Experts on a frozen encoder share the base's, which is in the right precision already."""
-        if not self.experiment.model.frozen:
-            return self._answering(load_base(str(folder)))
-        require_intact(folder)
-        design, pooler, heads = load_heads(folder, self.base.encoder)
-        network = replace(self.base, design=design, pooler=pooler, heads=heads).network()
-        return NetworkModel.of(network, single(), self.experiment.train.max_tokens)
+        folder = Run(self.folder.path / expert_folder(name)).model
+        with _LOADING:
+            if not self.experiment.model.frozen:
+                return self._answering(load_base(str(folder)))
+            require_intact(folder)
+            design, pooler, heads = load_heads(folder, self.base.encoder)
+            network = replace(self.base, design=design, pooler=pooler, heads=heads).network()
+            return NetworkModel.of(network, single(), self.experiment.train.max_tokens)

@@ -16,8 +16,7 @@ from wcacl_fast.tasks import HELD_OUT, Task, with_tenths_held_out
 from wcacl_fast.training.meta import inner_steps
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.experts.blending import gate_and_blend
-from wcacl_fast.workflows.experts.blends import BLENDINGS
-from wcacl_fast.workflows.experts.table import FINE_TUNED, SYSTEMS
+from wcacl_fast.workflows.experts.table import FINE_TUNED, GAIN_MEASURES, SYSTEMS
 from wcacl_fast.workflows.finished_run import expert_folder
 from wcacl_fast.workflows.parts import claimed, finish, fit_part
 
@@ -52,8 +51,10 @@ def _require_alike(tasks: Sequence[Task]) -> None:
             raise InputError(
                 f"task {task.name!r}: the table of experts has a row of that name. Rename the task."
             )
-        if task.config.kind not in BLENDINGS:
-            raise InputError(f"task {task.name!r}: experts blend the kinds {list(BLENDINGS)}. Leave it out.")
+        if task.config.kind not in GAIN_MEASURES:
+            raise InputError(
+                f"task {task.name!r}: experts blend the kinds {list(GAIN_MEASURES)}. Leave it out."
+            )
         if (task.head.kind, set(task.head.labels)) != (tasks[0].head.kind, set(tasks[0].head.labels)):
             raise InputError(
                 f"Experts need tasks of one kind with the same labels, but {tasks[0].name!r} has "

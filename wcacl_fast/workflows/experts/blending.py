@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from filecmp import cmp as have_same_content
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 
@@ -14,11 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wcacl_fast.batching.packing import pack_all
 from wcacl_fast.config import ExpertsConfig
 from wcacl_fast.files import atomically
+from wcacl_fast.inference.blend import blended
 from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.gate import Gate, refit_gate, train_gate
 from wcacl_fast.model.loading import load_base
+from wcacl_fast.model.objectives import mean_loss
 from wcacl_fast.model.storage import ENCODER_WEIGHTS
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.run.folder import Results, Run, on_first_rank
@@ -26,8 +29,7 @@ from wcacl_fast.run.parts import Parts
 from wcacl_fast.scoring.evaluation import sampled
 from wcacl_fast.tasks import Task
 from wcacl_fast.training.ranks import Ranks
-from wcacl_fast.workflows.experts.blends import BLENDINGS, Experts
-from wcacl_fast.workflows.experts.table import BASE, LEARNT, Part, gate_table, systems_table
+from wcacl_fast.workflows.experts.table import BASE, GAIN_MEASURES, LEARNT, Part, gate_table, systems_table
 from wcacl_fast.workflows.finished_run import GATE_FILE
 
 log = logging.getLogger(__name__)
@@ -80,12 +82,10 @@ def gate_and_blend(
 
         return kept.arrays(f"logits {[BASE, *runs].index(system)} {which}", compute)
 
-    def experts_on(which: str) -> list[Experts]:
-        by_part = zip(*(logits(name, which) for name in names), strict=True)
-        return [
-            Experts(each, examples, task)
-            for each, (task, _, examples) in zip(by_part, rows[which], strict=True)
-        ]
+    def blends_of(which: str) -> list[Callable[..., Tensor]]:
+        """Gives a function for each part, from a gate's scores to the blended logits."""
+        by_part = zip(rows[which], *(logits(name, which) for name in names), strict=True)
+        return [partial(blended, each, examples, task) for (task, _, examples), *each in by_part]
 
     trial = features("trial")
     by_task = [
@@ -93,19 +93,26 @@ def gate_and_blend(
         for task in tasks
     ]
     gate, accuracies = train_gate(features("gate"), by_task, settings.hidden, plan.settings.seed)
-    blend_loss = _blend_loss(experts_on("trial"), trial)
+    packed = [(task.head, pack_all(examples)) for task, _, examples in rows["trial"]]
+    trials = list(zip(packed, blends_of("trial"), trial, strict=True))
+
+    def blend_loss(gate: Gate) -> Tensor:
+        """The loss tells more on a few dozen rows than F1 does."""
+        losses = [mean_loss(head, blend(gate(means)), batch) for (head, batch), blend, means in trials]
+        return torch.stack(losses).mean()
+
     gate.temperature.fill_(
         _best_temperature(gate, blend_loss) if settings.temperature == "fit" else settings.temperature
     )
     learnt = refit_gate(gate, blend_loss)
 
     def table(which: str) -> dict:
-        pairs = list(zip(experts_on(which), features(which), strict=True))
+        pairs = list(zip(blends_of(which), features(which), strict=True))
         outputs = {system: logits(system, which) for system in (BASE, *runs)} | {
-            "hard": [experts.blend(gate(means), "hard") for experts, means in pairs],
-            "even": [experts.blend(torch.zeros(len(means), len(names))) for experts, means in pairs],
-            "soft": [experts.blend(gate(means)) for experts, means in pairs],
-            LEARNT: [experts.blend(learnt(means)) for experts, means in pairs],
+            "hard": [blend(gate(means), "hard").numpy() for blend, means in pairs],
+            "even": [blend(torch.zeros(len(means), len(names))).numpy() for blend, means in pairs],
+            "soft": [blend(gate(means)).numpy() for blend, means in pairs],
+            LEARNT: [blend(learnt(means)).numpy() for blend, means in pairs],
         }
         return systems_table(outputs, rows[which])
 
@@ -119,7 +126,7 @@ def gate_and_blend(
         "gate_accuracy": fmean(gating["accuracy"].values()),
         "gate": gating | {"temperature": float(gate.temperature), "history": history},
         "chosen_on": settings.choose_on,
-        "gain_measure": BLENDINGS[tasks[0].head.kind].measure,
+        "gain_measure": GAIN_MEASURES[tasks[0].head.kind],
         "systems": {
             name: row | ({"run": str(runs[name])} if name in runs else {}) for name, row in systems.items()
         },
@@ -137,13 +144,6 @@ def _parts(tasks: Sequence[Task], rows: int | None) -> list[Part]:
 
 def _headline(system: Results) -> Results:
     return {key: system[key] for key in ("tasks", "average", "worst")}
-
-
-def _blend_loss(parts: Sequence[Experts], features: Sequence[Tensor]) -> Callable[[Gate], Tensor]:
-    """The loss tells more on a few dozen rows than F1 does."""
-    return lambda gate: torch.stack(
-        [experts.loss(gate(means)) for experts, means in zip(parts, features, strict=True)]
-    ).mean()
 
 
 def _best_temperature(gate: Gate, loss_of: Callable[[Gate], Tensor]) -> float:

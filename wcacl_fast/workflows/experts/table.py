@@ -7,13 +7,15 @@ import numpy as np
 from torch import Tensor
 
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.kinds.qa import question_scores
 from wcacl_fast.scoring.evaluation import summarise
 from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.tasks import Task
-from wcacl_fast.workflows.experts.blends import BLENDINGS
 
 BASE, FINE_TUNED, LEARNT = "base", "fine-tuned", "learnt blend"
 SYSTEMS = (BASE, FINE_TUNED, "hard", "even", "soft", LEARNT)  # besides one per expert
+# For each kind that can be blended, the metric that is a mean over rows, and so can be resampled.
+GAIN_MEASURES = {"qa": "f1", "classification": "accuracy"}
 
 _RESAMPLES = 2000
 
@@ -31,8 +33,7 @@ def systems_table(logits: Mapping[str, Sequence[np.ndarray]], parts: Sequence[Pa
             splits = {split: examples for owner, split, examples in parts if owner is task}
             found = {part[1]: output for part, output in zip(parts, outputs, strict=True) if part[0] is task}
             scores[name] = measure(task, found, splits)
-            by_row = BLENDINGS[task.head.kind].row_scores
-            rows[system].append(np.concatenate([by_row(task.kind, found[key], splits[key]) for key in found]))
+            rows[system].append(np.concatenate([_by_row(task, found[key], splits[key]) for key in found]))
         gains = [ours - base for ours, base in zip(rows[system], rows[BASE], strict=True)]
         table[system] = summarise(scores) | {"gain": bootstrap(gains)}
     for blend in {"soft", LEARNT} & table.keys():
@@ -41,6 +42,12 @@ def systems_table(logits: Mapping[str, Sequence[np.ndarray]], parts: Sequence[Pa
             for other in ("even", "hard")
         }
     return table
+
+
+def _by_row(task: Task, logits: np.ndarray, examples: Examples) -> np.ndarray:
+    if task.head.kind == "qa":
+        return np.array(question_scores(task.kind.predictions(logits, examples), examples)["f1"])
+    return 100.0 * task.kind.verdicts(logits, examples).right
 
 
 def bootstrap(gains: Sequence[np.ndarray]) -> dict[str, float]:

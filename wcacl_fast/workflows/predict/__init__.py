@@ -31,9 +31,9 @@ def write_predictions(
         glue.write_archive(run, names, Path(data), out)
     elif format in _LEADERBOARDS and out:
         with file_at(out, needed) as draft, draft.open("w", encoding="utf-8") as file:
-            file.writelines(_LEADERBOARDS[format](run, names, data))
+            file.writelines(_LEADERBOARDS[format](run, _only(run, names, format), data))
     elif format in _LEADERBOARDS:
-        sys.stdout.writelines(_LEADERBOARDS[format](run, names, data))
+        sys.stdout.writelines(_LEADERBOARDS[format](run, _only(run, names, format), data))
     elif out:
         with file_at(out, needed) as draft:
             write_rows(run.predict(names, data, copy), draft, format)
@@ -43,9 +43,8 @@ def write_predictions(
         write_text_rows(run.predict(names, data, copy), sys.stdout, format)
 
 
-def _squad(run: FinishedRun, names: Names, data: Any) -> Iterator[str]:
+def _squad(run: FinishedRun, task: TaskSpec, data: Any) -> Iterator[str]:
     """One object, from each question's id to its answer."""
-    task = _only(run, names, "squad")
     if task.kind.name != "qa":
         raise task.kind.refusal(f"--format squad is for `qa`, not {task.kind.name!r}. Leave out --format.")
     seen: set[str] = set()
@@ -60,10 +59,6 @@ def _squad(run: FinishedRun, names: Names, data: Any) -> Iterator[str]:
     yield "\n}\n" if seen else "{}\n"
 
 
-def _glue(run: FinishedRun, names: Names, data: Any) -> Iterator[str]:
-    return glue.lines(run, _only(run, names, "glue"), data)
-
-
 def _only(run: FinishedRun, names: Names, format: str) -> TaskSpec:
     task, *others = run.tasks(names)
     if others:
@@ -71,4 +66,4 @@ def _only(run: FinishedRun, names: Names, format: str) -> TaskSpec:
     return task
 
 
-_LEADERBOARDS = {"squad": _squad, "glue": _glue}
+_LEADERBOARDS = {"squad": _squad, "glue": glue.lines}

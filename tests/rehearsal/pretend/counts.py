@@ -6,11 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
 # Nobody looks in these for the cause of a wait or of a collective.
-_GO_BETWEENS = (str(Path(__file__).parent) + "/", str(Path(torch.__file__).parent) + "/")
-_WRAPPERS = "/deepspeed/comm/"
+_GO_BETWEENS = "/rehearsal/pretend/", "/torch/", "/deepspeed/comm/", "/typing_extensions.py"
 
 _open = []
 
@@ -54,6 +51,6 @@ def collective(on_device):
 
 def source_line():
     frame = inspect.currentframe()
-    while (file := frame.f_code.co_filename).startswith(_GO_BETWEENS) or _WRAPPERS in file:
+    while any(part in frame.f_code.co_filename for part in _GO_BETWEENS):
         frame = frame.f_back
-    return f"{Path(*Path(file).parts[-2:])}:{frame.f_lineno}"
+    return f"{Path(*Path(frame.f_code.co_filename).parts[-2:])}:{frame.f_lineno}"

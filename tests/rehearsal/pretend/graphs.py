@@ -36,7 +36,7 @@ class _SharedPool(memory.Pool):
 
 class CUDAGraph:
     def __init__(self):
-        self._calls, self._is_captured, self.is_spoilt = [], False, False
+        self.calls, self._is_captured, self.is_spoilt = [], False, False
 
     def capture_begin(self, pool=None, capture_error_mode="global", **options):
         if streams.state.stream is streams.DEFAULT:
@@ -67,7 +67,7 @@ class CUDAGraph:
             if is_fresh:
                 fresh[number] = memory.block_of(x)
         self._own.update(fresh.values())
-        self._calls.append((op, inputs, fresh))
+        self.calls.append((op, inputs, fresh))
         return result
 
     def capture_end(self):
@@ -95,7 +95,7 @@ class CUDAGraph:
             # A graph that was captured later may keep its outputs where this one has its temporaries.
             _spoil(set(self._pool.outputs) - set(self._earlier_outputs) - self._own)
             temporaries = {}
-            for call in self._calls:
+            for call in self.calls:
                 _run_again(*call, temporaries)
 
     def pool(self):

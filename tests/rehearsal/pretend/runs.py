@@ -3,7 +3,7 @@
 import json
 import logging
 import warnings
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -47,32 +47,39 @@ def write_toy(folder, tasks=("colours", "moods", "shares"), model=(), train=(), 
     return toy_run.write_experiment(folder, tasks, model=model, train=train, **tables)
 
 
-def on(on_cards, stage, experiment, out, function=None, card=pretend.H100, **options):
+def on(on_cards, stage, experiment, out, function=None, card=pretend.H100, zero=(), **options):
     """`train` on one card without a stage, else on two, with the project's own ds.json at that stage."""
     if stage is None:
         return on_cards(1, card)(function or train, experiment, out, **options)
     config = json.loads((ROOT / "ds.json").read_text())
-    config["zero_optimization"]["stage"] = stage
+    config["zero_optimization"].update(zero, stage=stage)
+    # From the usual scale, a toy's first step overflows and is skipped, which a run in fp32 does not match.
+    config["fp16"] = {"enabled": "auto", "initial_scale_power": 14}
     (path := out.with_suffix(".json")).write_text(json.dumps(config))
     return on_cards(2, card)(function or train, experiment, out, ds_config=path, **options)
 
 
-def train(ranks, experiment, out, ds_config=None, losses=None, **settings):
-    """`settings` are keys of [train]."""
+def train(ranks, experiment, out, ds_config=None, losses=None, free=None, **settings):
+    """`free` holds by rank the bytes that its card has left for the steps. `settings` are keys of [train]."""
     overrides = [f"train.{key}={json.dumps(value)}" for key, value in settings.items()]
     advance, steps, ends = Loop.advance, [], []
 
     def counted(loop):
-        ends.extend([] if steps else [_weights(loop)])
+        if not steps:
+            ends.append(_weights(loop))
+            if ranks.rank in (free or {}):
+                shortage.enter_context(pretend.only_free(free[ranks.rank]))
         with pretend.counting() as counts:
             advance(loop)
         steps.append(counts)
-        ends.extend([_weights(loop)] if loop.step == loop.steps else [])
+        if loop.step == loop.steps:
+            shortage.close()
+            ends.append(_weights(loop))
 
-    with mock.patch.object(Loop, "advance", counted), listening() as heard:
+    with ExitStack() as shortage, mock.patch.object(Loop, "advance", counted), listening() as heard:
         api.train(api.load_experiment(experiment, overrides), out, ds_config=ds_config, losses=losses)
     everyones = [text for texts in ranks.everyones(heard) for text in texts]
-    return Outcome(out, distance(ends[0], ends[-1]), steps, everyones)
+    return Outcome(out, distance(*ends), steps, everyones)
 
 
 def _weights(loop):

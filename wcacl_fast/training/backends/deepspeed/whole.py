@@ -95,8 +95,7 @@ class WholeZero(WholeBackend):
         self._follow_the_loss_scale()
 
     def _follow_the_loss_scale(self) -> None:
-        """DeepSpeed averages over the ranks, and the batches' weights already make a mean over them all."""
-        self.loss_scale.fill_(internals.loss_scale(self.zero.engine) * self.ranks.size)
+        self.loss_scale.fill_(internals.loss_scale(self.zero.engine))
 
     def subtract_gradient(self, totals: Sequence[Tensor]) -> None:
         def take(*_: object) -> None:
@@ -114,6 +113,7 @@ class WholeZero(WholeBackend):
         return self.controls.state_dict() | internals.loss_scale_state(self.zero.engine)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.controls.load_state_dict(state | {"loss_scale": 1.0})  # DeepSpeed unscales the gradient
+        # DeepSpeed unscales the gradient, but also averages the ranks' parts, which are to be summed.
+        self.controls.load_state_dict(state | {"loss_scale": 1 / self.ranks.size})
         internals.load_loss_scale_state(self.zero.engine, state)
         self._follow_the_loss_scale()

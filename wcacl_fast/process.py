@@ -1,6 +1,7 @@
-"""Settings of `malloc` and of threads. They hold for the whole process, and cannot be undone."""
+"""Settings of `malloc`, the garbage collector and threads. They hold for the whole process, for good."""
 
 import ctypes
+import gc
 import os
 import platform
 import warnings
@@ -9,6 +10,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's m
 # A thread that waits spins this often before it sleeps. By default it goes on for milliseconds, and on a
 # shared machine so keeps the thread that it waits for off the core.
 _SPINS = 3000
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # reading makes millions, and each full collection walks all imports
 
 _owns_the_process = False
 
@@ -17,6 +19,7 @@ def own_the_process() -> None:
     """For the command line and its workers. Elsewhere we are a guest, and leave `malloc` as it is."""
     global _owns_the_process
     _owns_the_process = True
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it drops
     if "OMP_WAIT_POLICY" not in os.environ:  # OpenMP reads these once, when PyTorch is imported
         os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))

@@ -234,10 +234,13 @@ class Loop(ABC):
     def _is_finite(self, task: int, loss: float) -> bool:
         tally = self.tallies[task]
         tally.non_finite_in_a_row = 0 if math.isfinite(loss) else tally.non_finite_in_a_row + 1
-        if tally.non_finite_in_a_row > (_FP16_PATIENCE if self.experiment.train.precision == "fp16" else 0):
+        is_fp16 = self.experiment.train.precision == "fp16"
+        if tally.non_finite_in_a_row > (_FP16_PATIENCE if is_fp16 else 0):
             error = TrainingError(
                 f"step {self.step}: the loss of task {self.tasks[task].name!r} is {loss}. Lower train.lr, or "
-                "rescale the task's targets if they are huge. The last checkpoint is kept."
+                "rescale the task's targets if they are huge. "
+                + 'An encoder may also overflow fp16: set train.precision = "fp32". ' * is_fp16
+                + "The last checkpoint is kept."
             )
             error.reported_by_another_rank = not self.backend.ranks.leads
             raise error

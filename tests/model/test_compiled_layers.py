@@ -84,3 +84,15 @@ def test_a_wrong_layer_is_noticed_and_not_used(layers_built, monkeypatch, tmp_pa
         backend = backend_of(toy_models.network(save(random_model("bert"), tmp_path)))
     assert_equals_uncompiled(backend, random_batches(spans=False))
     assert gradients(backend.network)["encoder.layers.0.up_bias"].any()
+
+
+def test_an_fp32_stream_may_carry_the_rounding_of_a_layer_in_bf16(layers_built, monkeypatch, tmp_path):
+    def rounding_otherwise(*arguments, right=WHOLE_LAYER.reference):
+        stream = right(*arguments)
+        return stream._replace(total=stream.total * 1.01)
+
+    monkeypatch.setattr(WHOLE_LAYER, "fast", rounding_otherwise)
+    monkeypatch.setattr(compiled, "compiles_on", lambda device: False)  # the ops outside the layer
+    network = toy_models.network(save(random_model("modernbert"), tmp_path))
+    PlainBackend(network, TrainConfig(precision="bf16", max_tokens=48), Ranks(torch.device("cpu")))
+    assert set(WHOLE_LAYER._trusted.values()) == {True}

@@ -133,10 +133,14 @@ def _warn_of_a_build_without_cuda() -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def assert_same_effects(fast: Callable, reference: Callable, arguments: tuple, slack: float = 1) -> None:
+def assert_same_effects(
+    fast: Callable, reference: Callable, arguments: tuple, slack: float = 1, via: torch.dtype | None = None
+) -> None:
+    """Results in fp32 that are computed `via` fewer bits are only as exact as those."""
     for actual, expected in zip(effects(fast, arguments), effects(reference, arguments), strict=True):
         largest = expected.detach().float().nan_to_num(0, 0, 0).abs().max().item()
-        limit = slack * _TOLERANCES.get(expected.dtype, 0) * largest
+        dtype = via if via and expected.dtype == torch.float32 else expected.dtype
+        limit = slack * _TOLERANCES.get(dtype, 0) * largest
         torch.testing.assert_close(actual, expected, rtol=0, atol=limit, equal_nan=True)
 
 

@@ -27,7 +27,7 @@ class _CompiledLayer(Compiled):
     def _check(self, arguments: tuple) -> None:
         with uncompiled():
             effects(self.reference, arguments)  # Dynamo cannot trace the checks of attention's first use
-            assert_same_effects(self.fast, self.reference, arguments, _SLACK)
+            assert_same_effects(self.fast, self.reference, arguments, _SLACK, arguments[0].qkv_weight.dtype)
 
 
 WHOLE_LAYER = _CompiledLayer("layer", _compute)

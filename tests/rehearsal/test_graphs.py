@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch
 import torch.nn.functional as F
 import toy_run
 
@@ -91,6 +92,22 @@ def test_a_loss_that_waits_for_the_device_is_not_captured(on_cards, toy, on_the_
     outcome = runs.on(on_cards, None, toy, tmp_path / "run", losses=losses, cuda_graphs=True)
     [warning] = outcome.fallbacks
     assert "synchronizing" in warning and not outcome.replays
+    assert outcome.error_from(on_the_cpu) < runs.TOLERANCES["fp32"]
+
+
+def spoiling_loss(logits, classes):
+    """Only a capture notices this kind of wait."""
+    if torch.cuda.is_current_stream_capturing():
+        graphs.GENERATOR.is_stuck = True
+    torch.cuda.synchronize()
+    return F.cross_entropy(logits, classes, reduction="none")
+
+
+def test_the_run_goes_on_after_a_capture_that_cuda_refuses(on_cards, toy, on_the_cpu, tmp_path):
+    losses = {"colours": spoiling_loss}
+    outcome = runs.on(on_cards, None, toy, tmp_path / "run", losses=losses, cuda_graphs=True)
+    [warning] = outcome.fallbacks
+    assert "during capture" in warning and not outcome.replays
     assert outcome.error_from(on_the_cpu) < runs.TOLERANCES["fp32"]
 
 

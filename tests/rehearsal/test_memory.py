@@ -68,6 +68,14 @@ def test_what_the_step_had_added_is_not_counted_twice(on_cards, toy, on_the_cpu,
     assert_split_without_harm(outcome, on_the_cpu, "cuda:0")
 
 
+def test_a_sequence_that_fits_only_without_graphs_is_trained_without(on_cards, tmp_path):
+    toy = runs.write_toy(tmp_path, train={"steps": 2, "batch_size": 2, "accumulation": 1, "max_tokens": 1})
+    outcome = runs.on(on_cards, None, toy, tmp_path / "run", short_once, capturing=True, at=1)
+    [warning] = outcome.fallbacks
+    assert "goes on without graphs" in warning
+    assert outcome.error_from(runs.train(ALONE, toy, tmp_path / "cpu")) < runs.TOLERANCES["fp32"]
+
+
 def complaint(*arguments, **options):
     with pytest.raises(api.TrainingError) as caught:
         runs.train(*arguments, **options)

@@ -125,4 +125,4 @@ def _traits(x: object) -> Hashable:
         return tuple(map(_traits, x))
     if isinstance(x, Tensor):
         return x.dtype, x.shape[-1:], x.requires_grad
-    return int if isinstance(x, int) else x
+    return int if type(x) is int else x

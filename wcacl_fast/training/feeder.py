@@ -89,6 +89,10 @@ class Feeder(Packer):
 
     def _halve(self, lengths: Sequence[int]) -> None:
         device = self.backend.device
+        if len(lengths) < 2 and self.backend.give_up_graphs():
+            self.backend.start_again()
+            log.warning("%s ran out of memory on a single sequence, so it goes on without graphs.", device)
+            return
         if len(lengths) < 2:
             raise TrainingError(
                 f"{device} ran out of memory on a single sequence of {sum(lengths)} tokens. Set "

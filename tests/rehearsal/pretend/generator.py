@@ -6,13 +6,24 @@ import torch
 
 from tests.rehearsal.pretend import streams
 
-GENERATOR = torch.Generator()
+
+class _Generator(torch.Generator):
+    is_stuck = False  # as PyTorch 2.11 leaves it after a capture that has failed
+
+    def graphsafe_set_state(self, other):
+        self.set_state(other.get_state())
+        self.is_stuck = False
+
+
+GENERATOR = _Generator()
 _MOST_CARDS = 8
 
 
 @contextmanager
 def drawing():
     """The CPU's kernels draw from the device's generator meanwhile."""
+    if GENERATOR.is_stuck:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
     hosts = torch.get_rng_state()
     torch.set_rng_state(GENERATOR.get_state())
     try:

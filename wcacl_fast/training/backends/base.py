@@ -63,6 +63,10 @@ class Inference:
     def start_again(self) -> None:
         """After a pass has run out of memory: forgets the step's gradient, and frees what it can."""
 
+    def give_up_graphs(self) -> bool:
+        """Whether passes were replayed until now, which takes the memory of one more."""
+        return False
+
 
 class Backend(Inference, ABC):
     moments: tuple[str, ...]

@@ -1,5 +1,6 @@
 """Passes replayed from CUDA graphs: one launch for each, in place of a thousand."""
 
+import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -74,6 +75,15 @@ class Graphs:
         self._graphs: dict[Hashable, Graph] = {}
         self._met: set[Hashable] = set()
         self._pool = torch.cuda.graph_pool_handle()
+        gc.collect()  # a stray graph, as of an earlier run, would spoil a capture in which it was collected
+
+    def give_up(self) -> None:
+        """For the rest of the run."""
+        self.have_failed = True
+        self.release()
+        # After a capture that CUDA has refused, PyTorch 2.11's generator raises until it has a new state.
+        generator = torch.cuda.default_generators[self._device.index]
+        generator.graphsafe_set_state(generator.clone_state())
 
     def rounding(self, pads: bool) -> Rounding:
         def rounded(exact: Shape) -> Shape:
@@ -90,8 +100,7 @@ class Graphs:
         if kind not in self._graphs and kind in self._met and len(self) < _MOST_GRAPHS:
             torch.cuda.synchronize(self._device)  # so that earlier passes do not count as start-up
             if not trusted("replay of CUDA graphs", self._device, partial(self._add, kind, compute, batch)):
-                self.have_failed = True
-                self.release()
+                self.give_up()
         self._met.add(kind)
         return self._graphs.get(kind)
 

@@ -72,7 +72,8 @@ class WholeBackend(Backend):
     def _learn(self, batch: Batch, key: int) -> Tensor:
         graph = self.graphs and self.graphs.of(self._add_gradient, batch)
         self._seed(key)
-        were_zero, self._sums_are_zero = self._sums_are_zero, False
+        # A graph always adds, so the pass that builds and checks its kernels has to add too.
+        were_zero, self._sums_are_zero = self._sums_are_zero and not self.graphs, False
         return graph.replay(batch) if graph else self._add_gradient(batch.to(self.device), were_zero)
 
     def _add_gradient(self, batch: Batch, sums_are_zero: bool = False) -> Tensor:
@@ -85,6 +86,12 @@ class WholeBackend(Backend):
         self._clear_sums()
         if self.graphs:
             self.graphs.release()
+
+    def give_up_graphs(self) -> bool:
+        if not self.graphs:
+            return False
+        self.graphs.give_up()
+        return True
 
     def _clear_sums(self) -> None:
         for total in self._sums:

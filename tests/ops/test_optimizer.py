@@ -3,6 +3,8 @@ import copy
 import pytest
 import torch
 
+from wcacl_fast.ops import optimizer
+from wcacl_fast.ops.dispatch import effects
 from wcacl_fast.ops.optimizer import (
     Rule,
     Segments,
@@ -119,3 +121,13 @@ def test_squared_norm(target, size):
 def test_squared_norm_stays_accurate_on_a_large_buffer():
     flat = torch.full((10_000_000,), 0.1)
     assert squared_norm(flat).item() == pytest.approx(1e5, rel=1e-5)
+
+
+@pytest.mark.parametrize("chunk", [35, 71, 500])
+def test_the_reference_s_chunks_may_end_anywhere_in_a_segment(monkeypatch, chunk):
+    torch.manual_seed(0)
+    examples = list(optimizer._examples(torch.randn))
+    whole = [effects(optimizer_step_reference, arguments) for arguments in examples]
+    monkeypatch.setattr(optimizer, "_CHUNK", chunk)
+    chunked = [effects(optimizer_step_reference, arguments) for arguments in examples]
+    torch.testing.assert_close(chunked, whole)

@@ -13,6 +13,7 @@ from wcacl_fast.ops.dispatch import FastPath, Random
 
 _MOMENTS = {"adamax": ("exp_avg", "exp_inf"), "adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
 _RULE_CODES = {"adamax": 0, "adamw": 1, "sgd": 2}  # Rule in csrc/ops/optimizer.h
+_CHUNK = 2**25  # weights. The reference keeps six temporaries, and a build without nvcc trains with it
 
 
 @dataclass(frozen=True)
@@ -56,30 +57,37 @@ def optimizer_step_reference(
     gradient. If that factor is not finite, only `clear_grad` has any effect. Weight decay is decoupled.
     `copy` [N] receives the new weights in 16 bits.
     """
-    lr, step, scale = controls.double()
-    beta1, beta2 = rule.betas
-    direction = grad.float() * scale
-    new_moments = []
-    if rule.name != "sgd":
-        first = moments[0].lerp(direction, 1 - beta1)
-        if rule.name == "adamax":
-            second = denominator = torch.maximum(moments[1] * beta2, direction.abs() + rule.eps)
-        else:
-            second = moments[1].lerp(direction.square(), 1 - beta2)
-            denominator = (second / (1 - beta2**step)).sqrt() + rule.eps
-        direction = first / (1 - beta1**step) / denominator
-        new_moments = [first, second]
-    new_weights, starts = weights.clone(), list(segments.by_start)
-    for start, end, (rate, decay) in zip(
-        starts, [*starts[1:], None], segments.by_start.values(), strict=True
-    ):
-        new_weights[start:end].mul_(1 - lr * rate * decay).sub_(lr * rate * direction[start:end])
-    for old, new in zip([weights, *moments], [new_weights, *new_moments], strict=True):
-        old.copy_(new.where(scale.isfinite(), old))
-    if copy is not None:
-        copy.copy_(weights.where(scale.isfinite(), copy))
+    (lr, step, scale), starts = controls.double(), list(segments.by_start)
+    stretches = list(zip(starts, [*starts[1:], len(weights)], segments.by_start.values(), strict=True))
+    for begin in range(0, len(weights), _CHUNK):
+        part = slice(begin, begin + _CHUNK)
+        olds = [x[part] for x in (weights, *moments)]
+        direction, new_moments = _direction(rule, grad[part].float() * scale, olds[1:], step)
+        new_weights = olds[0].clone()
+        for start, end, (rate, decay) in stretches:
+            if start < part.stop and end > begin:
+                inside = slice(max(start - begin, 0), end - begin)
+                new_weights[inside].mul_(1 - lr * rate * decay).sub_(lr * rate * direction[inside])
+        for old, new in zip(olds, [new_weights, *new_moments], strict=True):
+            old.copy_(new.where(scale.isfinite(), old))
+        if copy is not None:
+            copy[part] = olds[0].where(scale.isfinite(), copy[part])
     if clear_grad:
         grad.zero_()
+
+
+def _direction(rule: Rule, grad: Tensor, moments: list[Tensor], step: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """What the weights move against, and the new moments."""
+    if rule.name == "sgd":
+        return grad, []
+    beta1, beta2 = rule.betas
+    first = moments[0].lerp(grad, 1 - beta1)
+    if rule.name == "adamax":
+        second = denominator = torch.maximum(moments[1] * beta2, grad.abs() + rule.eps)
+    else:
+        second = moments[1].lerp(grad.square(), 1 - beta2)
+        denominator = (second / (1 - beta2**step)).sqrt() + rule.eps
+    return first / (1 - beta1**step) / denominator, [first, second]
 
 
 def optimizer_step(

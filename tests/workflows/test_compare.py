@@ -1,9 +1,11 @@
+import json
 import tomllib
 from statistics import fmean, stdev
 
 import pytest
 from toy_run import assert_same_run, contents, results, signal_after, train, wcacl, write_experiment
 
+from wcacl_fast.run.folder import Run
 from wcacl_fast.run.parts import folder_name
 from wcacl_fast.scoring.appraisal import APPRAISAL
 from wcacl_fast.workflows.compare.summary import p_value, summarise, verdict
@@ -49,6 +51,26 @@ def test_it_runs_the_log_of_counterfactual_and_a_model_per_task_and_transfers(to
     assert [(*run["tasks"], run["train"]["steps"]) for run in alone] == [("colours", 4), ("moods", 2)]
     for row in rows.values():
         assert row["transfer"]["0"]["average"] == row["tasks"]["moods"]["score"]
+
+
+def test_new_seeds_are_transferred_by_the_recipe_of_the_first(toy, tmp_path):
+    targets, out = toy.with_name("later.toml"), tmp_path / "out"
+    task = "transfer.fractions = [0]\n[[task]]\nname = 'again'\nhead = 'moods'\ntrain = 'moods-train.csv'\n"
+    flags = "--set", "train.recipe=auto", "--strategies", "uniform", "--transfer", targets, "--resume"
+    for seeds, recipe in (("1", "train.recipe = 'paper'\n"), ("2", "")):
+        targets.write_text(recipe + task)
+        compare(toy, out, *flags, "--seeds", seeds)
+    assert Run(out / "uniform/seed-1/transfer").experiment().train.recipe == "paper"
+
+
+def test_a_seed_resumes_by_its_own_choices(toy, tmp_path):
+    """Jobs that start together decide each for itself, perhaps on unequal cards."""
+    flags = "--set", "train.recipe=auto", "--strategies", "uniform", "--seeds", "2", "--resume"
+    rows = compare(toy, tmp_path, *flags)
+    record = json.loads((path := tmp_path / "uniform/seed-1/run.json").read_text())
+    record["experiment"]["train"]["head_lr_factor"] = 3.0
+    path.write_text(json.dumps(record))
+    assert compare(toy, tmp_path, *flags) == rows
 
 
 def test_jobs_give_the_same_table(toy, tmp_path):

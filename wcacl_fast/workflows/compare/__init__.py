@@ -35,7 +35,8 @@ def compare(
     run, targets = Run(out), asked.transfer
     if (begun := run.decisions(ranks)).settings:  # what it gains has the recipe of the rest
         experiment = with_values_of(begun.settings, ["train.recipe"], experiment)
-    targets = targets and with_values_of(experiment, ["train.recipe"], targets)
+    if targets:
+        targets = with_values_of(_first_transfer(out, ranks) or experiment, ["train.recipe"], targets)
     with ranks.together():
         if asked.jobs > 1 and ranks.size > 1:
             raise InputError("--jobs runs one process per job. Start it without a launcher, or leave it out.")
@@ -57,3 +58,9 @@ def compare(
             variant.name: outcomes[place :: len(variants)] for place, variant in enumerate(variants)
         }
         return finish(run, ranks, summarise(by_variant))
+
+
+def _first_transfer(out: Path, ranks: Ranks) -> Experiment | None:
+    """Finds the settings of a transfer that the comparison has begun, since one table averages all."""
+    found = on_first_rank(ranks, lambda: min(map(str, out.glob("*/seed-*/**/transfer")), default=None))
+    return Run(Path(found)).decisions(ranks).settings if found else None

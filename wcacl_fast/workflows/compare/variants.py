@@ -117,22 +117,24 @@ def _require_transferable(plan: Plan, targets: Experiment, model_per_task: bool)
 def run_variant(
     variant: Variant, seed: int, out: Path, ds_config: Path | None, targets: Experiment | None, ranks: Ranks
 ) -> Outcome:
-    def planned(experiment: Experiment, first: Path) -> Plan:
-        """Every seed keeps what was decided for the first, and divides its rows as the comparison does."""
-        begun = Run(first).decisions(ranks)._replace(conventions=Run(out).decisions(ranks).conventions)
-        return make_plan(experiment, ranks, ds_config, begun)
+    def planned(experiment: Experiment, home: Path, first: Path) -> Plan:
+        """A new seed keeps what was decided for the first, and all divide rows as the comparison does."""
+        begun = Run(home).decisions(ranks)
+        begun = begun if begun.settings else Run(first).decisions(ranks)
+        conventions = Run(out).decisions(ranks).conventions
+        return make_plan(experiment, ranks, ds_config, begun._replace(conventions=conventions))
 
     experiment, row = variant.experiment.replace(seed=seed), out / folder_name(variant.name)
     home, first = row / f"seed-{seed}", row / f"seed-{variant.experiment.seed}"
     if variant.needs_a_log:
         logged = Path(f"{home}-log").resolve()
-        fit_part(logged, planned(_logging(experiment), Path(f"{first}-log")), ranks)
+        fit_part(logged, planned(_logging(experiment), logged, Path(f"{first}-log")), ranks)
         experiment = experiment.replace(sampler=experiment.sampler.replace(log=str(logged)))
     if variant.model_per_task:  # none of its runs has the plan of all tasks, but the comparison may
-        plan = planned(experiment, out if variant.name == _SINGLE_TASK else first)
+        plan = planned(experiment, home, out if variant.name == _SINGLE_TASK else first)
         runs = _fit_each_task(plan, home, ranks, experiment.train)
     else:
-        plan = planned(experiment, first)
+        plan = planned(experiment, home, first)
         runs = {home: fit_part(home, plan, ranks)}
     outcome: Outcome = _merged(list(runs.values())) | {"runs": [str(run.relative_to(out)) for run in runs]}
     if targets:

@@ -9,7 +9,7 @@ import pytest
 import tomli_w
 import torch
 from toy_kinds import nearly
-from toy_run import assert_same_run, results, signal_after, train, wcacl, weights, write_experiment
+from toy_run import assert_same_run, planned, results, signal_after, train, wcacl, weights, write_experiment
 
 from wcacl_fast import api
 from wcacl_fast.run.checkpoints import Checkpoint
@@ -209,3 +209,8 @@ def test_experts_on_a_run_keep_its_head_and_hand_on_no_task(old, tmp_path, capsy
     for source, words in [("experts", "their base alone"), ("bare", "will not answer their tasks")]:
         train(on_top(tmp_path / source, tmp_path / f"on-{source}", steps=1), tmp_path / f"from-{source}")
         assert words in capsys.readouterr().err
+
+
+def test_the_recipe_adds_no_adapter_that_shared_rows_exclude(old, tmp_path):
+    model = planned(on_top(old, tmp_path, recipe="auto", share_rows=True)).settings.model
+    assert (model.frozen, model.adapter) == (True, None)

@@ -97,7 +97,9 @@ def frozen(facts: BaseFacts) -> Choice | None:
 
 @READING.rule("model.adapter")
 def adapter(facts: BaseFacts) -> Choice | None:
-    is_needed = facts.settings.model.frozen and facts.base.encoder.packed
+    """Adapters do not go with rows that the user has asked to share."""
+    settings = facts.settings
+    is_needed = settings.model.frozen and facts.base.encoder.packed and not settings.train.share_rows
     return Choice("lora", "on a frozen encoder, a head alone learns less") if is_needed else None
 
 

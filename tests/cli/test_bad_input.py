@@ -79,8 +79,9 @@ def test_a_run_is_never_overwritten(toy, tmp_path, capsys):
     assert contents(tmp_path / "run") == before
 
 
-def test_nor_are_a_users_own_files(toy, tmp_path, capsys):
-    (tmp_path / "model").mkdir()
+@pytest.mark.parametrize("folder", ["model", "parts"])
+def test_nor_are_a_users_own_files(toy, tmp_path, capsys, folder):
+    (tmp_path / folder).mkdir()
     assert "would be overwritten" in refusal(capsys, "train", toy, "--out", tmp_path, "--resume")
     assert "Give another --out" in refusal(capsys, "train", toy, "--out", toy)
 

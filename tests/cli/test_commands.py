@@ -115,3 +115,8 @@ def test_help_imports_nothing_heavy():
     )
     assert "evaluate" in trace.stdout and "argparse" in trace.stderr
     assert not re.search(r"\| +(torch|transformers|pydantic)$", trace.stderr, re.MULTILINE)
+
+
+def test_a_run_of_no_steps_has_an_empty_log(toy, tmp_path):
+    assert wcacl("train", toy, "--set", "train.steps=0", "--out", tmp_path) == 0
+    assert (tmp_path / "metrics.jsonl").read_text() == ""

@@ -51,6 +51,7 @@ class Run:
         self.path = path
         self.model = path / MODEL_FOLDER
         self.checkpoints = path / "checkpoints"
+        self.parts = path / "parts"  # of a workflow, until that is finished
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.experiment_file = path / "experiment.toml"
@@ -128,7 +129,8 @@ class Run:
                     f"{self.path} already holds a run. Give another --out, or continue it with --resume."
                 )
             return
-        for entry in (self.experiment_file, self.results_file, self.metrics, self.model, self.checkpoints):
+        folders = self.model, self.checkpoints, self.parts
+        for entry in (self.experiment_file, self.results_file, self.metrics, *folders):
             if entry.exists():
                 raise InputError(
                     f"{entry} would be overwritten, and is not part of a run. Give another --out."

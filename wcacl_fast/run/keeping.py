@@ -34,6 +34,9 @@ def train_in(run: Run, trainer: Trainer, checkpoint: Checkpoint | None, poll: Ca
     if checkpoint:
         trainer.load_state_dict(checkpoint.state | {"tensors": checkpoint.tensors()})
         log.info("Resuming from %s", checkpoint.path)
+    with ranks.together(), run.writing():
+        if ranks.leads:
+            run.metrics.touch()  # also a run of no steps has a log
     board = run.tensorboard if train.tensorboard and ranks.leads else None
     with (
         meter(loop.steps, loop.step, loop.total("tokens")) as progress,

@@ -19,7 +19,7 @@ class Parts:
     """Every rank makes the same calls. A part that one of them cannot read is computed again."""
 
     def __init__(self, run: Run, ranks: Ranks) -> None:
-        self._run, self._ranks, self._folder = run, ranks, run.path / "parts"
+        self._run, self._ranks, self._folder = run, ranks, run.parts
 
     def arrays(self, name: str, compute: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
         path, ranks = self._folder / f"{folder_name(name)}.npz", self._ranks

@@ -87,14 +87,6 @@ def checked_loss(logits, classes):
     return F.cross_entropy(logits, classes, reduction="none")
 
 
-def test_a_loss_that_waits_for_the_device_is_not_captured(on_cards, toy, on_the_cpu, tmp_path):
-    losses = {"colours": checked_loss}
-    outcome = runs.on(on_cards, None, toy, tmp_path / "run", losses=losses, cuda_graphs=True)
-    [warning] = outcome.fallbacks
-    assert "synchronizing" in warning and not outcome.replays
-    assert outcome.error_from(on_the_cpu) < runs.TOLERANCES["fp32"]
-
-
 def spoiling_loss(logits, classes):
     """Only a capture notices this kind of wait."""
     if torch.cuda.is_current_stream_capturing():
@@ -103,11 +95,13 @@ def spoiling_loss(logits, classes):
     return F.cross_entropy(logits, classes, reduction="none")
 
 
-def test_the_run_goes_on_after_a_capture_that_cuda_refuses(on_cards, toy, on_the_cpu, tmp_path):
-    losses = {"colours": spoiling_loss}
-    outcome = runs.on(on_cards, None, toy, tmp_path / "run", losses=losses, cuda_graphs=True)
+@pytest.mark.parametrize(
+    ("loss", "why"), [(checked_loss, "synchronizing"), (spoiling_loss, "during capture")]
+)
+def test_a_loss_that_waits_for_the_device_is_not_captured(on_cards, toy, on_the_cpu, tmp_path, loss, why):
+    outcome = runs.on(on_cards, None, toy, tmp_path / "run", losses={"colours": loss}, cuda_graphs=True)
     [warning] = outcome.fallbacks
-    assert "during capture" in warning and not outcome.replays
+    assert why in warning and not outcome.replays
     assert outcome.error_from(on_the_cpu) < runs.TOLERANCES["fp32"]
 
 

@@ -69,7 +69,10 @@ def loop_of(experiment: Experiment, ranks: Ranks, ds_config: Path | None) -> Loo
 def stock_step(loop: Loop) -> Callable[[], None]:
     """Its batch is ready before the clock starts, while the engine draws and packs its own."""
     train, examples = loop.experiment.train, loop.tasks[0].train
-    model = AutoModelForSequenceClassification.from_pretrained(loop.experiment.model.encoder).train()
+    model = AutoModelForSequenceClassification.from_pretrained(
+        loop.experiment.model.encoder, use_kernels=False
+    )
+    model.train()
     optimizer = torch.optim.AdamW(model.parameters(), train.lr, fused=True)
     lengths = torch.tensor(examples.lengths[: train.batch_size * train.accumulation])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]

@@ -127,7 +127,6 @@ def test_no_pass_or_step_reads_a_value_on_the_host(tmp_path, family, precision):
     """A tensor on the meta device has no values, so that any wait for the device is an error."""
     meta, folder = torch.device("meta"), saved(family, tmp_path)
     plain = PlainBackend(network(folder, dropout=0.1).to(meta), TrainConfig(precision=precision), Ranks(meta))
-    plain._compile()
     feeder = Feeder(plain, max_tokens=1000)
     pending = [feeder.score(random_batches()), feeder.learn(random_batches(), seed=0, step=0)]
     plain.step(lr=1e-3)

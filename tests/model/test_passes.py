@@ -23,9 +23,9 @@ from wcacl_fast.batching.packing import Shape, Wanted, pack, round_shape
 from wcacl_fast.batching.passes import plan_passes
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.network import NetworkModel
+from wcacl_fast.inference.packer import Packer
 from wcacl_fast.model.objectives import OBJECTIVES, widened
 from wcacl_fast.ops.mode import using_kernels
-from wcacl_fast.training.backends.base import Inference
 from wcacl_fast.training.backends.graphs import bucket
 from wcacl_fast.training.feeder import Feeder
 from wcacl_fast.training.ranks import Ranks
@@ -121,8 +121,8 @@ def test_passes_hold_every_sequence_once_and_keep_the_limit(lengths, ranks, max_
 def test_where_attention_pads_the_limit_counts_that(tmp_path, kernels, device, dtype, sizes):
     model = network(save(random_model("bert"), tmp_path)).to(device, dtype)
     with using_kernels(kernels):
-        feeder = Feeder(Inference(model, Ranks(torch.device(device))), max_tokens=100)
-    assert [len(indices) for indices, _ in feeder.passes(random_items([50] + [2] * 20), Wanted())] == sizes
+        packer = Packer(model, Ranks(torch.device(device)), max_tokens=100)
+    assert [len(indices) for indices, _ in packer.passes(random_items([50] + [2] * 20), Wanted())] == sizes
 
 
 @given(LENGTHS, st.sampled_from([round_shape, *BUCKETS]))

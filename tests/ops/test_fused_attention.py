@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from toy_models import adapted, losses, network, random_items, random_model, save
 
 from wcacl_fast.batching.packing import Wanted
+from wcacl_fast.inference.packer import Packer
 from wcacl_fast.ops import mode
 from wcacl_fast.ops.attention import DistanceBias, attention_reference, first_token_attention_reference, gpu
 from wcacl_fast.ops.attention.cudnn import without_cudnn
 from wcacl_fast.ops.dispatch import FastPath
-from wcacl_fast.training.backends.base import Inference
-from wcacl_fast.training.feeder import Feeder
 from wcacl_fast.training.ranks import Ranks
 
 OFFSETS = torch.tensor([0, 3, 60, 61], dtype=torch.int32)
@@ -122,5 +121,5 @@ def test_passes_count_the_padding_of_an_adapter_whose_heads_flash_refuses(
     monkeypatch.setattr(gpu, "_fits_flash", lambda q: q.shape[2] <= 128)
     model = adapted(save(random_model("bert"), tmp_path), "pals", pal_width=width)
     with mode.using_kernels(mode.COMPILED):
-        feeder = Feeder(Inference(model, Ranks(torch.device("cpu"))), max_tokens=100)
-    assert [len(indices) for indices, _ in feeder.passes(random_items([50] + [2] * 20), Wanted())] == sizes
+        packer = Packer(model, Ranks(torch.device("cpu")), max_tokens=100)
+    assert [len(indices) for indices, _ in packer.passes(random_items([50] + [2] * 20), Wanted())] == sizes

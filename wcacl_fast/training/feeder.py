@@ -14,7 +14,7 @@ from wcacl_fast.batching.packing import Batch, Item, Wanted
 from wcacl_fast.errors import TrainingError
 from wcacl_fast.inference.packer import Packer
 from wcacl_fast.kinds import KINDS
-from wcacl_fast.training.backends.base import Backend, Inference
+from wcacl_fast.training.backends.base import Backend
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Losses(NamedTuple):
 class Feeder(Packer):
     """Making one is collective, as is every method."""
 
-    def __init__(self, backend: Inference, max_tokens: int) -> None:
+    def __init__(self, backend: Backend, max_tokens: int) -> None:
         super().__init__(backend.network, backend.ranks, max_tokens)
         self.backend = backend
         self.rounding = backend.rounding or hardware.rounding(backend.network, backend.device)
@@ -44,13 +44,11 @@ class Feeder(Packer):
 
         A sequence with several labels counts the mean of their losses, and returns its own task's.
         """
-        backend = self.backend
-        assert isinstance(backend, Backend)
 
         def learn(batch: Batch, number: int) -> Tensor:
             position = f"{seed} {step} {self.ranks.rank} {number}".encode()
             key = int.from_bytes(hashlib.blake2b(position, digest_size=8).digest()) >> 1
-            return backend.learn(batch, key)
+            return self.backend.learn(batch, key)
 
         weighted = [[_weighted(item, 1 / len(items) / len(batches)) for item in items] for items in batches]
         return self._losses(weighted, learn)

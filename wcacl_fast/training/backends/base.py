@@ -42,38 +42,15 @@ class Shard(NamedTuple):
         return self.tensors[WEIGHTS]
 
 
-class Inference:
-    """A network that only computes outputs."""
-
+class Backend(ABC):
+    moments: tuple[str, ...]
     rounding: Rounding | None = None
+    partitioned = False  # whether ranks hold different shards
     passes_are_collective = False  # if so, no rank can make more passes than another, or begin again
 
-    def __init__(self, network: Network, ranks: Ranks) -> None:
+    def __init__(self, network: Network, train: TrainConfig, ranks: Ranks, dtype: torch.dtype) -> None:
         self.network, self.ranks, self.device = network, ranks, ranks.device
         self.forward: Callable[[Batch], list[Tensor]] = network
-
-    @torch.no_grad()
-    def infer(self, batch: Batch) -> list[Tensor]:
-        return self.forward(batch.to(self.device))
-
-    def score(self, batch: Batch) -> Tensor:
-        """The losses [S]."""
-        return self.infer(batch)[0]
-
-    def start_again(self) -> None:
-        """After a pass has run out of memory: forgets the step's gradient, and frees what it can."""
-
-    def give_up_graphs(self) -> bool:
-        """Whether passes were replayed until now, which takes the memory of one more."""
-        return False
-
-
-class Backend(Inference, ABC):
-    moments: tuple[str, ...]
-    partitioned = False  # whether ranks hold different shards
-
-    def __init__(self, network: Network, train: TrainConfig, ranks: Ranks, dtype: torch.dtype) -> None:
-        super().__init__(network, ranks)
         train_in(train.precision, network.encoder)
         self.dtype, self.treatments = dtype, treatments(network, train)
         self.shapes = {name: parameter.shape for name, parameter in trained_parameters(network).items()}
@@ -88,6 +65,7 @@ class Backend(Inference, ABC):
             return self._learn(batch, key)
 
     def score(self, batch: Batch) -> Tensor:
+        """The losses [S]."""
         with self._as_startup(dispatch.seconds_of_checks):
             return self._score(batch)
 
@@ -95,7 +73,19 @@ class Backend(Inference, ABC):
     def _learn(self, batch: Batch, key: int) -> Tensor: ...
 
     def _score(self, batch: Batch) -> Tensor:
-        return super().score(batch)
+        return self.infer(batch)[0]
+
+    @torch.no_grad()
+    def infer(self, batch: Batch) -> list[Tensor]:
+        return self.forward(batch.to(self.device))
+
+    def give_up_graphs(self) -> bool:
+        """Whether passes were replayed until now, which takes the memory of one more."""
+        return False
+
+    def start_again(self) -> None:
+        """After a pass has run out of memory: forgets the step's gradient, and frees what it can."""
+        raise NotImplementedError("collective passes cannot begin again")
 
     @abstractmethod
     def step(self, lr: float) -> None:

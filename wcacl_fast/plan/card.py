@@ -126,10 +126,13 @@ def kept_bytes(encoder: Encoder, float_size: int, keys: int, recomputes: bool = 
 
 
 def state_bytes(network: Network, float_size: int, shards: int) -> int:
-    """The weights and their gradient, and a shard of the masters, the moments and the gradient in fp32."""
+    """The weights, their gradient, and a shard of the masters, the moments and the gradient in fp32.
+
+    ZeRO's step and a graph's check each copy the whole gradient, but never at the same time.
+    """
     weights = sum(parameter.numel() for parameter in network.parameters())
     trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
-    return float_size * (weights + trained) + 4 * 4 * trained // shards
+    return float_size * (weights + 2 * trained) + 4 * 4 * trained // shards
 
 
 def _pads(encoder: Encoder, has_flash: bool) -> bool:

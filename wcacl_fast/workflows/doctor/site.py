@@ -18,7 +18,7 @@ from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.training.ranks.faults import cause_of
 
-_USUAL = {"zero_optimization": {"stage": 2, "overlap_comm": True}}  # as in the project's ds.json
+_USUAL = {"zero_optimization": {"stage": 2}}  # as in the project's ds.json
 
 
 @dataclass(frozen=True)

@@ -83,15 +83,22 @@ class Trainer:
     def startup_seconds(self) -> float:
         return self.standing.startup_seconds + self.loop.backend.startup_seconds
 
+    @property
+    def _seconds_of_steps(self) -> float:
+        """Any step may compile a kernel or capture a graph, which says nothing about the speed."""
+        return self.standing.seconds - self.startup_seconds
+
     def run(self, until: int | None = None) -> list[Line]:
         """Trains to that step, or else to the end, and returns what was logged. A pause changes nothing."""
         lines = self._take_stock()
         while not self.is_over and (until is None or self.step < until):
             with self._timed():
                 self.loop.advance()
+            if self.step == self.loop.steps:  # the final scores need the memory
+                self.loop.backend.release_graphs()
             if self.loop.schedule.wants_the_time(self.step):
                 self._settle()
-                spent = self.ranks.everyones(self.standing.seconds - self.startup_seconds)[0]
+                spent = self.ranks.everyones(self._seconds_of_steps)[0]
                 self.loop.schedule.revise(self.step, spent)  # all ranks go by the first one's clock
             lines += self._take_stock()
         if self.is_over:
@@ -102,12 +109,12 @@ class Trainer:
         """Trains for about that long to find out. Every rank gets the same figure."""
         self.run(_WARM_UP_STEPS)
         self._settle()
-        warm, is_enough = self.standing.seconds, False
+        warm, is_enough = self._seconds_of_steps, False
         while not (is_enough or self.is_over):
             self.run(self.step + 1)
-            is_enough = bool(self.ranks.most(self.standing.seconds - warm > trial_seconds))
+            is_enough = bool(self.ranks.most(self._seconds_of_steps - warm > trial_seconds))
         self._settle()
-        return self.ranks.everyones((self.standing.seconds - warm) / (self.step - _WARM_UP_STEPS))[0]
+        return self.ranks.everyones((self._seconds_of_steps - warm) / (self.step - _WARM_UP_STEPS))[0]
 
     def network(self, best: bool = True) -> Network:
         """Gives the best weights, or else the latest, whole and in fp32 on the host. Ask when paused."""

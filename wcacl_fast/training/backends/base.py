@@ -79,6 +79,10 @@ class Backend(ABC):
     def infer(self, batch: Batch) -> list[Tensor]:
         return self.forward(batch.to(self.device))
 
+    def release_graphs(self) -> None:
+        """Frees their memory. They are captured again if they are needed."""
+        return
+
     def give_up_graphs(self) -> bool:
         """Whether passes were replayed until now, which takes the memory of one more."""
         return False

@@ -84,6 +84,9 @@ class WholeBackend(Backend):
 
     def start_again(self) -> None:
         self._clear_sums()
+        self.release_graphs()
+
+    def release_graphs(self) -> None:
         if self.graphs:
             self.graphs.release()
 

@@ -122,7 +122,7 @@ def test_the_gpu_paths_agree_with_the_cpu_kernel(cpu, monkeypatch, tokens, kind,
         with mode.using_kernels(mode.COMPILED):
             return attend(*inputs)
 
-    monkeypatch.setattr(gpu, "_TURN", gpu.turn_reference)  # compiling takes seconds
+    monkeypatch.setattr(gpu, "TURN", gpu.turn_reference)  # compiling takes seconds
     attend, _ = FUNCTIONS[tokens]
     cpu.assert_same(as_on_a_gpu, attend, *with_options(cpu, tokens, ([3, 101, 1, 40], 2, 6), 0, window, kind))
 
@@ -189,7 +189,7 @@ def test_pads_follows_the_path_that_runs(monkeypatch):
         monkeypatch.setattr(FastPath, "checked", lambda path, *_: path.fast)
         monkeypatch.setattr(gpu, "_fits_flash", lambda q: True)
         assert not pads(*where, local=True) and pads(*where, relative=True)
-        monkeypatch.setattr(gpu._EVERY_TOKEN["local attention"], "pick", lambda like: attention_reference)
+        monkeypatch.setattr(gpu.EVERY_TOKEN["local attention"], "pick", lambda like: attention_reference)
         assert pads(*where, local=True) and not pads(*where)
     with mode.using_kernels(mode.REFERENCE):
         assert pads(*where)

@@ -15,15 +15,9 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # DType i
 
 _LIBRARY = torch.library.Library("wcacl", "DEF")
 
-
-def instruction_sets() -> list[str]:
-    """Those that this CPU has, best first, out of avx512, avx2 and portable."""
-    return _kernels.instruction_sets()
-
-
-def instruction_set() -> str:
-    """The one in use: the best, unless WCACL_ISA names another."""
-    return _kernels.instruction_set()
+instruction_sets = _kernels.instruction_sets  # that this CPU has, best first: of avx512, avx2 and portable
+instruction_set = _kernels.instruction_set  # the one in use: the best, unless WCACL_ISA names another
+uses_vnni = _kernels.uses_vnni  # the CPU's instructions for int8 products, or else they widen to 16 bits
 
 
 def set_instruction_set(name: str) -> None:
@@ -31,11 +25,6 @@ def set_instruction_set(name: str) -> None:
         choices = ", ".join(instruction_sets())
         raise InputError(f"This CPU has no instruction set {name!r}. Set WCACL_ISA to one of: {choices}.")
     _kernels.set_instruction_set(name)
-
-
-def uses_vnni() -> bool:
-    """Whether int8 products take the CPU's instructions for them. Otherwise they are widened to 16 bits."""
-    return _kernels.uses_vnni()
 
 
 def has_cuda() -> bool:

@@ -44,7 +44,10 @@ def attention(
     _check(qkv.shape[0], qkv.shape[1] // (3 * heads), max_length, window, positions)
     if native.has_cpu_kernel(qkv):
         return cpu.attend(qkv, None, bias, offsets, heads, dropout, window, positions)
-    return gpu.attention(qkv, bias, offsets, heads, max_length, dropout, window, positions)
+    if isinstance(positions, Rotary):
+        qkv, bias, positions = gpu.TURN(qkv, bias, positions), None, None
+    attend = gpu.EVERY_TOKEN[gpu.kind_of(window, positions)].pick(qkv)
+    return attend(qkv, bias, offsets, heads, max_length, dropout, window, positions)
 
 
 def first_token_attention(
@@ -62,7 +65,8 @@ def first_token_attention(
     _check(kv.shape[0], q.shape[1] // heads, max_length, window, positions)
     if native.has_cpu_kernel(q):
         return cpu.attend(kv, q, bias, offsets, heads, dropout, window, positions)
-    return gpu.first_token_attention(q, kv, bias, offsets, heads, max_length, dropout, window, positions)
+    attend = gpu.FIRST_TOKEN[gpu.kind_of(window, positions)].pick(q)
+    return attend(q, kv, bias, offsets, heads, max_length, dropout, window, positions)
 
 
 def pads(

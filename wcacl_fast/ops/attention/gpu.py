@@ -21,41 +21,10 @@ from wcacl_fast.ops.dispatch import FastPath
 from wcacl_fast.ops.dropout import Dropout
 
 
-def attention(
-    qkv: Tensor,
-    bias: Tensor | None,
-    offsets: Tensor,
-    heads: int,
-    max_length: int,
-    dropout: Dropout | None,
-    window: int | None,
-    positions: Positions | None,
-) -> Tensor:
-    if isinstance(positions, Rotary):
-        qkv, bias, positions = _TURN(qkv, bias, positions), None, None
-    attend = _EVERY_TOKEN[_kind(window, positions)].pick(qkv)
-    return attend(qkv, bias, offsets, heads, max_length, dropout, window, positions)
-
-
-def first_token_attention(
-    q: Tensor,
-    kv: Tensor,
-    bias: Tensor | None,
-    offsets: Tensor,
-    heads: int,
-    max_length: int,
-    dropout: Dropout | None,
-    window: int | None,
-    positions: Positions | None,
-) -> Tensor:
-    attend = _FIRST_TOKEN[_kind(window, positions)].pick(q)
-    return attend(q, kv, bias, offsets, heads, max_length, dropout, window, positions)
-
-
 def pads(like: Tensor, local: bool) -> bool:
     """For attention without relative positions. `like` is [rows, heads, head size]."""
     kinds = (checks.PLAIN, checks.LOCAL) if local else (checks.PLAIN,)
-    paths = [table[kind] for table in (_EVERY_TOKEN, _FIRST_TOKEN) for kind in kinds]
+    paths = [table[kind] for table in (EVERY_TOKEN, FIRST_TOKEN) for kind in kinds]
     return not _fits_flash(like) or any(path.pick(like) is path.reference for path in paths)
 
 
@@ -65,7 +34,7 @@ def turn_reference(qkv: Tensor, bias: Tensor | None, rotary: Rotary) -> Tensor:
     return torch.cat([x.to(qkv.dtype) for x in (rotary.turn(q), rotary.turn(k), v)], 1)
 
 
-def _kind(window: int | None, positions: Positions | None) -> str:
+def kind_of(window: int | None, positions: Positions | None) -> str:
     if isinstance(positions, Relative):
         return checks.RELATIVE
     return checks.PLAIN if window is None else checks.LOCAL
@@ -141,7 +110,7 @@ def _library_first_token_attention(
     p = dropout.p if dropout else 0.0
     q, k, v = (x.unflatten(1, (heads, -1)) for x in first_token_qkv(q, kv, bias, offsets, positions))
     # Flash attention would centre a lone query's window on the last key.
-    if _fits_flash(q) and _kind(window, positions) == checks.PLAIN:
+    if _fits_flash(q) and kind_of(window, positions) == checks.PLAIN:
         q_offsets = torch.arange(len(offsets), device=q.device, dtype=torch.int32)
         return _flash(q, k, v, q_offsets, offsets, 1, max_length, p=p)
     return _tiled(q, k, v, tiles.first_tokens(offsets, max_length, window), p, positions)
@@ -156,6 +125,6 @@ def _paths(fast: Callable, reference: Callable, first_only: bool) -> dict[str, F
     return paths
 
 
-_EVERY_TOKEN = _paths(_library_attention, attention_reference, first_only=False)
-_FIRST_TOKEN = _paths(_library_first_token_attention, first_token_attention_reference, first_only=True)
-_TURN = Compiled("rotary positions", turn_reference)
+EVERY_TOKEN = _paths(_library_attention, attention_reference, first_only=False)
+FIRST_TOKEN = _paths(_library_first_token_attention, first_token_attention_reference, first_only=True)
+TURN = Compiled("rotary positions", turn_reference)

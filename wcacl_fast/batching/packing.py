@@ -149,13 +149,15 @@ def pack(
         texts.append(second)
     lengths = list(map(len, texts))
     labels = [
-        (layer, row, own) for row, item in enumerate(items) for layer, own in enumerate((item, *item.others))
+        (layer, row, labelled)
+        for row, item in enumerate(items)
+        for layer, labelled in enumerate((item, *item.others))
     ]
     exact = Shape(
         tokens=max(sum(lengths), 1),
         sequences=max(len(texts), 1),
         max_length=max(lengths, default=1),
-        targets=max((own.examples.targets.shape[1] for _, _, own in labels), default=1),
+        targets=max((labelled.examples.targets.shape[1] for _, _, labelled in labels), default=1),
     )
     shape = rounding(exact) if rounding else exact
     spare, fillers = shape.tokens - sum(lengths), shape.sequences - len(texts)
@@ -179,10 +181,10 @@ def pack(
     batch.positions.numpy()[:] = np.arange(shape.tokens) - offsets[owners]
     batch.offsets.numpy()[:] = offsets
     heads, weights, partners = batch.heads.numpy(), batch.weights.numpy(), batch.partners.numpy()
-    for layer, row, own in labels:
+    for layer, row, labelled in labels:
         label = layer * shape.sequences + row
-        heads[label], weights[label] = own.head, own.weight
-        targets[label, : own.examples.targets.shape[1]] = own.examples.targets[own.number]
+        heads[label], weights[label] = labelled.head, labelled.weight
+        targets[label, : labelled.examples.targets.shape[1]] = labelled.examples.targets[labelled.number]
     partners[:] = np.arange(shape.sequences)
     for partner, row in enumerate(parted, len(items)):
         partners[row], heads[partner] = partner, heads[row]  # so that both texts take the same adapter

@@ -25,7 +25,7 @@ from wcacl_fast.model.stock import (
     read_stock,
     with_a_row_for_every_token,
 )
-from wcacl_fast.model.storage import HEAD_NAMES, MODEL_FOLDER, load_heads, own_pooler, require_intact
+from wcacl_fast.model.storage import HEAD_NAMES, MODEL_FOLDER, load_heads, require_intact, stock_pooler
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def load_base(
     stock = read_stock(source, packed, dropout, random_seed)
     if grows_table:
         stock = with_a_row_for_every_token(stock)
-    pooler_name = _name_of_own_pooler(stock)  # before the padded route takes it out
+    pooler_name = _name_of_stock_pooler(stock)  # before the padded route takes it out
     encoder = _encoder(name, stock, packed)
     if (folder / HEAD_NAMES).is_file() and random_seed is None:
         stored = load_heads(folder, encoder)
@@ -108,9 +108,9 @@ def _encoder(name: str, stock: StockModel, packed: Mapping[str, type[PackedEncod
     return PaddedEncoder(backbone)
 
 
-def _name_of_own_pooler(stock: StockModel) -> str:
+def _name_of_stock_pooler(stock: StockModel) -> str:
     """Empty if the encoder has none."""
-    linear = own_pooler(stock.model.base_model)
+    linear = stock_pooler(stock.model.base_model)
     return next((name for name, module in stock.model.named_modules() if module is linear), "")
 
 

@@ -36,7 +36,7 @@ class StoredHeads(NamedTuple):
     heads: dict[Head, OwnWeights]  # in their order
 
 
-def own_pooler(backbone: PreTrainedModel) -> nn.Linear | None:
+def stock_pooler(backbone: PreTrainedModel) -> nn.Linear | None:
     """The linear layer of the pooler that comes with a `transformers` encoder."""
     pooler = getattr(backbone, "pooler", None)
     linear = getattr(pooler, "dense", pooler)
@@ -57,7 +57,7 @@ def save_model(network: Network, tokenizer: PreTrainedTokenizerBase, folder: Pat
     backbone = network.encoder.to_transformers()
     if not pooler.design.on_sentences:
         backbone.pooler = None
-    elif linear := own_pooler(backbone):
+    elif linear := stock_pooler(backbone):
         linear.load_state_dict({part: x.clone() for part, x in pooler.weights().items()}, assign=True)
     save_stock(backbone, tokenizer, folder)
 

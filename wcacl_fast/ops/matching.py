@@ -32,8 +32,8 @@ def best_matches_reference(units: Tensor, offsets: Tensor, partners: Tensor) -> 
 def _without_waiting(units: Tensor, owners: Tensor, partners: Tensor) -> Tensor:
     """Compares every token with every other, so that the host need not know where the texts are."""
     pairs, matches = partners[owners], []
-    for own in torch.arange(len(units), device=units.device).split(_BLOCK):
-        is_of_the_other_text = (pairs[own, None] == pairs) & (owners[own, None] != owners)
-        cosines, best = (units[own] @ units.T).masked_fill(~is_of_the_other_text, -torch.inf).max(1)
-        matches.append(torch.where(cosines == -torch.inf, own, best))
+    for block in torch.arange(len(units), device=units.device).split(_BLOCK):
+        is_of_the_other_text = (pairs[block, None] == pairs) & (owners[block, None] != owners)
+        cosines, best = (units[block] @ units.T).masked_fill(~is_of_the_other_text, -torch.inf).max(1)
+        matches.append(torch.where(cosines == -torch.inf, block, best))
     return torch.cat(matches)

@@ -50,9 +50,11 @@ def routed_linear(x: Tensor, weights: Tensor, biases: Tensor, routes: Routes) ->
     """On a CPU, a row meets only its own weights."""
     if not native.has_cpu_kernel(x):
         return routed_linear_reference(x, weights, biases, routes)
-    (order, back, counts), own = routes.groups, weights.unbind()
+    (order, back, counts), by_slot = routes.groups, weights.unbind()
     results = [
-        linear(rows, own[slot]) + biases[slot] if slot >= 0 else rows.new_zeros(len(rows), biases.shape[1])
+        linear(rows, by_slot[slot]) + biases[slot]
+        if slot >= 0
+        else rows.new_zeros(len(rows), biases.shape[1])
         for slot, rows in zip(counts, x.index_select(0, order).split(list(counts.values())), strict=True)
     ]
     return torch.cat(results).index_select(0, back)

@@ -73,11 +73,11 @@ class AdapterType(nn.Module, ABC):
     @staticmethod
     @abstractmethod
     def attach(
-        own: AdapterWeights, encoder: PackedEncoder, stock: nn.Module, mask: Tensor
+        adapter: AdapterWeights, encoder: PackedEncoder, stock: nn.Module, mask: Tensor
     ) -> list[RemovableHandle]:
         """Hooks one adapter into the encoder's twin of `transformers`, for padded inputs with this mask."""
 
     @staticmethod
-    def merge(own: AdapterWeights, encoder: PackedEncoder, stock: nn.Module) -> bool:
+    def merge(adapter: AdapterWeights, encoder: PackedEncoder, stock: nn.Module) -> bool:
         """Adds it to that twin's own weights, if it can be."""
         return False

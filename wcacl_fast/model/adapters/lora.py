@@ -51,19 +51,19 @@ class Lora(AdapterType):
 
     @staticmethod
     def attach(
-        own: AdapterWeights, encoder: PackedEncoder, stock: nn.Module, mask: Tensor
+        adapter: AdapterWeights, encoder: PackedEncoder, stock: nn.Module, mask: Tensor
     ) -> list[RemovableHandle]:
         def add(down: Tensor, up: Tensor, _: nn.Module, inputs: tuple[Tensor], out: Tensor) -> Tensor:
             return out + F.linear(inputs[0], down) @ up
 
         return [
             module.register_forward_hook(partial(add, down, up))
-            for module, down, up in _changes(own, encoder, stock)
+            for module, down, up in _changes(adapter, encoder, stock)
         ]
 
     @staticmethod
-    def merge(own: AdapterWeights, encoder: PackedEncoder, stock: nn.Module) -> bool:
-        for module, down, up in _changes(own, encoder, stock):
+    def merge(adapter: AdapterWeights, encoder: PackedEncoder, stock: nn.Module) -> bool:
+        for module, down, up in _changes(adapter, encoder, stock):
             module.weight = nn.Parameter(module.get_parameter("weight") + up.T @ down)
         return True
 
@@ -80,11 +80,11 @@ class _Branch(Branch):
 
 
 def _changes(
-    own: AdapterWeights, encoder: PackedEncoder, stock: nn.Module
+    adapter: AdapterWeights, encoder: PackedEncoder, stock: nn.Module
 ) -> Iterator[tuple[nn.Module, Tensor, Tensor]]:
     """Each linear module of `stock` that changes, with its two factors. Ours may stack several of those."""
     for name, matrix in encoder.matrices().items():
-        downs, ups = own.parts[f"{name}_down"] * own.design.scale, own.parts[f"{name}_up"]
+        downs, ups = adapter.parts[f"{name}_down"] * adapter.design.scale, adapter.parts[f"{name}_up"]
         for modules, down, up in zip(matrix.stock_modules, downs, ups, strict=True):
             size = matrix.outputs // len(modules)
             changed = modules[matrix.fixed_outputs // size :]

@@ -23,7 +23,7 @@ from wcacl_fast.ops.routed import Routes, routed_linear
 
 _SHARE_OF_WIDTH = 204 / 768
 _DROPOUT = 0.1
-_OWN_SITES = 1 << 17  # of dropout, beyond those of any encoder
+_FIRST_SITE = 1 << 17  # of dropout, beyond those of any encoder
 
 Map = tuple[Tensor, Tensor]  # weights [A, outputs, inputs] and biases [A, outputs]
 
@@ -65,7 +65,7 @@ class Pals(AdapterType):
             return weight, bias
 
         encode, decode, (weights, biases) = by_task("encode"), by_task("decode"), by_task("qkv", self.depth)
-        dropouts = (dropout_at(_OWN_SITES + layer, self.design.dropout, key) for layer in range(self.depth))
+        dropouts = (dropout_at(_FIRST_SITE + layer, self.design.dropout, key) for layer in range(self.depth))
         return [
             _Branch(encode, (weight, bias), decode, self.design.heads, dropout, routes, batch)
             for weight, bias, dropout in zip(weights.unbind(1), biases.unbind(1), dropouts, strict=True)
@@ -73,23 +73,27 @@ class Pals(AdapterType):
 
     @staticmethod
     def attach(
-        own: AdapterWeights, encoder: PackedEncoder, stock: nn.Module, mask: Tensor
+        adapter: AdapterWeights, encoder: PackedEncoder, stock: nn.Module, mask: Tensor
     ) -> list[RemovableHandle]:
         handles, waiting, depth = [], list[Tensor](), len(encoder.layers)
         hidden = (1 - mask[:, None, None, :].float()) * -1e9
 
         def compute(layer: int, _: nn.Module, inputs: tuple[Tensor]) -> None:
             if inputs[0].ndim == 3 and not waiting:  # DeBERTa gives that module its distances afterwards
-                weight, bias = (own.parts[f"qkv_{part}"].chunk(depth)[layer] for part in ("weight", "bias"))
-                qkv = F.linear(
-                    F.linear(inputs[0], own.parts["encode_weight"], own.parts["encode_bias"]), weight, bias
+                weight, bias = (
+                    adapter.parts[f"qkv_{part}"].chunk(depth)[layer] for part in ("weight", "bias")
                 )
-                q, k, v = qkv.unflatten(-1, (3, own.design.heads, -1)).permute(2, 0, 3, 1, 4)
+                qkv = F.linear(
+                    F.linear(inputs[0], adapter.parts["encode_weight"], adapter.parts["encode_bias"]),
+                    weight,
+                    bias,
+                )
+                q, k, v = qkv.unflatten(-1, (3, adapter.design.heads, -1)).permute(2, 0, 3, 1, 4)
                 context = (
                     ((q @ k.mT * q.shape[-1] ** -0.5 + hidden).softmax(-1) @ v).transpose(1, 2).flatten(2)
                 )
                 waiting.append(
-                    F.gelu(F.linear(context, own.parts["decode_weight"], own.parts["decode_bias"]))
+                    F.gelu(F.linear(context, adapter.parts["decode_weight"], adapter.parts["decode_bias"]))
                 )
 
         def add(_: nn.Module, __: Any, out: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from wcacl_fast.ops.dropout import dropout
 from wcacl_fast.ops.linear import linear
 from wcacl_fast.ops.lookup import lookup
 
-_OWN_SITES = 1 << 16  # of dropout, beyond those of BERT's layers
+_FIRST_SITE = 1 << 16  # of dropout, beyond those of BERT's layers
 
 
 class Distances(NamedTuple):
@@ -82,7 +82,7 @@ class Layer(bert.Layer):
     def __init__(self, weights: StockWeights, names: bert.Names, settings: bert.Settings, index: int) -> None:
         super().__init__(weights, names, settings, index)
         weights = weights.under(f"{names.layers}.{index}.attention.self")
-        self.dropouts.append((_OWN_SITES + 1 + index, settings.dropout))  # on the distances
+        self.dropouts.append((_FIRST_SITE + 1 + index, settings.dropout))  # on the distances
         self.distance_weight, self.distance_bias = (
             weights.weight_and_bias("pos_query_proj", "pos_key_proj")
             if "pos_key_proj.weight" in weights
@@ -119,7 +119,7 @@ class Convolution(nn.Module):
         inside = (taps == existing) & (batch.owners[existing] == batch.owners[centres, None])
         patches = (x[existing] * inside[..., None]).mT.flatten(1)
         out = linear(patches, self.weight.flatten(1)) + self.bias
-        out = self.activation(dropout(out, dropout_at(_OWN_SITES, self.settings.dropout, key)))
+        out = self.activation(dropout(out, dropout_at(_FIRST_SITE, self.settings.dropout, key)))
         return F.layer_norm(residual + out, x.shape[1:], self.norm_weight, self.norm_bias, self.settings.eps)
 
 

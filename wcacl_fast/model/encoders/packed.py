@@ -175,8 +175,10 @@ class PackedEncoder(Encoder):
     def forward(self, batch: Batch, key: Tensor | None, first_only: bool, branches: Branches = ()) -> Tensor:
         x, shared = self.embed(batch, key)
         depth = len(self.layers)
-        for number, (layer, own) in enumerate(zip(self.layers, branches or [()] * depth, strict=True), 1):
-            turn = Turn(batch, key, first_only and number == depth, own)
+        for number, (layer, of_layer) in enumerate(
+            zip(self.layers, branches or [()] * depth, strict=True), 1
+        ):
+            turn = Turn(batch, key, first_only and number == depth, of_layer)
             if self._recomputes and torch.is_grad_enabled():
                 x = checkpoint(layer, x, turn, shared, use_reentrant=False)
             else:
@@ -192,7 +194,7 @@ class PackedEncoder(Encoder):
         return x
 
     def matrices(self) -> dict[str, Matrix]:
-        layers = {name: own for name, own in self.named_modules() if isinstance(own, PackedLayer)}
+        layers = {name: module for name, module in self.named_modules() if isinstance(module, PackedLayer)}
         first, matrices = next(iter(layers.values())), {}
         for matrix in MATRICES:
             outputs, inputs = getattr(first, f"{matrix}_weight").shape

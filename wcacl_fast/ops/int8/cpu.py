@@ -20,9 +20,13 @@ def peaks(x: Tensor) -> Tensor:
     return out
 
 
-def rows(x: Tensor, own: Tensor | None = None, other: Tensor | None = None) -> Quantised:
+def rows(x: Tensor, x_peaks: Tensor | None = None, other_peaks: Tensor | None = None) -> Quantised:
     data, layout = _room_for(*x.shape)
-    both = (0, 0) if own is None or other is None else (_peaks_of(x, own), _peaks_of(x, other))
+    both = (
+        (0, 0)
+        if x_peaks is None or other_peaks is None
+        else (_peaks_of(x, x_peaks), _peaks_of(x, other_peaks))
+    )
     native.run_on_cpu(_kernels.quantise_rows, x.dtype, _address(x), *both, layout)
     return (data,)
 

@@ -16,14 +16,14 @@ def peaks(x: Tensor) -> Tensor:
     return x.abs().amax(0).float()
 
 
-def rows(x: Tensor, own: Tensor | None = None, other: Tensor | None = None) -> Quantised:
+def rows(x: Tensor, x_peaks: Tensor | None = None, other_peaks: Tensor | None = None) -> Quantised:
     """x [lines, depth]. Given the `peaks` of x and of the other factor, it is smoothed and rotated first.
 
     Smoothing scales each column so that both factors have the same peak there. Rotating spreads what is still
     large over a block of columns.
     """
-    if own is not None and other is not None:
-        x = rotated(smoothed(x.float(), own, other))
+    if x_peaks is not None and other_peaks is not None:
+        x = rotated(smoothed(x.float(), x_peaks, other_peaks))
     return rounded_rows(x)
 
 
@@ -38,8 +38,10 @@ def multiply(a: Quantised, b: Quantised, out: Tensor, add: bool = False) -> Tens
     return out.add_(result) if add else out.copy_(result)
 
 
-def smoothed(x: Tensor, own: Tensor, other: Tensor) -> Tensor:
-    return (x * torch.where((own > 0) & (other > 0), other.sqrt() / own.sqrt(), 1)).to(x.dtype)
+def smoothed(x: Tensor, x_peaks: Tensor, other_peaks: Tensor) -> Tensor:
+    return (x * torch.where((x_peaks > 0) & (other_peaks > 0), other_peaks.sqrt() / x_peaks.sqrt(), 1)).to(
+        x.dtype
+    )
 
 
 def rotated(x: Tensor) -> Tensor:

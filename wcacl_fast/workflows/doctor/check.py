@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
 
 def verdict_of_all(check: Check, site: Site) -> Verdict:
     """That of the first rank on which the check fails, or else that of rank 0."""
-    verdicts = [Verdict(*each) for each in site.ranks.everyones(_own_verdict(check, site))]
+    verdicts = [Verdict(*each) for each in site.ranks.everyones(_verdict_of_this_rank(check, site))]
     failed = [rank for rank, verdict in enumerate(verdicts) if not verdict.ok]
     if len(failed) in (0, len(verdicts)):
         return verdicts[0]
@@ -51,7 +51,7 @@ def verdict_of_error(name: str, error: Exception) -> Verdict:
     return Verdict(name, False, f"{crash}. Try WCACL_KERNELS=reference, and report this output.")
 
 
-def _own_verdict(check: Check, site: Site) -> Verdict:
+def _verdict_of_this_rank(check: Check, site: Site) -> Verdict:
     known = len(dispatch.failures())
     try:
         detail = check.run(site)

@@ -21,16 +21,16 @@ def installed(device: torch.device) -> str:
     if device.type == "cuda":
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         facts += [f"CUDA {torch.version.cuda}", f"NCCL {nccl}", torch.cuda.get_device_name(device)]
-    own_kernels = [native.instruction_set(), *["CUDA"] * native.has_cuda()]
+    built_for = [native.instruction_set(), *["CUDA"] * native.has_cuda()]
     return ", ".join(
-        [*facts, f"own kernels for {' and '.join(own_kernels)}", f"WCACL_KERNELS={mode.kernels()}"]
+        [*facts, f"own kernels for {' and '.join(built_for)}", f"WCACL_KERNELS={mode.kernels()}"]
     )
 
 
 def versions(site: Site) -> str:
-    own = _packages()
-    first = site.ranks.everyones(own)[0]
-    for ours, theirs in zip(own, first, strict=True):
+    packages = _packages()
+    first = site.ranks.everyones(packages)[0]
+    for ours, theirs in zip(packages, first, strict=True):
         if ours != theirs:
             raise Finding(f"{ours}, but rank 0 has {theirs}. Install the same on every node.")
     return installed(site.ranks.device)

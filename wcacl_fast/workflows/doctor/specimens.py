@@ -35,7 +35,7 @@ _SMALL = {
     "layer_norm_eps": 1e-12,
 }
 # What a family needs besides, to be small and to reach each of its ops.
-_OWN_SETTINGS: dict[str, dict[str, Any]] = {
+_FAMILY_SETTINGS: dict[str, dict[str, Any]] = {
     "deberta-v2": {
         "relative_attention": True,
         "pos_att_type": "p2c|c2p",
@@ -53,7 +53,7 @@ _OWN_SETTINGS: dict[str, dict[str, Any]] = {
 def families() -> dict[str, dict[str, Any]]:
     """A `model_type` for each architecture that runs packed, with the settings of a small one."""
     firsts = {architecture: family for family, architecture in reversed(PACKED.items())}
-    return {family: _SMALL | _OWN_SETTINGS.get(family, {}) for family in sorted(firsts.values())}
+    return {family: _SMALL | _FAMILY_SETTINGS.get(family, {}) for family in sorted(firsts.values())}
 
 
 def write_encoder(

@@ -67,12 +67,12 @@ def _error(site: Site, encoder: Path) -> float:
     return distance(actual, expected) / distance(start, expected)
 
 
-def _trained(backend: Backend, own_ranks: Sequence[int], size: int) -> dict[str, Tensor]:
-    """The weights, after the back end has done the work of `own_ranks` out of `size`."""
+def _trained(backend: Backend, ranks: Sequence[int], size: int) -> dict[str, Tensor]:
+    """The weights, after the back end has done the work of `ranks` out of `size`."""
     without_skipped_steps(backend)
     for step, (every_token, turn) in enumerate(_STEPS):
         items: list[Item] = []
-        for rank in own_ranks:
+        for rank in ranks:
             lengths = _SHARES[(rank + turn) % len(_SHARES)]
             items += random_items(lengths, every_token, seed=step * size + rank, weight=1 / (2 * size))
         backend.learn(pack(items, wanted=Wanted(every_token)), step)

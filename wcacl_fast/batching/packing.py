@@ -94,24 +94,10 @@ class Batch:
 
     @classmethod
     def view(cls, buffer: Tensor, shape: Shape, wanted: Wanted) -> "Batch":
-        *parts, token_targets = buffer.split(_sizes(shape, wanted))
-        tokens, segments, positions, owners, offsets, partners, heads, weights, targets = parts
-        targets = targets.view(torch.float32).view(-1, shape.targets)
-        return cls(
-            buffer,
-            shape,
-            wanted,
-            tokens,
-            segments,
-            positions,
-            owners,
-            offsets,
-            partners,
-            heads,
-            weights.view(torch.float32),
-            targets,
-            token_targets.view(torch.float32).view(shape.tokens, 2),
-        )
+        parts = buffer.split(_sizes(shape, wanted))
+        weights, targets, token_targets = (part.view(torch.float32) for part in parts[-3:])
+        floats = weights, targets.view(-1, shape.targets), token_targets.view(shape.tokens, 2)
+        return cls(buffer, shape, wanted, *(parts[:-3] + floats))
 
     def to(self, device: torch.device) -> "Batch":
         if self.buffer.device == device:

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 CLASSIFIER = "classifier"  # the name of the head that a hub model comes with
+Index = slice | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -74,33 +75,28 @@ class Examples:
     def take_rows(self, rows: np.ndarray) -> "Examples":
         """A copy that holds only these rows, each once, in the order they have here."""
         kept = np.isin(self.rows, rows)
-        kept_tokens = np.repeat(kept, self.lengths)
-        return replace(
-            self,
-            tokens=self.tokens[kept_tokens],
-            segments=self.segments[kept_tokens],
-            offsets=offsets_of(self.lengths[kept]),
-            targets=self.targets[kept],
-            rows=np.unique(self.rows[kept], return_inverse=True)[1],
-            extras={name: values[kept] for name, values in self.extras.items()},
-            token_extras={name: values[kept_tokens] for name, values in self.token_extras.items()},
-        )
+        renumbered = np.unique(self.rows[kept], return_inverse=True)[1]
+        return self._cut(kept, np.repeat(kept, self.lengths), offsets_of(self.lengths[kept]), renumbered)
 
     def parts(self, rows: int) -> Iterator["Examples"]:
         """Views of so many rows at a time."""
         starts = [*self.row_starts[::rows].tolist(), len(self)]
         for first, stop in pairwise(starts):
             sequences, tokens = slice(first, stop), slice(self.offsets[first], self.offsets[stop])
-            yield replace(
-                self,
-                tokens=self.tokens[tokens],
-                segments=self.segments[tokens],
-                offsets=self.offsets[first : stop + 1] - tokens.start,
-                targets=self.targets[sequences],
-                rows=self.rows[sequences] - self.rows[first],
-                extras={name: values[sequences] for name, values in self.extras.items()},
-                token_extras={name: values[tokens] for name, values in self.token_extras.items()},
-            )
+            offsets = self.offsets[first : stop + 1] - tokens.start
+            yield self._cut(sequences, tokens, offsets, self.rows[sequences] - self.rows[first])
+
+    def _cut(self, sequences: Index, tokens: Index, offsets: np.ndarray, rows: np.ndarray) -> "Examples":
+        return replace(
+            self,
+            tokens=self.tokens[tokens],
+            segments=self.segments[tokens],
+            offsets=offsets,
+            targets=self.targets[sequences],
+            rows=rows,
+            extras={name: values[sequences] for name, values in self.extras.items()},
+            token_extras={name: values[tokens] for name, values in self.token_extras.items()},
+        )
 
     def sample_rows(self, n: int | None, seed: int = 0) -> "Examples":
         """At most n rows from all over the file, since files are often sorted; or else one whole group."""

@@ -55,13 +55,13 @@ def load_base(
     pooler_name = _name_of_stock_pooler(stock)  # before the padded route takes it out
     encoder = _encoder(name, stock, packed)
     if (folder / HEAD_NAMES).is_file() and random_seed is None:
-        stored = load_heads(folder, encoder)
-        if pooling not in (None, "auto", trained := stored.design.pooling):
+        design, pooler, heads = load_heads(folder, encoder)
+        if pooling not in (None, "auto", trained := design.pooling):
             raise InputError(
                 f"model.pooling is {pooling!r}, but the heads of {name} were trained with {trained!r}. "
                 "Remove the key, or start from that run's own starting point."
             )
-        return Base(stock.tokenizer, encoder, *stored, is_a_run=True)
+        return Base(stock.tokenizer, encoder, design, pooler, heads, is_a_run=True)
     base = _from_stock(source, stock, encoder, pooler_name, pooling)
     return base if random_seed is None else replace(base, embeds_sentences=False)
 

@@ -3,7 +3,6 @@
 import shutil
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
 
 import safetensors.torch
 from safetensors import SafetensorError
@@ -28,12 +27,6 @@ _HEAD_WEIGHTS = "heads.safetensors"
 _CHECKSUMS = "SHA256SUMS"  # as `sha256sum --check` reads them
 _NUMBERS = ("mean", "deviation", "abstains", "longest_answer")  # of a Head
 _WEIGHT_FILES = (ENCODER_WEIGHTS, _HEAD_WEIGHTS)
-
-
-class StoredHeads(NamedTuple):
-    design: PoolerDesign
-    pooler: Weights
-    heads: dict[Head, OwnWeights]  # in their order
 
 
 def stock_pooler(backbone: PreTrainedModel) -> nn.Linear | None:
@@ -98,8 +91,8 @@ def _share(weights: Path) -> None:
     shutil.copymode(weights.with_name("config.json"), weights)
 
 
-def load_heads(folder: Path, encoder: Encoder) -> StoredHeads:
-    """`encoder` is the one in that folder."""
+def load_heads(folder: Path, encoder: Encoder) -> tuple[PoolerDesign, Weights, dict[Head, OwnWeights]]:
+    """The pooler's design and weights, and the heads in their order. `encoder` is the one in that folder."""
     content = migrate.read_heads(folder / HEAD_NAMES, encoder.config.model_type if encoder.packed else None)
     try:
         tensors = load_file(folder / _HEAD_WEIGHTS)
@@ -124,4 +117,4 @@ def load_heads(folder: Path, encoder: Encoder) -> StoredHeads:
             AdapterDesign(**entry["adapter"]), groups[f"adapters.{name}"]
         )
         heads[head] = OwnWeights(HeadWeights(entry["type"], groups[f"heads.{name}"]), adapter)
-    return StoredHeads(PoolerDesign(**content["pooler"]), groups["pooler"], heads)
+    return PoolerDesign(**content["pooler"]), groups["pooler"], heads

@@ -75,26 +75,19 @@ class Pals(AdapterType):
     def attach(
         adapter: AdapterWeights, encoder: PackedEncoder, stock: nn.Module, mask: Tensor
     ) -> list[RemovableHandle]:
+        design, parts = adapter
         handles, waiting, depth = [], list[Tensor](), len(encoder.layers)
         hidden = (1 - mask[:, None, None, :].float()) * -1e9
 
         def compute(layer: int, _: nn.Module, inputs: tuple[Tensor]) -> None:
             if inputs[0].ndim == 3 and not waiting:  # DeBERTa gives that module its distances afterwards
-                weight, bias = (
-                    adapter.parts[f"qkv_{part}"].chunk(depth)[layer] for part in ("weight", "bias")
-                )
-                qkv = F.linear(
-                    F.linear(inputs[0], adapter.parts["encode_weight"], adapter.parts["encode_bias"]),
-                    weight,
-                    bias,
-                )
-                q, k, v = qkv.unflatten(-1, (3, adapter.design.heads, -1)).permute(2, 0, 3, 1, 4)
-                context = (
-                    ((q @ k.mT * q.shape[-1] ** -0.5 + hidden).softmax(-1) @ v).transpose(1, 2).flatten(2)
-                )
-                waiting.append(
-                    F.gelu(F.linear(context, adapter.parts["decode_weight"], adapter.parts["decode_bias"]))
-                )
+                encoded = F.linear(inputs[0], parts["encode_weight"], parts["encode_bias"])
+                weight, bias = (parts[f"qkv_{part}"].chunk(depth)[layer] for part in ("weight", "bias"))
+                qkv = F.linear(encoded, weight, bias)
+                q, k, v = qkv.unflatten(-1, (3, design.heads, -1)).permute(2, 0, 3, 1, 4)
+                attended = (q @ k.mT * q.shape[-1] ** -0.5 + hidden).softmax(-1) @ v
+                context = attended.transpose(1, 2).flatten(2)
+                waiting.append(F.gelu(F.linear(context, parts["decode_weight"], parts["decode_bias"])))
 
         def add(_: nn.Module, __: Any, out: Tensor) -> Tensor:
             return out + waiting.pop()

@@ -144,8 +144,7 @@ class CurriculumLoader:
         """Continues from the state of a loader with the same arguments, and reads its batches again."""
         with checks.loading(state, tasks=self._names):
             drawn, trained = (
-                checks.integers(key, checks.entries(key, state[key], len(self._names)))
-                for key in ("drawn", "trained")
+                checks.integers(key, state[key], len(self._names)) for key in ("drawn", "trained")
             )
             held, due = (checks.integers(key, state[key]) for key in ("held", "due"))
             epoch = checks.integer("epoch", state["epoch"])

@@ -208,10 +208,6 @@ def _seed(*key: int) -> int:
 @contextmanager
 def _seeded(*key: int) -> Iterator[None]:
     """Makes masking, augmentation and shuffling with torch's generator a function of position."""
-    generator = torch.default_generator
-    state = generator.get_state()
-    generator.manual_seed(_seed(*key))
-    try:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(_seed(*key))
         yield
-    finally:
-        generator.set_state(state)

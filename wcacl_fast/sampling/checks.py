@@ -46,8 +46,8 @@ def entries(name: str, values: Any, n_tasks: int | None = None) -> Sequence[Any]
     return listed
 
 
-def integers(name: str, values: Any, least: int = 0) -> list[int]:
-    return [integer(f"{name}[{i}]", value, least) for i, value in enumerate(entries(name, values))]
+def integers(name: str, values: Any, n_tasks: int | None = None, least: int = 0) -> list[int]:
+    return [integer(f"{name}[{i}]", value, least) for i, value in enumerate(entries(name, values, n_tasks))]
 
 
 def numbers(

@@ -64,7 +64,7 @@ class Curriculum(_sampler.Curriculum):
                 checks.numbers("log_weights", state["log_weights"], least=-checks.LARGEST),
                 [_queue(f"queues[{i}]", q) for i, q in enumerate(checks.entries("queues", state["queues"]))],
                 None if state["drawn"] is None else checks.integers("drawn", state["drawn"]),
-                checks.integers("dropped", state["dropped"], _LOWEST_ID),
+                checks.integers("dropped", state["dropped"], least=_LOWEST_ID),
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,7 +89,7 @@ def _options(
 
 def _queue(name: str, saved: Any) -> list[tuple[int, float]]:
     queue = checks.mapping(name, saved)
-    ids = checks.integers(f"{name}.ids", queue["ids"], _LOWEST_ID)
+    ids = checks.integers(f"{name}.ids", queue["ids"], least=_LOWEST_ID)
     losses = checks.numbers(f"{name}.losses", queue["losses"])
     if len(ids) != len(losses):
         raise InputError(f"{name} must have one loss per id: {len(ids)}, not {len(losses)}.")

@@ -86,9 +86,7 @@ class Robust(OneBatch):
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         n = self._n_tasks
-        seen, waited = (
-            checks.integers(key, checks.entries(key, state[key], n)) for key in ("seen", "waited")
-        )
+        seen, waited = (checks.integers(key, state[key], n) for key in ("seen", "waited"))
         priors, levels, records = (
             checks.numbers(key, state[key], n) for key in ("priors", "levels", "records")
         )

@@ -20,13 +20,9 @@ def peaks(x: Tensor) -> Tensor:
     return out
 
 
-def rows(x: Tensor, x_peaks: Tensor | None = None, other_peaks: Tensor | None = None) -> Quantised:
+def rows(x: Tensor, *both_peaks: Tensor) -> Quantised:
     data, layout = _room_for(*x.shape)
-    both = (
-        (0, 0)
-        if x_peaks is None or other_peaks is None
-        else (_peaks_of(x, x_peaks), _peaks_of(x, other_peaks))
-    )
+    both = [_peaks_of(x, each) for each in both_peaks] or (0, 0)
     native.run_on_cpu(_kernels.quantise_rows, x.dtype, _address(x), *both, layout)
     return (data,)
 

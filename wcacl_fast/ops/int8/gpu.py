@@ -18,9 +18,9 @@ def peaks(x: Tensor) -> Tensor:
     return _PEAKS(x.detach())
 
 
-def rows(x: Tensor, x_peaks: Tensor | None = None, other_peaks: Tensor | None = None) -> Quantised:
-    if x_peaks is not None and other_peaks is not None:
-        x = reference.rotated(_SMOOTHED(x.detach(), x_peaks, other_peaks))  # in bf16, on tensor cores too
+def rows(x: Tensor, *both_peaks: Tensor) -> Quantised:
+    if both_peaks:
+        x = reference.rotated(_SMOOTHED(x.detach(), *both_peaks))  # in bf16, on tensor cores too
     return _ROWS(x.detach())
 
 

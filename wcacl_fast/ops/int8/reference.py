@@ -16,14 +16,14 @@ def peaks(x: Tensor) -> Tensor:
     return x.abs().amax(0).float()
 
 
-def rows(x: Tensor, x_peaks: Tensor | None = None, other_peaks: Tensor | None = None) -> Quantised:
+def rows(x: Tensor, *both_peaks: Tensor) -> Quantised:
     """x [lines, depth]. Given the `peaks` of x and of the other factor, it is smoothed and rotated first.
 
     Smoothing scales each column so that both factors have the same peak there. Rotating spreads what is still
     large over a block of columns.
     """
-    if x_peaks is not None and other_peaks is not None:
-        x = rotated(smoothed(x.float(), x_peaks, other_peaks))
+    if both_peaks:
+        x = rotated(smoothed(x.float(), *both_peaks))
     return rounded_rows(x)
 
 
@@ -39,9 +39,8 @@ def multiply(a: Quantised, b: Quantised, out: Tensor, add: bool = False) -> Tens
 
 
 def smoothed(x: Tensor, x_peaks: Tensor, other_peaks: Tensor) -> Tensor:
-    return (x * torch.where((x_peaks > 0) & (other_peaks > 0), other_peaks.sqrt() / x_peaks.sqrt(), 1)).to(
-        x.dtype
-    )
+    scales = torch.where((x_peaks > 0) & (other_peaks > 0), other_peaks.sqrt() / x_peaks.sqrt(), 1)
+    return (x * scales).to(x.dtype)
 
 
 def rotated(x: Tensor) -> Tensor:

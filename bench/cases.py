@@ -19,7 +19,7 @@ from transformers import (
 from bench.workload import MAX_LENGTH, Workload, documents, synthetic
 from wcacl_fast import hardware
 from wcacl_fast.config import Experiment
-from wcacl_fast.tasks import load_task
+from wcacl_fast.tasks import load_tasks
 
 BERT = "google-bert/bert-base-uncased"
 
@@ -93,9 +93,8 @@ def workload_of(name: str, arguments: argparse.Namespace) -> Workload:
         return synthetic(config, precision)
     tokenizer = AutoTokenizer.from_pretrained(encoder or BERT)
     configs = Experiment(glue={"path": arguments.glue}).tasks
-    return Workload(
-        [load_task(task, tokenizer, MAX_LENGTH, {}) for task in configs], config, encoder, precision
-    )
+    tasks = [load_tasks([task.replace(max_length=MAX_LENGTH)], tokenizer, {})[0] for task in configs]
+    return Workload(tasks, config, encoder, precision)
 
 
 def report_name(benchmark: str, case: str, arguments: argparse.Namespace) -> str:

@@ -15,7 +15,7 @@ from bench.harness import interleave, print_table, spread, write_report
 from bench.workload import MAX_LENGTH, Workload
 from wcacl_fast import hardware
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.tasks import Task, load_task
+from wcacl_fast.tasks import Task, load_tasks
 from wcacl_fast.training.multitask import MultiTaskLoop
 
 WORDS_PER_ROW, STEPS = 30, 20
@@ -44,7 +44,7 @@ def write_task(folder: Path, rows: int) -> TaskConfig:
 def load(config: TaskConfig, cache: Path | None = None) -> Task:
     """With no `cache`, into an empty one."""
     os.environ["WCACL_CACHE"] = str(cache or tempfile.mkdtemp(dir=Path(config.train).parent))
-    return load_task(config, TOKENIZER, MAX_LENGTH, {})
+    return load_tasks([config.replace(max_length=MAX_LENGTH)], TOKENIZER, {})[0]
 
 
 def take_steps(loop: MultiTaskLoop) -> None:

@@ -20,7 +20,7 @@ from bench.harness import add_to_log, print_table, use_our_malloc_settings, with
 from bench.suites import Suite
 from wcacl_fast import api
 from wcacl_fast.scoring.measuring import measure
-from wcacl_fast.tasks import load_task
+from wcacl_fast.tasks import load_tasks
 
 MAX_LENGTH = 256
 OURS = "wcacl-fast"
@@ -58,7 +58,7 @@ def peer(
 ) -> Scores:
     """A task's time is in proportion to its tokens."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
-    tasks = [load_task(config, tokenizer, MAX_LENGTH, {}) for config in configs]
+    tasks = [load_tasks([config.replace(max_length=MAX_LENGTH)], tokenizer, {})[0] for config in configs]
     per_token, scores = seconds / sum(len(task.train.tokens) for task in tasks), {}
     for task in tasks:
         logits = learn(learners.Problem(task, encoder, seed, per_token * len(task.train.tokens)))

@@ -8,7 +8,7 @@ from transformers import BertTokenizer, RobertaTokenizer
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.inference.unlabelled import unlabelled_source
 from wcacl_fast.kinds import TaskSpec
-from wcacl_fast.tasks import load_for_evaluation, load_task
+from wcacl_fast.tasks import load_for_evaluation, load_tasks
 
 
 def letter_tokenizer(**options):
@@ -26,6 +26,12 @@ def byte_tokenizer():
 
 
 LETTERS = letter_tokenizer()
+
+
+def load_task(config, tokenizer, max_length, known_heads, in_memory=None):
+    """Reads an experiment's only task. `in_memory` holds rows by the name of their split."""
+    config = config.replace(max_length=max_length)
+    return load_tasks([config], tokenizer, known_heads, {config.name: in_memory or {}})[0]
 
 
 def load(folder, train, dev=None, suffix=".csv", max_length=32, heads=None, tokenizer=LETTERS, **settings):

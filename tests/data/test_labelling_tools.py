@@ -12,13 +12,12 @@ import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toy_data import LETTERS, byte_tokenizer, load, texts, to_answer
+from toy_data import LETTERS, byte_tokenizer, load, load_task, texts, to_answer
 from toy_run import wcacl, write_encoder
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.errors import InputError
-from wcacl_fast.tasks import load_task
 
 CASES = Path(__file__).with_name("cases")
 ENTITIES = [("PER", "Ines de Brito"), ("LOC", "Port Alder"), ("PER", "Tom van Dael"), ("LOC", "Oslo")]

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from toy_data import LETTERS, texts, to_answer, to_evaluate
+from toy_data import LETTERS, load_task, texts, to_answer, to_evaluate
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Head
@@ -12,7 +12,7 @@ from wcacl_fast.data.presets import PRESETS
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.scoring.measuring import measure
-from wcacl_fast.tasks import head_name, load_task
+from wcacl_fast.tasks import head_name
 
 ROWS = {
     "CoLA": [8151, 1043],

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_data import LETTERS, load, table, texts, to_answer, to_evaluate
+from toy_data import LETTERS, load, load_task, table, texts, to_answer, to_evaluate
 
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.limits import LONGEST_FIELD
 from wcacl_fast.errors import InputError
 from wcacl_fast.scoring.measuring import measure
-from wcacl_fast.tasks import IN_MEMORY, load_task
+from wcacl_fast.tasks import IN_MEMORY
 
 
 def labelled(task, examples):

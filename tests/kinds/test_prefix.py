@@ -11,6 +11,7 @@ from toy_data import (
     LETTERS,
     letter_tokenizer,
     load,
+    load_task,
     question,
     sequences,
     squad,
@@ -29,10 +30,7 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.fitting import make_plan
 from wcacl_fast.inference.unlabelled import load_in_step, portions
 from wcacl_fast.kinds import TaskSpec
-from wcacl_fast.tasks import (
-    load_task,
-    warn_of_forgotten_prefixes,
-)
+from wcacl_fast.tasks import warn_of_forgotten_prefixes
 from wcacl_fast.training.ranks import single
 
 PREFIX = "q: "

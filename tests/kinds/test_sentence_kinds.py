@@ -3,14 +3,13 @@ from math import inf, log, sqrt
 import numpy as np
 import pytest
 import torch
-from toy_data import LETTERS, load, table
+from toy_data import LETTERS, load, load_task, table
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.objectives import OBJECTIVES
 from wcacl_fast.scoring.measuring import measure
-from wcacl_fast.tasks import load_task
 
 
 def regression(folder, labels):

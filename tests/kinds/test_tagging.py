@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_data import LETTERS, byte_tokenizer, load, to_answer
+from toy_data import LETTERS, byte_tokenizer, load, load_task, to_answer
 
 from wcacl_fast.batching.packing import Item, Shape, pack
 from wcacl_fast.config import TaskConfig
@@ -15,7 +15,6 @@ from wcacl_fast.data.schemes import Scheme
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.objectives import OBJECTIVES
 from wcacl_fast.scoring.measuring import measure
-from wcacl_fast.tasks import load_task
 
 SENTENCES = [
     (["Ann", "Lee", "is", "in", "Rio"], ["B-PER", "I-PER", "O", "O", "B-LOC"]),

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from toy_data import LETTERS, load, table, to_answer, to_evaluate
+from toy_data import LETTERS, load, load_task, table, to_answer, to_evaluate
 from toy_kinds import assert_none_is_starved, nearly, quick_run, write_robust_experiment, write_tasks
 from toy_models import random_model, save
 from toy_run import planned
@@ -17,7 +17,6 @@ from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.loading import load_base
 from wcacl_fast.run.folder import Run
 from wcacl_fast.scoring.evaluation import evaluate
-from wcacl_fast.tasks import load_task
 from wcacl_fast.training.ranks import single
 from wcacl_fast.workflows import evaluate as saved
 from wcacl_fast.workflows.finished_run import FinishedRun

@@ -3,14 +3,13 @@
 import json
 
 import pytest
-from toy_data import LETTERS
+from toy_data import LETTERS, load_task
 from toy_models import CPU, random_model, save
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.loading import load_base
-from wcacl_fast.tasks import load_task
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.multitask import MultiTaskLoop
 from wcacl_fast.training.ranks import Ranks

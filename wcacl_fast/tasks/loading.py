@@ -69,18 +69,6 @@ def load_tasks(
     ]
 
 
-def load_task(
-    config: TaskConfig,
-    tokenizer: Any,
-    max_length: int,
-    known_heads: Mapping[str, Head],
-    in_memory: Mapping[str, Any] | None = None,
-) -> Task:
-    """Reads an experiment's only task. `in_memory` holds rows by the name of their split."""
-    config = config.replace(max_length=max_length)
-    return load_tasks([config], tokenizer, known_heads, {config.name: in_memory or {}})[0]
-
-
 def load_for_evaluation(
     spec: TaskSpec, tokenizer: Any, path: str | None = None, in_memory: Mapping[str, Any] | None = None
 ) -> Task:

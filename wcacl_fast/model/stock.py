@@ -80,10 +80,8 @@ def read_stock(
 
 def with_a_row_for_every_token(stock: StockModel) -> StockModel:
     """A tokeniser may have gained tokens that the weights know nothing of. Each starts as the average one."""
-    rows, tokens = (
-        getattr(stock.model.config, "vocab_size", None),
-        max(stock.tokenizer.get_vocab().values()) + 1,
-    )
+    rows = getattr(stock.model.config, "vocab_size", None)
+    tokens = max(stock.tokenizer.get_vocab().values()) + 1
     if rows is None or tokens <= rows:
         return stock
     log.warning(
@@ -101,9 +99,8 @@ def _trained(
     """The model, the weights that its files lack, and its purpose."""
     architecture = (config.architectures or [""])[0]
     purpose = next((each for each in (SEQUENCES, TOKENS, SPANS) if architecture.endswith(each)), None)
-    model, report = getattr(
-        transformers, f"AutoModel{purpose}" if purpose else encoder.loads_as
-    ).from_pretrained(
+    auto_class = getattr(transformers, f"AutoModel{purpose}" if purpose else encoder.loads_as)
+    model, report = auto_class.from_pretrained(
         name,
         config=config,
         dtype=torch.float32,
@@ -123,9 +120,8 @@ def _config(name: str, dropout: float | None) -> PretrainedConfig:
     if only_generates or config.is_encoder_decoder or getattr(config, "is_decoder", False):
         raise ValueError(f"this {config.model_type} model generates text, and is not an encoder")
     if getattr(config, "attention_type", None) == "block_sparse":
-        config.attention_type = (
-            "original_full"  # BigBird would switch to that for good, at its first short text
-        )
+        # BigBird would switch to this for good, at its first short text.
+        config.attention_type = "original_full"
     if dropout is not None:
         rates = [key for key, value in vars(config).items() if "drop" in key and type(value) in (int, float)]
         config.update({key: dropout for key in rates if "layerdrop" not in key})

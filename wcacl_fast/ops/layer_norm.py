@@ -116,9 +116,8 @@ class _ResidualLayerNorm(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple:
         arguments = grad.contiguous(), *ctx.saved_tensors, *ctx.dropout
-        grad_x, grad_residual, (grad_bias, grad_weight, grad_shift) = _residual_layer_norm_backward(
-            *arguments
-        )
+        grad_x, grad_residual, of_vectors = _residual_layer_norm_backward(*arguments)
+        grad_bias, grad_weight, grad_shift = of_vectors
         return grad_x, grad_bias, grad_residual, grad_weight, grad_shift, None, None
 
 

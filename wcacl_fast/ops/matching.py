@@ -22,10 +22,8 @@ def best_matches_reference(units: Tensor, offsets: Tensor, partners: Tensor) -> 
         first, second = (slice(starts[text], starts[text + 1]) for text in pair)
         if first != second:
             cosines = units[first] @ units[second].T
-            matches[first], matches[second] = (
-                second.start + cosines.argmax(1),
-                first.start + cosines.argmax(0),
-            )
+            matches[first] = second.start + cosines.argmax(1)
+            matches[second] = first.start + cosines.argmax(0)
     return matches
 
 

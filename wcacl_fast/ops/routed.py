@@ -87,13 +87,9 @@ class _LowRank(torch.autograd.Function):
         x, down, up, waist = ctx.saved_tensors
         grad, grad_x = grad.contiguous(), torch.zeros_like(x)
         grad_waist = _add_into(grad_x, grad, up, down, ctx.routes)
-        return (
-            grad,
-            grad_x,
-            _gradient(down, grad_waist, x, ctx.routes),
-            _gradient(up, waist, grad, ctx.routes),
-            None,
-        )
+        grad_down = _gradient(down, grad_waist, x, ctx.routes)
+        grad_up = _gradient(up, waist, grad, ctx.routes)
+        return grad, grad_x, grad_down, grad_up, None
 
 
 def _add_into(y: Tensor, x: Tensor, down: Tensor, up: Tensor, routes: Routes) -> Tensor:
@@ -102,10 +98,8 @@ def _add_into(y: Tensor, x: Tensor, down: Tensor, up: Tensor, routes: Routes) ->
     if up.shape[:2] != (count, rank):
         raise ValueError(f"{native.describe(down)} and {native.describe(up)} differ in slots or rank")
     first, second, waist = _in_vectors(down.mT), _in_vectors(up), torch.empty(len(x), _padded(rank))
-    (source,), (target,) = (
-        native.addresses(x, (len(x), inputs), x=x),
-        native.addresses(x, (len(x), outputs), y=y),
-    )
+    [source] = native.addresses(x, (len(x), inputs), x=x)
+    [target] = native.addresses(x, (len(x), outputs), y=y)
     arguments = inputs, outputs, source, *map(Tensor.data_ptr, (first, second, waist)), target
     native.run_on_cpu(_kernels.low_rank, x.dtype, _argument(routes, len(x), count, rank), *arguments)
     return waist
@@ -123,14 +117,8 @@ def _argument(routes: Routes, rows: int, count: int, rank: int) -> tuple[int, ..
     """The kernel's `Routes`. Its binding checks their values."""
     sequences, cpu = len(routes.slots), torch.device("cpu")
     offsets = native.address(routes.offsets, "offsets", (sequences + 1,), torch.int32, cpu)
-    return (
-        offsets,
-        native.address(routes.slots, "slots", (sequences,), torch.int32, cpu),
-        sequences,
-        rows,
-        count,
-        rank,
-    )
+    slots = native.address(routes.slots, "slots", (sequences,), torch.int32, cpu)
+    return offsets, slots, sequences, rows, count, rank
 
 
 def _padded(size: int) -> int:

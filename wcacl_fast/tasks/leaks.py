@@ -75,9 +75,8 @@ def _leaks(
         others = (other for other in suspects if within_a_task or other is not task)
         if trainers := [other for other in others if scoring.give_away(suspects[other]).any()]:
             leaked = Marks(size, map(suspects.__getitem__, trainers)).give_away(split)
-            names = ", ".join(repr(other.name) for other in trainers[:3]) + " and others" * (
-                len(trainers) > 3
-            )
+            names = ", ".join(repr(other.name) for other in trainers[:3])
+            names += " and others" if len(trainers) > 3 else ""
             yield (
                 f"task {task.name!r}: {leaked.sum():,} of {len(leaked):,} {name} rows are training rows of "
                 f"{names}, which flatters the score."

@@ -76,9 +76,8 @@ def _shared_tenths(
         examples = tables[task] if among.all() else tables[task].take_rows(np.flatnonzero(among))
         return np.isin(units[task], readers[task].held_out_units(examples, units[task][among]))
 
-    for task in sorted(
-        units, key=lambda task: (given[task] is None, units[task].max())
-    ):  # least choice first
+    # The task that has the least choice comes first.
+    for task in sorted(units, key=lambda task: (given[task] is None, units[task].max())):
         if (dev := given[task]) is None:
             inherited = ~spread(~held.give_away(rows[task]), units[task])
             dev = inherited | tenth(task, among=~spread(settled.give_away(rows[task]), units[task]))

@@ -55,11 +55,8 @@ class Layer(PackedLayer):
         self.qkv_weight, self.merge_weight = weights.take("attn.Wqkv.weight"), weights.take("attn.Wo.weight")
         self.up_norm_weight = weights.take("mlp_norm.weight")
         self.up_weight, self.down_weight = weights.take("mlp.Wi.weight"), weights.take("mlp.Wo.weight")
-        self.heads, self.eps, self.reach = (
-            config.num_attention_heads,
-            config.norm_eps,
-            config.layer_types[index],
-        )
+        self.heads, self.eps = config.num_attention_heads, config.norm_eps
+        self.reach = config.layer_types[index]
         self.window = config.sliding_window if self.reach == "sliding_attention" else None
         rates = config.attention_dropout, config.attention_dropout, config.mlp_dropout
         self.dropouts = list(enumerate(rates, start=1 + len(rates) * index))

@@ -129,9 +129,8 @@ class Heads(nn.Module):
                 (numbers == number, self._type_of[head], head.kind, partial(users_losses, loss, head))
             )
         for chosen, name, kind, compute in turns:
-            if (
-                outputs := logits[name].tokens if KINDS[kind].per_token else logits[name].sentences
-            ) is not None:
+            outputs = logits[name].tokens if KINDS[kind].per_token else logits[name].sentences
+            if outputs is not None:
                 computed = compute(outputs, widened(targets * chosen[:, None], batch), batch)
                 losses = torch.where(chosen, computed, losses)
         return losses

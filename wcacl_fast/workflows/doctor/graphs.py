@@ -18,9 +18,8 @@ from wcacl_fast.workflows.doctor.steps import RATE, comparable, distance, withou
 
 _FAMILIES = ("bert", "modernbert")
 _STEPS = 5  # the first meets the shape, and the second captures it
-_TOLERANCE = (
-    0.05  # of the distance that the weights move. The kernels are the same, but add in no fixed order
-)
+# Of the distance that the weights move. The kernels are the same, but add in no fixed order.
+_TOLERANCE = 0.05
 
 
 def graphs(site: Site) -> str:

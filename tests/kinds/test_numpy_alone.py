@@ -1,6 +1,7 @@
-"""Rows are read and logits decoded from a task's stored description, without the libraries that train."""
+"""Rows are read and logits decoded from a task's description, without the libraries that train."""
 
 import json
+import pickle
 import subprocess
 import sys
 from dataclasses import replace
@@ -22,17 +23,15 @@ from wcacl_fast.ops.spans import best_spans_reference
 from wcacl_fast.tasks import load_tasks
 
 SERVER = """
-import json, sys
+import json, pickle, sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "scipy", "sklearn"]))
 import numpy as np
 from wcacl_fast.data.locations import memory_source
 from wcacl_fast.data.sequencer import Sequencer
-from wcacl_fast.kinds import TaskSpec
 
-definition, requests = json.load(sys.stdin)
+definition, requests = pickle.load(sys.stdin.buffer)
 sequencer, answers = Sequencer(definition, True, False, False), []
-for stored, rows, logits in requests:
-    spec = TaskSpec.from_json(stored)
+for spec, rows, logits in requests:
     [examples] = spec.stream(memory_source(spec.config, rows, "new"), sequencer)
     answers.append(spec.answers(np.array(logits, dtype=np.float32), examples))
 print(json.dumps(answers))
@@ -57,21 +56,12 @@ def test_a_fresh_interpreter_answers_every_kind_with_numpy_and_tokenizers(tasks)
         [examples] = task.stream(memory_source(task.config, rows, "new"), LETTERS)
         length = len(examples.tokens) if task.kind.per_token else len(examples)
         logits = random.standard_normal((length, task.head.width), dtype=np.float32)
-        requests.append((task.as_json(), rows, logits.tolist()))
+        requests.append((TaskSpec(task.config, task.head, task.calibration), rows, logits.tolist()))
         expected.append(task.answers(logits, examples))
-    given = json.dumps([LETTERS.backend_tokenizer.to_str(), requests])
-    server = subprocess.run([sys.executable, "-c", SERVER], input=given, capture_output=True, text=True)
+    given = pickle.dumps([LETTERS.backend_tokenizer.to_str(), requests])
+    server = subprocess.run([sys.executable, "-c", SERVER], input=given, capture_output=True)
     assert server.returncode == 0, server.stderr
     assert json.loads(server.stdout) == expected
-
-
-def test_a_description_comes_back_whole_from_json(tasks):
-    for task in tasks:
-        spec = replace(task.spec, calibration=Calibration(1.5, {"x": 0.25}, -1.0, 0.9))
-        again = TaskSpec.from_json(json.loads(json.dumps(spec.as_json())))
-        assert dict(again.config) == dict(spec.config) and vars(again.head) == vars(spec.head)
-        assert (again.calibration, again.fingerprint) == (spec.calibration, task.fingerprint)
-        assert len(again.held_out) and again.held_out.tolist() == task.held_out.tolist()
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

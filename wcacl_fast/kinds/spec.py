@@ -1,7 +1,7 @@
 """The one description of a task, which is all that it takes to read its rows and decode its logits."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
-from wcacl_fast.data.lineage import keys_as_text, keys_from_text
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
 from wcacl_fast.kinds.base import Kind
@@ -56,22 +55,3 @@ class TaskSpec:
             for answer, confidence in zip(answers, self.kind.confidences(logits, examples), strict=True):
                 answer |= {"confidence": float(confidence), "sure": float(confidence) >= least}
         return answers
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "config": self.config.model_dump(exclude_none=True),
-            "head": asdict(self.head),
-            "calibration": asdict(self.calibration),
-            "fingerprint": self.fingerprint,
-            "held_out": keys_as_text(self.held_out),
-        }
-
-    @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> "TaskSpec":
-        return TaskSpec(
-            TaskConfig.model_validate(stored["config"]),
-            Head(**stored["head"] | {"labels": tuple(stored["head"]["labels"])}),
-            Calibration(**stored["calibration"]),
-            stored["fingerprint"],
-            keys_from_text(stored["held_out"]),
-        )

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,6 @@ class Task(TaskSpec):
     folds: np.ndarray = field(default_factory=lambda: np.zeros(0))  # for each row of the training file
     own_metric: Metric | None = None  # a user's, which is then the score
     own_loss: Callable[..., Any] | None = None
-
-    @property
-    def spec(self) -> TaskSpec:
-        return TaskSpec(*(getattr(self, part.name) for part in fields(TaskSpec)))
 
     @property
     def holds_out(self) -> bool:

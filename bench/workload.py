@@ -30,6 +30,7 @@ from wcacl_fast.tasks import Task, resolved
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.multitask import MultiTaskLoop
 from wcacl_fast.training.ranks import single
+from wcacl_fast.training.strategy import strategy_for
 
 BATCH_SIZE, MAX_LENGTH, STEPS_PER_ROUND = 8, 512, 4  # of the GLUE mix
 SHORTEST_DOCUMENT, LONGEST_DOCUMENT = 200, 4000
@@ -146,7 +147,7 @@ class Workload:
         dropouts = {task.name: task.config.dropout for task in self.tasks}
         network = self.pretrained().network([task.head for task in self.tasks], dropouts)
         backend = PlainBackend(network, experiment.train, single())
-        loop = MultiTaskLoop(experiment, self.tasks, backend)
+        loop = MultiTaskLoop(experiment, self.tasks, backend, strategy_for(experiment, self.tasks))
         loop.driver = _ScriptedDriver(loop.strategy, len(self.tasks), self.script)
         return loop
 

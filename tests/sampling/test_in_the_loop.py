@@ -13,6 +13,7 @@ from wcacl_fast.model.loading import load_base
 from wcacl_fast.training.backends.plain import PlainBackend
 from wcacl_fast.training.multitask import MultiTaskLoop
 from wcacl_fast.training.ranks import Ranks
+from wcacl_fast.training.strategy import strategy_for
 
 TRAIN = {"steps": 6, "epochs": 2, "optimizer": "adamw", "lr": 0.01, "precision": "fp32"}
 
@@ -31,7 +32,8 @@ def make_loop(tmp_path_factory):
         experiment = Experiment(train=TRAIN | dict(train), sampler=sampler, task=task)
         tasks = [load_task(config, LETTERS, 8, {}) for config in experiment.tasks]
         network = load_base(encoder, dropout).network([task.head for task in tasks])
-        return MultiTaskLoop(experiment, tasks, PlainBackend(network, experiment.train, Ranks(CPU)))
+        backend = PlainBackend(network, experiment.train, Ranks(CPU))
+        return MultiTaskLoop(experiment, tasks, backend, strategy_for(experiment, tasks))
 
     return make
 

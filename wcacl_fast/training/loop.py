@@ -21,7 +21,6 @@ from wcacl_fast.tasks.sharing import shared_rows
 from wcacl_fast.training.backends.base import Backend
 from wcacl_fast.training.feeder import Feeder, Losses
 from wcacl_fast.training.schedule import Schedule
-from wcacl_fast.training.strategy import strategy_for
 
 _FP16_PATIENCE = 20  # non-finite losses of a task in a row: in fp16 a single one can be a mere overflow
 _MAX_SKIPPED_STEPS = 50
@@ -44,15 +43,11 @@ class Loop(ABC):
     """Every rank runs the same loop and takes the same decisions."""
 
     def __init__(
-        self,
-        experiment: Experiment,
-        tasks: Sequence[Task],
-        backend: Backend,
-        strategy: Strategy | None = None,
+        self, experiment: Experiment, tasks: Sequence[Task], backend: Backend, strategy: Strategy
     ) -> None:
         self.experiment, self.tasks, self.backend = experiment, tasks, backend
         self.feeder = Feeder(backend, experiment.train.max_tokens or TOKENS_A_PASS[backend.device.type])
-        self.strategy = strategy or strategy_for(experiment, tasks)
+        self.strategy = strategy
         self.driver = Driver(self.strategy, len(tasks))
         self.schedule = Schedule.of(experiment, tasks)
         self.step = 0

@@ -29,8 +29,8 @@ class MultiTaskLoop(Loop):
         experiment: Experiment,
         tasks: Sequence[Task],
         backend: Backend,
+        strategy: Strategy,
         rates: Rates | None = None,
-        strategy: Strategy | None = None,
     ) -> None:
         super().__init__(experiment, tasks, backend, strategy)
         self._rates = rates or linear_rates(experiment.train, self.schedule.scheduled_steps)

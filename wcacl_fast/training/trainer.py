@@ -60,12 +60,8 @@ class Trainer:
         starts_trained: bool = False,
     ) -> None:
         """With no `judge` it never evaluates. A network that `starts_trained` competes for the best."""
-        self._train, self._judge, self._starts_trained, self.ranks = (
-            settings.train,
-            judge,
-            starts_trained,
-            ranks,
-        )
+        self._train, self.ranks = settings.train, ranks
+        self._judge, self._starts_trained = judge, starts_trained
         self._skeleton = _without_trained_weights(network)
         self.loop = _loop(settings, tasks, network, strategy, ranks, deepspeed)
         self.standing = Standing(seconds=self.loop.backend.startup_seconds)
@@ -215,7 +211,7 @@ def _loop(
             log.warning("%s: `scheduler` has no effect under [meta].", deepspeed.path)
         return (MamlLoop if is_maml else MetaLoop)(settings, tasks, backend, strategy)
     rates = deepspeed.schedule(Schedule.of(settings, tasks).scheduled_steps) if deepspeed else None
-    return MultiTaskLoop(settings, tasks, backend, rates, strategy)
+    return MultiTaskLoop(settings, tasks, backend, strategy, rates)
 
 
 def _without_trained_weights(network: Network) -> Network:

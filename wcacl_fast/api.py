@@ -178,9 +178,8 @@ def train(
     with _as_a_guest(), join(deepspeed=ds_config is not None) as ranks:
         deepspeed = None if ds_config is None else Path(ds_config)
         extensions = Extensions(strategy, metrics or {}, losses or {})
-        return Run(
-            Path(out), training.train(experiment, Path(out), ranks, deepspeed, resume, data, extensions)
-        )
+        results = training.train(experiment, Path(out), ranks, deepspeed, resume, data, extensions)
+        return Run(Path(out), results)
 
 
 def _require_names(task: Any) -> None:
@@ -197,10 +196,8 @@ def _kept(rows: Any) -> Any:
 @contextmanager
 def _as_a_guest() -> Iterator[None]:
     """Training seeds PyTorch's generators, and ranks share out the threads. The caller gets both back."""
-    threads, gpus = (
-        torch.get_num_threads(),
-        [torch.cuda.current_device()] if torch.cuda.is_initialized() else [],
-    )
+    threads = torch.get_num_threads()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(gpus):
             yield

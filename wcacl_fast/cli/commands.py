@@ -86,11 +86,8 @@ def calibrate(arguments: Namespace) -> None:
     from wcacl_fast.workflows.finished_run import FinishedRun
 
     run, names = FinishedRun(arguments.run, arguments.overrides), arguments.tasks
-    _show(
-        arguments,
-        undo(run, names) if arguments.undo else calibrate(run, names, arguments.precision, arguments.data),
-        tables.calibrations,
-    )
+    tasks = undo(run, names) if arguments.undo else calibrate(run, names, arguments.precision, arguments.data)
+    _show(arguments, tasks, tables.calibrations)
 
 
 def predict(arguments: Namespace) -> None:
@@ -150,12 +147,8 @@ def _on_all_ranks(arguments: Namespace, workflow: Callable[..., Any], table: Cal
 def _experiment_file(arguments: Namespace) -> Path:
     if arguments.resume and arguments.out is None:
         raise InputError("--resume does not say which run to continue. Add --out RUN.")
-    if (
-        arguments.experiment is None
-        and arguments.resume
-        and (stored := arguments.out / "experiment.toml").exists()
-    ):
-        return stored
+    if arguments.resume and (stored := arguments.out / "experiment.toml").exists():
+        return arguments.experiment or stored
     return arguments.experiment or DEMO
 
 

@@ -69,9 +69,8 @@ class NetworkModel(Model):
             logits = self._logits(items, lengths, list(dict.fromkeys(heads[place] for place in places)))
             for place in places:
                 head, sequences = heads[place], np.array(numbers[chunks[place]])
-                results[place] = logits[head][
-                    _rows(sequences, offsets_of(lengths), KINDS[head.kind].per_token)
-                ]
+                rows = _rows(sequences, offsets_of(lengths), KINDS[head.kind].per_token)
+                results[place] = logits[head][rows]
         return [results[place] for place in range(len(heads))]
 
     def mean_states(self, examples: Examples) -> Tensor:

@@ -79,10 +79,8 @@ class Run:
 
     def experiment(self, overrides: tuple[str, ...] = ()) -> Experiment:
         """The earliest runs name their recipe only in their record, once that is migrated."""
-        experiment, begun = (
-            load_experiment(self.experiment_file, overrides),
-            decisions_in(self._record()).settings,
-        )
+        experiment = load_experiment(self.experiment_file, overrides)
+        begun = decisions_in(self._record()).settings
         return with_values_of(begun, ["train.recipe"], experiment) if begun else experiment
 
     def results(self) -> Results:

@@ -38,9 +38,8 @@ def _tfidf_logits(train: Examples, targets: np.ndarray, scored: list[Examples]) 
     from sklearn.pipeline import make_pipeline
 
     vocabulary = np.unique(_terms(train)[1])
-    model = make_pipeline(TfidfTransformer(sublinear_tf=True), Ridge()).fit(
-        _counts(train, vocabulary), targets
-    )
+    model = make_pipeline(TfidfTransformer(sublinear_tf=True), Ridge())
+    model.fit(_counts(train, vocabulary), targets)
     return [
         model.predict(_counts(rows, vocabulary)).reshape(len(rows), -1).astype(np.float32) for rows in scored
     ]

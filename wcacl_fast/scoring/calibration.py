@@ -46,10 +46,8 @@ def calibrations(
     known: Sequence[Outputs] = (),
 ) -> dict[str, dict[str, Any]]:
     """Fits each task's, in the form that a run stores. `known` outputs are not computed again."""
-    fitted, whole = (
-        {},
-        {each.task.name: each for each in known if not any(map(is_gist, each.logits.values()))},
-    )
+    whole = {each.task.name: each for each in known if not any(map(is_gist, each.logits.values()))}
+    fitted = {}
     for task in filter(has_probabilities, tasks):
         if not (outputs := whole.get(task.name)):
             most = min(rows_that_fit(task, examples, _MOST_LOGITS) for examples in task.dev.values())
@@ -62,17 +60,14 @@ def calibrations(
 
 def calibrate(outputs: Outputs, precision: float | None = None) -> Calibrated:
     """`precision` is the share of right answers that those marked as sure are to have."""
-    outputs, units = (
-        outputs.under(Calibration()),
-        {name: units_of(rows) for name, rows in outputs.splits.items()},
-    )
+    outputs = outputs.under(Calibration())
+    units = {name: units_of(rows) for name, rows in outputs.splits.items()}
     folds = {name: fixed_order(units[name].max() + 1)[units[name]] % _FOLDS for name in units}
     rows = sum(map(len, folds.values()))
     if rows < _LEAST_ROWS or any(of_rows.max() < _FOLDS - 1 for of_rows in folds.values()):
         remedy = f"Give it at least {_LEAST_ROWS}, from several groups."
-        return Calibrated(
-            Calibration(), {"rows": rows}, [f"{rows} dev rows are too few to calibrate on. {remedy}"]
-        )
+        warning = f"{rows} dev rows are too few to calibrate on. {remedy}"
+        return Calibrated(Calibration(), {"rows": rows}, [warning])
 
     trials = []  # each fold, under the calibration of the others
     for fold in range(_FOLDS):
@@ -103,19 +98,17 @@ def calibrate(outputs: Outputs, precision: float | None = None) -> Calibrated:
 
 
 def _fit(outputs: Outputs) -> tuple[Calibration, list[str]]:
-    warnings, calibration, splits = [], Calibration(), outputs.splits
+    task, logits, splits = outputs
+    warnings, calibration = [], Calibration()
     if (~outputs.verdicts().right).sum() >= _LEAST_MISTAKES:
         calibration = Calibration(temperature=_temperature(outputs))
     else:
         warnings.append(
             f"it makes under {_LEAST_MISTAKES} mistakes on its dev rows, too few to fit a temperature."
         )
-    largest = max(
-        splits, key=lambda name: len(splits[name])
-    )  # only MNLI has several, and it has no threshold
-    calibration, lacking = outputs.task.kind.calibrated(calibration).fitted(
-        outputs.logits[largest], splits[largest]
-    )
+    # Only MNLI has several splits, and it has no threshold.
+    largest = max(splits, key=lambda name: len(splits[name]))
+    calibration, lacking = task.kind.calibrated(calibration).fitted(logits[largest], splits[largest])
     if lacking:
         warnings.append(
             f"{lacking[:10]} keep the usual threshold: to fit one takes {LEAST_OF_EACH} dev rows with that "

@@ -20,9 +20,8 @@ _LEAST_ROWS = 128
 def outputs_of(model: Model, task: Task, rows: int | None = None) -> Outputs:
     """On its dev splits, or on a fixed sample of `rows` of them."""
     splits = sampled(task.dev, rows)
-    return Outputs(
-        task, {name: _condensed(model, task, examples) for name, examples in splits.items()}, splits
-    )
+    logits = {name: _condensed(model, task, examples) for name, examples in splits.items()}
+    return Outputs(task, logits, splits)
 
 
 def evaluate(model: Model, tasks: Sequence[Task], rows: int | None = None) -> Scores:

@@ -13,10 +13,8 @@ from wcacl_fast.tasks import Task
 
 def strategy_for(experiment: Experiment, tasks: Sequence[Task], weigh: Weigh | None = None) -> Strategy:
     """`weigh`, a user's function, takes the place of the one that the experiment names."""
-    priors, weights = (
-        [task.kind.prior_loss(task.train) for task in tasks],
-        [task.config.weight for task in tasks],
-    )
+    priors = [task.kind.prior_loss(task.train) for task in tasks]
+    weights = [task.config.weight for task in tasks]
     if weigh:
         progress = {
             task.name: TaskProgress(len(task.train), 0, prior, prior)

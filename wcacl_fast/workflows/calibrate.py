@@ -21,9 +21,8 @@ def calibrate(
     tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data)
     if not any(map(has_probabilities, tasks)):
         raise InputError(f"task {tasks[0].name!r} predicts numbers, and has no probabilities to calibrate.")
-    fitted = calibrations(
-        run.model, tasks, run.experiment.train.eval_rows if data is None else None, precision
-    )
+    rows = run.experiment.train.eval_rows if data is None else None
+    fitted = calibrations(run.model, tasks, rows, precision)
     stored = run.folder.calibrations()
     for name, entry in fitted.items():
         for warning in entry["warnings"]:

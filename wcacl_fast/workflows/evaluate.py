@@ -40,17 +40,13 @@ def evaluate(
     with ExitStack() as stack:
         if errors:
             inputs = [Path(data)] if is_path(data) else []
-            format, draft = (
-                format_of(errors, "--errors"),
-                stack.enter_context(file_at(errors, inputs + run.needed_files(), "--errors")),
-            )
-        # Thresholds were fitted on the dev rows, and would flatter their scores.
-        tasks = (
-            list(map(_without_thresholds, with_dev_rows(run, names)))
-            if data is None
-            else with_data(run, names, data)
-        )
-        rows = run.experiment.train.eval_rows if data is None else None
+            format = format_of(errors, "--errors")
+            draft = stack.enter_context(file_at(errors, inputs + run.needed_files(), "--errors"))
+        if data is None:  # thresholds were fitted on the dev rows, and would flatter their scores
+            tasks = list(map(_without_thresholds, with_dev_rows(run, names)))
+            rows = run.experiment.train.eval_rows
+        else:
+            tasks, rows = with_data(run, names, data), None
         outputs = [outputs_of(run.model, _with_metric(run, task, metrics or {}), rows) for task in tasks]
         if errors:
             write_rows(_mistakes(outputs), draft, format)

@@ -43,10 +43,8 @@ def transfer(
         encoder=str(run.resolve()), pretrained=True, frozen=experiment.model.frozen
     )
     train = experiment.train.replace(epochs=experiment.train.epochs)
-    folder, from_the_run = (
-        Run(out),
-        experiment.replace(model=model, train=train, transfer=settings, meta=None),
-    )
+    from_the_run = experiment.replace(model=model, train=train, transfer=settings, meta=None)
+    folder = Run(out)
     plan = make_plan(from_the_run, ranks, ds_config, folder.decisions(ranks))
     with ranks.together():
         require_heads(plan.tasks, plan.base.known_heads, settings)

@@ -55,9 +55,8 @@ def variants_of(experiment: Experiment, strategies: str | None, vary: Sequence[s
     if not (named or vary):
         raise InputError("There is nothing to compare. Add --strategies A,B or --vary KEY=1,2.")
     choices = [_settings(each) for each in vary]
-    if repeated := [
-        key for key, count in Counter(values[0].partition("=")[0] for values in choices).items() if count > 1
-    ]:
+    keys = Counter(values[0].partition("=")[0] for values in choices)
+    if repeated := [key for key, count in keys.items() if count > 1]:
         raise InputError(f"--vary names {repeated[0]} twice. Give all its values in one, parted by commas.")
     variants = [
         _variant(experiment, strategy, varied) for strategy in named or [""] for varied in product(*choices)

@@ -137,9 +137,7 @@ def _metadata(tasks: Sequence[TaskSpec], stock: Any) -> dict[str, str]:
         "format": str(format),
         "tasks": json.dumps(described),
         "tokenizer": tokenizer.to_str(),
-        "encode_special_tokens": json.dumps(
-            stock.split_special_tokens
-        ),  # which a tokeniser's JSON does not hold
+        "encode_special_tokens": json.dumps(stock.split_special_tokens),  # which a tokeniser's JSON lacks
     }
 
 

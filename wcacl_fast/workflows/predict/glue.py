@@ -49,11 +49,8 @@ def write_archive(run: FinishedRun, names: Names, folder: Path, out: Path | None
     """All eleven files, or those of the named tasks."""
     if out is None:
         raise InputError("GLUE's submission is a ZIP archive. Name it, as in --out submission.zip.")
-    asked = (
-        run.tasks(names)
-        if names
-        else [run.task(name) for name in run.records if _glue_name(run.records[name].config)]
-    )
+    of_glue = [name for name, record in run.records.items() if _glue_name(record.config)]
+    asked = run.tasks(names) if names else list(map(run.task, of_glue))
     tasks = {_checked_name(task): task for task in asked}
     if len(tasks) < len(asked):
         raise InputError(f"{run.folder.path} has two tasks for one of GLUE's. Choose among them with --task.")

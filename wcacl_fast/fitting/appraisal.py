@@ -17,7 +17,7 @@ from wcacl_fast.run.folder import source_of
 from wcacl_fast.scoring.appraisal import appraised
 from wcacl_fast.scoring.calibration import calibrations
 from wcacl_fast.scoring.diagnosis import Diagnosis
-from wcacl_fast.scoring.evaluation import Scores, evaluate, summarise
+from wcacl_fast.scoring.evaluation import Scores, evaluate, measured
 from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks import Task, head_name, load_for_evaluation
 from wcacl_fast.training.ranks import Ranks
@@ -65,9 +65,9 @@ def appraise(
 ) -> tuple[Scores, dict[str, Any]]:
     """Gives the scores with their intervals and baselines, and each task's calibration."""
     train = plan.settings.train
-    scores, final = _with_intervals(dev), final_model(plan, network, Ranks(device))
+    scores, final = measured(dev, appraised), final_model(plan, network, Ranks(device))
     if test:
-        scores["test"] = _with_intervals(test)
+        scores["test"] = measured(test, appraised)
     if earlier := [task for task in at_risk.values() if task]:
         first = final_model(plan, plan.base.copy().network(), Ranks(device))
         scores["earlier"] = _before_and_after(plan, earlier, first, final)
@@ -102,10 +102,6 @@ def _remedy(plan: Plan) -> str:
         if plan.settings.model.frozen
         else "set model.frozen = true"
     )
-
-
-def _with_intervals(outputs: Sequence[Outputs]) -> Scores:
-    return summarise({each.task.name: appraised(each) for each in outputs})
 
 
 def diagnoses(dev: Sequence[Outputs]) -> dict[str, Any]:

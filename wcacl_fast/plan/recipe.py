@@ -123,12 +123,8 @@ def head_type(facts: DataFacts, config: TaskConfig) -> Choice | None:
 
 @TRAINING.rule("train.share_rows")
 def share_rows(facts: DataFacts) -> Choice | None:
-    if (
-        facts.settings.meta
-        or facts.settings.model.adapter
-        or facts.base.has_adapters
-        or not shared_rows(facts.tasks)
-    ):
+    has_adapters = facts.settings.model.adapter or facts.base.has_adapters
+    if facts.settings.meta or has_adapters or not shared_rows(facts.tasks):
         return None
     return Choice(True, "several tasks label the same rows")
 
@@ -220,9 +216,8 @@ def precision(facts: DataFacts) -> Choice | None:
 
 @TRAINING.rule("train.steps")
 def steps(facts: DataFacts) -> Choice | None:
-    if facts.settings.meta or not all(
-        is_open(facts.settings, key) for key in ("train.epochs", "train.minutes")
-    ):
+    has_a_length = not all(is_open(facts.settings, key) for key in ("train.epochs", "train.minutes"))
+    if facts.settings.meta or has_a_length:
         return None
     return card.steps(facts.machine, _workload(facts), _rows_a_step(facts))
 

@@ -29,15 +29,11 @@ class Diagnosis:
         rows = order[~right[order]][:most].tolist()
         inputs = self._inputs(rows)
         for row in rows:
-            measure = {"error": answers[row] - self._truths[row]} if self._is_numeric else {}
-            confidence = None if self._is_numeric else float(confidences[row])
-            yield {
-                **inputs[row],
-                "truth": self._truths[row],
-                "answer": answers[row],
-                "confidence": confidence,
-                **measure,
-            }
+            mistake = inputs[row] | {"truth": self._truths[row], "answer": answers[row]}
+            if self._is_numeric:
+                yield mistake | {"confidence": None, "error": answers[row] - self._truths[row]}
+            else:
+                yield mistake | {"confidence": float(confidences[row])}
 
     def as_json(self) -> dict[str, Any]:
         """Gives what a report shows."""

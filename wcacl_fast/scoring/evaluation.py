@@ -1,6 +1,6 @@
 """Scores of a model on tasks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -46,8 +46,8 @@ def sampled(splits: Mapping[str, Examples], rows: int | None) -> dict[str, Examp
     return {name: examples.sample_rows(each) for name, examples in splits.items()}
 
 
-def measured(outputs: Sequence[Outputs]) -> Scores:
-    return summarise({each.task.name: each.measure() for each in outputs})
+def measured(outputs: Sequence[Outputs], measure: Callable[[Outputs], Any] = Outputs.measure) -> Scores:
+    return summarise({each.task.name: measure(each) for each in outputs})
 
 
 def summarise(tasks: Mapping[str, Mapping[str, Any]]) -> Scores:

@@ -47,9 +47,8 @@ def export(
         tasks = run.tasks(names or run.usual_names)
         with new_file_at(out) as draft:
             if quantize:
-                written["quantised"] = write_quantised(
-                    run, tasks, draft, MOST_LOSS if max_loss is None else max_loss
-                )
+                limit = MOST_LOSS if max_loss is None else max_loss
+                written["quantised"] = write_quantised(run, tasks, draft, limit)
             else:
                 write_onnx(run, tasks, draft)
     else:

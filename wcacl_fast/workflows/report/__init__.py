@@ -28,8 +28,8 @@ _TEMPLATES = Environment(
 
 def write_report(folder: Path) -> Path:
     """The same files always give the same bytes."""
-    run, path = Run(folder), folder / "report.html"
-    page, experiment = _page(run), run.experiment()
+    run = Run(folder)
+    page, experiment, path = _page(run), run.experiment(), run.report_file
     sections = [part for part in page.sections if part.plots or any(table.rows for table in part.tables)]
     html = _TEMPLATES.get_template("page.html").render(
         page=page, sections=[*sections, _settings(experiment)], encoder=experiment.model.encoder

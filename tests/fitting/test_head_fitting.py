@@ -120,7 +120,7 @@ def test_with_an_adapter_on_a_frozen_encoder(toy, tmp_path):
 def test_a_shared_head_is_fitted_to_its_largest_task_unless_one_has_its_own_loss(toy):
     own = planned(toy, "task.alike.max_rows=20", "task.late.head=alike")
     assert [task.name for task in heads_to_solve(own.tasks, own.base)] == ["late"]
-    tasks = [replace(own.tasks[0], own_loss=torch.sub), *own.tasks[1:]]
+    tasks = [replace(own.tasks[0], custom_loss=torch.sub), *own.tasks[1:]]
     assert not heads_to_solve(tasks, own.base)
 
 

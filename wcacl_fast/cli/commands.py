@@ -86,8 +86,8 @@ def calibrate(arguments: Namespace) -> None:
     from wcacl_fast.workflows.finished_run import FinishedRun
 
     run, names = FinishedRun(arguments.run, arguments.overrides), arguments.tasks
-    tasks = undo(run, names) if arguments.undo else calibrate(run, names, arguments.precision, arguments.data)
-    _show(arguments, tasks, tables.calibrations)
+    shown = undo(run, names) if arguments.undo else calibrate(run, names, arguments.precision, arguments.data)
+    _show(arguments, shown, tables.calibrations)
 
 
 def predict(arguments: Namespace) -> None:

@@ -33,7 +33,7 @@ class Extensions:
 
     def attached_to(self, tasks: Sequence[Task]) -> list[Task]:
         return [
-            replace(task, own_metric=self.metrics.get(task.name), own_loss=self.losses.get(task.name))
+            replace(task, custom_metric=self.metrics.get(task.name), custom_loss=self.losses.get(task.name))
             for task in tasks
         ]
 

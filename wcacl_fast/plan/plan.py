@@ -69,7 +69,7 @@ class Plan:
         heads = [task.head for task in tasks]
         network = base.network(heads, dropouts, self.settings.seed, types, adapter, model.frozen)
         for task in tasks:
-            if task.own_loss:
-                network.heads.train_with(task.head, task.own_loss)
+            if task.custom_loss:
+                network.heads.train_with(task.head, task.custom_loss)
         shared = [network.encoder, network.heads.pooler] if base.pooler else [network.encoder]
         return freeze(network, self.settings.train, *shared * model.frozen)

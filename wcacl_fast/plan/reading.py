@@ -76,7 +76,7 @@ def with_new_qa_heads(settings: Experiment, base: Base) -> Experiment:
 def heads_to_solve(tasks: Sequence[Task], base: Base) -> list[Task]:
     """A new head is solved on its largest task. Under a user's loss, outputs may mean anything."""
     largest = {task.head: task for task in sorted(tasks, key=lambda task: len(task.train))}
-    with_users_loss = {task.head for task in tasks if task.own_loss}
+    with_users_loss = {task.head for task in tasks if task.custom_loss}
     return [
         task
         for task in tasks

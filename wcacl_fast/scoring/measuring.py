@@ -53,11 +53,11 @@ def measure(task: Task, logits: Mapping[str, np.ndarray], examples: Mapping[str,
     logits = {split: kind.gist(logits[split]) for split in examples}
     names = list(dict.fromkeys([*kind.usual_metrics, *kind.scored]))
     splits = {split: kind.metrics(logits[split], examples[split], names) for split in examples}
-    if task.own_metric:
-        names.append(name_of(task.own_metric))
+    if task.custom_metric:
+        names.append(name_of(task.custom_metric))
         for split, values in splits.items():
             answers = kind.verdicts(logits[split], examples[split]).answers
-            value = task.own_metric(kind.truths(examples[split]), answers)
+            value = task.custom_metric(kind.truths(examples[split]), answers)
             if not isinstance(value, SupportsFloat):
                 raise InputError(f"task {task.name!r}: its metric returned {value!r:.60}. Return one number.")
             values[names[-1]] = float(value)
@@ -71,7 +71,7 @@ def measure(task: Task, logits: Mapping[str, np.ndarray], examples: Mapping[str,
     classes = {label: class_scores(tally) for label, tally in tallies.items()}
     scores = (-metrics[name] if name in ERRORS else metrics[name] for name in kind.scored)  # higher is better
     return {
-        "score": metrics[names[-1]] if task.own_metric else fmean(scores),
+        "score": metrics[names[-1]] if task.custom_metric else fmean(scores),
         "metrics": metrics,
         "examples": sum(part.n_rows for part in examples.values()),
         **({"classes": classes} if classes else {}),
@@ -79,4 +79,4 @@ def measure(task: Task, logits: Mapping[str, np.ndarray], examples: Mapping[str,
 
 
 def is_scored_in_percent(task: Task) -> bool:
-    return not (task.own_metric or ERRORS.intersection(task.kind.scored))
+    return not (task.custom_metric or ERRORS.intersection(task.kind.scored))

@@ -30,8 +30,8 @@ class Task(TaskSpec):
     test: dict[str, Examples] = field(default_factory=dict)  # "test", if the task has such a file
     files: Files = field(default_factory=dict)
     folds: np.ndarray = field(default_factory=lambda: np.zeros(0))  # for each row of the training file
-    own_metric: Metric | None = None  # a user's, which is then the score
-    own_loss: Callable[..., Any] | None = None
+    custom_metric: Metric | None = None  # a user's, which is then the score
+    custom_loss: Callable[..., Any] | None = None
 
     @property
     def holds_out(self) -> bool:

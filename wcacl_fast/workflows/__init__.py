@@ -1,1 +1,1 @@
-"""What the commands do, each built on the engine. Private."""
+"""What the commands do. Private."""

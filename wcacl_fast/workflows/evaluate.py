@@ -111,7 +111,7 @@ def _with_metric(run: FinishedRun, task: Task, metrics: Mapping[str, Metric]) ->
             "yours, call Run.evaluate(metrics=...).",
             *(task.name, name),
         )
-    return replace(task, own_metric=metrics.get(task.name))
+    return replace(task, custom_metric=metrics.get(task.name))
 
 
 def _mistakes(outputs: Sequence[Outputs]) -> list[dict[str, Any]]:

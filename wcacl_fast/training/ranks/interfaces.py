@@ -27,7 +27,7 @@ def address_facing(host: str) -> str:
     raise OSError(f"this node has no route to {host}")
 
 
-def choose_interface(own: str, everyones: Iterable[str]) -> None:
+def choose_interface(local_address: str, everyones: Iterable[str]) -> None:
     """From the addresses with which the ranks face the master. The user's own choice stands."""
     interfaces = psutil.net_if_addrs()
     if chosen := os.environ.get(VARIABLE):
@@ -39,9 +39,9 @@ def choose_interface(own: str, everyones: Iterable[str]) -> None:
         return
     # The master's node may know itself by a loopback address. Then it faces a rank from elsewhere instead.
     outsiders = [address for address in everyones if not ip_address(address).is_loopback]
-    if ip_address(own).is_loopback:
-        own = address_facing(outsiders[0]) if outsiders else LOOPBACK
+    if ip_address(local_address).is_loopback:
+        local_address = address_facing(outsiders[0]) if outsiders else LOOPBACK
     for name, entries in interfaces.items():
-        if any(entry.address.partition("%")[0] == own.partition("%")[0] for entry in entries):
+        if any(entry.address.partition("%")[0] == local_address.partition("%")[0] for entry in entries):
             os.environ[VARIABLE] = name  # for the groups that DeepSpeed makes too
             return

@@ -12,13 +12,13 @@ _NAMES = ("HF_HOME", "HF_HUB_OFFLINE", "WCACL_CACHE", "WCACL_KERNELS")
 _REMEDY = "as NAME=VALUE lines in .deepspeed_env, or with mpirun's -x NAME"
 
 
-def own_values() -> dict[str, str | None]:
+def local_values() -> dict[str, str | None]:
     return {name: os.environ.get(name) or None for name in _NAMES}
 
 
 def difference(ranks: Ranks) -> str | None:
     """Collective. What the first rank to disagree with rank 0 disagrees on, and the remedy."""
-    first, *others = ranks.everyones(own_values())
+    first, *others = ranks.everyones(local_values())
     for rank, values in enumerate(others, start=1):
         if differing := [
             f"{name} is {_shown(first[name])} on rank 0, but {_shown(value)} on rank {rank}"
@@ -31,7 +31,7 @@ def difference(ranks: Ranks) -> str | None:
 
 def possible_loss() -> str | None:
     """Under a hostfile even rank 0 starts over SSH, so that no rank can know what the user's shell had."""
-    unset = [name for name, value in own_values().items() if value is None]
+    unset = [name for name, value in local_values().items() if value is None]
     if not unset or launchers.ranks_on_this_node() in (None, launchers.world_size()):
         return None
     return (

@@ -23,7 +23,7 @@ def connection(site: Site) -> str:
 def same_variables(site: Site) -> str:
     if difference := variables.difference(site.ranks):
         raise Finding(difference)
-    values = [f"{name}={value}" for name, value in variables.own_values().items() if value]
+    values = [f"{name}={value}" for name, value in variables.local_values().items() if value]
     seen = (
         f"Every rank has {', '.join(values)}." if values else "No variable of the caches or kernels is set."
     )

@@ -18,11 +18,11 @@ def coins(count):
     return [(" ".join(rng.sample(WORDS, 3)), rng.choice(["heads", "tails"])) for _ in range(count)]
 
 
-def experiment(folder, files, *tasks, steps=300):
+def experiment(folder, files, *tasks, steps=300, lr=5e-3):
     for name, (header, rows) in files.items():
         (folder / name).write_text("\n".join(",".join(row) for row in [header, *rows]))
     encoder = str(write_encoder(folder / "encoder", hidden_size=64, intermediate_size=128))
-    settings = {"steps": steps, "batch_size": 32, "accumulation": 2, "optimizer": "adamw", "lr": 5e-3}
+    settings = {"steps": steps, "batch_size": 32, "accumulation": 2, "optimizer": "adamw", "lr": lr}
     tables = {
         "model": {"encoder": encoder, "dropout": 0.0, "pooling": "mean"},
         "train": settings | {"recipe": "paper", "eval_every": 0, "precision": "fp32"},
@@ -61,7 +61,9 @@ ARRANGEMENTS = {
 
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 def test_coins_score_at_chance_where_they_once_scored_high(tmp_path, arrangement):
-    toy = experiment(tmp_path, *ARRANGEMENTS[arrangement])
+    toy = experiment(
+        tmp_path, *ARRANGEMENTS[arrangement], steps=600, lr=2e-3
+    )  # enough to learn rows by heart
     assert max(task["score"] for task in train(toy, tmp_path / "new")["tasks"].values()) < CHANCE
     with in_format(1):
         assert train(toy, tmp_path / "old")["average"] > CHANCE

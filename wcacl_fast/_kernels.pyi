@@ -35,7 +35,6 @@ low_rank_gradient: CpuKernel
 optimizer_step: CpuKernel
 squared_norm: CpuKernel
 reptile: CpuKernel
-product: CpuKernel
 int16_product: CpuKernel
 blend_logits: CpuKernel
 blend_spans: CpuKernel

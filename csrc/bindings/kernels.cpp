@@ -241,7 +241,6 @@ PYBIND11_MODULE(_kernels, module) {
   DEF_CPU(optimizer_step);
   DEF_CPU(squared_norm);
   def_cpu(module, "reptile", &cpu::KernelTable::reptile);
-  def_cpu(module, "product", &cpu::KernelTable::product);
   def_cpu(module, "int16_product", &cpu::KernelTable::int16_product);
   def_cpu(module, "int8_product", cpu::int8_product);
   def_cpu(module, "blend_logits", &cpu::KernelTable::blend_logits);

@@ -216,8 +216,8 @@ def test_a_wrong_int8_product(site, monkeypatch):
 def test_a_wrong_int16_product(site, monkeypatch):
     if Machine.of(site.ranks.device).emulates("int16"):
         pytest.skip("this CPU has no use for int16")
-    multiply = int16.run_product
-    monkeypatch.setattr(int16, "run_product", lambda kernel, a, *rest: multiply(kernel, 1.03 * a, *rest))
+    multiply = int16._run_kernel
+    monkeypatch.setattr(int16, "_run_kernel", lambda a, *rest: multiply(1.03 * a, *rest))
     verdict = kernel_verdict(site)
     assert not verdict.ok and "int16 products are 3.0%" in verdict.detail
 

@@ -18,14 +18,13 @@ from wcacl_fast.ops.mode import using_kernels
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 39, 83), (131, 83, 39), (64, 128, 384)], ids=str)
 @pytest.mark.parametrize(
     ("dtype", "library", "tolerance"),
-    [*((torch.float32, name, 1e-5) for name in ("torch", "onednn", "ours")), (torch.bfloat16, "torch", 2e-2)],
-    ids=["fp32", "oneDNN", "ours", "bf16"],
+    [*((torch.float32, name, 1e-5) for name in ("torch", "onednn")), (torch.bfloat16, "torch", 2e-2)],
+    ids=["fp32", "oneDNN", "bf16"],
 )
 def test_outputs_and_gradients_over_two_passes(monkeypatch, dtype, library, tolerance, sizes, in_place):
     if library == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("this PyTorch has no oneDNN")
     monkeypatch.setattr(product, "_fastest_in_fp32", lambda: library)
-    monkeypatch.setattr(product, "_LEAST_SIZE", 1)
     tokens, inputs, outputs = sizes
 
     def results(function):

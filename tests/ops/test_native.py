@@ -48,7 +48,6 @@ CALLS = [
         [(5,), (5,), [torch.ones(5), torch.ones(5)], None, CONTROLS, *TABLES, "adamw", 0.9, 0.9, 1e-8, True],
     ),
     ("squared_norm", [(5,)]),
-    ("product", [(5, 3), (3, 4), (5, 4), True]),
     ("blend_logits", [(2, 3), (3, 2, 5), False]),
     ("blend_spans", [(2, 3), (3, 2, 5), (3, 2, 5), torch.ones(2, 5).bool(), True, 3]),
     ("blend_spans", [None, (2, 5), (2, 5), torch.ones(2, 5).bool(), False, 3]),

@@ -13,7 +13,7 @@ from wcacl_fast.batching.packing import Rounding, round_shape
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.precision import INTEGER_PRODUCTS
 from wcacl_fast.ops import mode, native
-from wcacl_fast.ops.product import MOST_THREADS
+from wcacl_fast.ops.int16 import MOST_THREADS
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GIB = 2**30

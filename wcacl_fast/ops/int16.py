@@ -14,8 +14,8 @@ from wcacl_fast.ops import native
 from wcacl_fast.ops.first_order import first_order_only
 from wcacl_fast.ops.in_place import ledger_for
 from wcacl_fast.ops.linear import linear
-from wcacl_fast.ops.product import run_product
 
+MOST_THREADS = 8  # the kernel was written for laptops, and shares one copy of a factor among all threads
 _MOST_DEPTH, _LENGTH, _LEAST_SQUARE = 768, 32760, 1e-30  # as in csrc/ops/cpu/int16_panels.h
 
 
@@ -38,11 +38,22 @@ def product_into(out: Tensor, a: Tensor, b: Tensor, add: bool = False) -> Tensor
         result = product_into(torch.empty_like(out, dtype=torch.float32), a.float(), b.float())
     elif native.has_cpu_kernel(out):
         a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
-        run_product(_kernels.int16_product, a, b, out, add)
+        _run_kernel(a, b, out, add)
         return out
     else:
         result = product_reference(a, b)
     return out.add_(result) if add else out.copy_(result)
+
+
+def _run_kernel(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+    fit = a.ndim == b.ndim == 2 and a.shape[1] == len(b) and a.numel() and b.numel()
+    if not (fit and a.dtype == b.dtype == torch.float32):
+        raise ValueError(
+            f"a and b must be fp32 [M, K] and [K, N], not {native.describe(a)} and {native.describe(b)}"
+        )
+    target = native.address(out, "out", (len(a), b.shape[1]), a.dtype, a.device)
+    factors = ((x.data_ptr(), *x.stride()) for x in (a, b))
+    native.run_on_cpu(_kernels.int16_product, a.dtype, *a.shape, b.shape[1], *factors, target, add)
 
 
 def int16_linear(x: Tensor, weight: Tensor) -> Tensor:

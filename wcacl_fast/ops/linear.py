@@ -9,13 +9,7 @@ from torch import Tensor
 from wcacl_fast.ops import mode
 from wcacl_fast.ops.first_order import first_order_only
 from wcacl_fast.ops.in_place import ledger_for
-from wcacl_fast.ops.product import (
-    library_for,
-    product,
-    product_in_few_shapes,
-    weight_gradient,
-    weight_gradient_into,
-)
+from wcacl_fast.ops.product import library_for, product, product_in_few_shapes, weight_gradient
 
 Linear = Callable[[Tensor, Tensor], Tensor]  # `linear`, in any precision
 
@@ -36,7 +30,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.ledger = None if library_for(x) == "onednn" else ledger_for(weight)
+        ctx.ledger = None if library_for(x) == "onednn" else ledger_for(weight)  # oneDNN cannot add in place
         ctx.leaf = weight if ctx.ledger else None  # under recomputation, the saved tensor is a stand-in
         return product(x, weight)
 
@@ -46,6 +40,6 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         grad_x = product(grad, weight.T) if ctx.needs_input_grad[0] else None
         if ctx.ledger:
-            weight_gradient_into(ctx.leaf.grad, grad, x, add=not ctx.ledger.claim(ctx.leaf))
+            ctx.leaf.grad.addmm_(grad.T, x, beta=int(not ctx.ledger.claim(ctx.leaf)))
             return grad_x, None
         return grad_x, weight_gradient(grad, x, weight) if ctx.needs_input_grad[1] else None

@@ -8,7 +8,7 @@
 namespace wcacl::cpu::WCACL_ISA {
 
 struct Int16Panels {
-  static constexpr int64_t kDepth = 2 * FloatPanels::kDepth;
+  static constexpr int64_t kDepth = 768;  // so that a panel fits the first cache
   static constexpr int64_t kBufferWords = kDepth / 2 + kLanes;
 
   static constexpr int64_t words(int64_t depth) { return pairs(depth) + 1; }

@@ -40,6 +40,6 @@ constexpr Kernels<T> kernels_for() {
 
 extern constexpr KernelTable table{
     kLanes, kernels_for<float>(), kernels_for<BFloat16>(), reptile,
-    product<FloatPanels>, product<Int16Panels>, blend_logits, blend_spans};
+    product<Int16Panels>, blend_logits, blend_spans};
 
 }  // namespace wcacl::cpu::WCACL_ISA

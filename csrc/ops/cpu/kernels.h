@@ -113,7 +113,7 @@ struct KernelTable {
   Kernels<BFloat16> bf16;
   // These are told their dtype, like their CUDA twins.
   void (*reptile)(DType always_fp32, ReptileStep);
-  FloatProduct *product, *int16_product;  // for the second, each factor must have a stride of 1
+  FloatProduct* int16_product;  // each factor must have a stride of 1
   void (*blend_logits)(DType, Blend, const void* logits, void* out);
   void (*blend_spans)(DType, Blend, SpanSearch);
 };

@@ -70,29 +70,4 @@ struct TileOf {
   }
 };
 
-struct FloatPanels {
-  static constexpr int64_t kDepth = 384;  // so that a panel fits the first cache
-  static constexpr int64_t kBufferWords = 0;  // for each line that `pack` is given
-
-  static constexpr int64_t words(int64_t depth) { return depth; }  // of one line of a panel
-
-  template <int64_t Width>
-  static void pack(int64_t count, int64_t depth, Strided from, float* to, float* /* buffer */) {
-    copy_to_panels<Width>(count, depth, from, to);
-  }
-
-  // Inlined, it would lose registers to the loops around it.
-  __attribute__((noinline)) static void multiply(int64_t depth, const float* a, const float* b, TileOf out) {
-    out.prefetch();
-    Vec tile[kTile]{};
-#pragma GCC unroll 4
-    for (int64_t k = 0; k < depth; ++k, a += kTileRows, b += kTileColumns) {
-#pragma GCC unroll 24
-      for (int t = 0; t < kTile; ++t) tile[t] += a[t / kTileVectors] * load(b + t % kTileVectors * kLanes);
-    }
-#pragma GCC unroll 24
-    for (int t = 0; t < kTile; ++t) out.write(t, tile[t]);
-  }
-};
-
 }  // namespace wcacl::cpu::WCACL_ISA

@@ -24,7 +24,7 @@ test: install test-cpp
 	$(PYTEST) --ignore tests/rehearsal
 
 QUICK := tests/test_architecture.py tests/test_docs.py tests/cli/test_bad_input.py tests/stored \
-	$(patsubst %,tests/data/test_%.py,tables tokeniser) \
+	$(patsubst %,tests/data/test_%.py,tables sequencer) \
 	$(patsubst %,tests/training/test_%.py,loss_curve meta) \
 	$(patsubst %,tests/kinds/test_%.py,sentence_kinds tagging) \
 	$(patsubst %,tests/model/test_%.py,heads passes) \

@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 # What this release writes. A JSON file is listed under its name.
 FORMATS = {
-    "run.json": 5,
+    "run.json": 6,
     "results.json": 1,
     "calibration.json": 1,
     "diagnosis.json": 1,

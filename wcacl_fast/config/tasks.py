@@ -93,9 +93,12 @@ class TaskConfig(Section):
     """A column of `train`. Rows that share its value are held out together, by all tasks that name it."""
     test: Name | None = None
     """A file or split that is scored once, at the end, and never used to choose a model."""
-    text: Annotated[list[Column], BeforeValidator(_texts), Field(min_length=1, max_length=2)] = ["text"]
-    """The column that holds the text, or two for a pair. A whole number names a column by its position, from
-    1, in a file that has no header."""
+    text: Annotated[list[Column], BeforeValidator(_texts), Field(min_length=1)] = ["text"]
+    """The column that holds the text, or several. A whole number names a column by its position, from 1, in
+    a file that has no header."""
+    texts: Literal["joined", "pair"] | None = None
+    """Whether several `text` columns are one document, or two texts to compare. Default: `pair` for two
+    columns, and `joined` for more."""
     prefix: str | None = None
     """Put before each text, as some encoders expect: `"query: "` for E5. For `qa`, before the question."""
     label: Annotated[Column | list[Column], BeforeValidator(_columns)] = "label"
@@ -153,6 +156,18 @@ class TaskConfig(Section):
     30."""
     dropout: BelowOne | None = None
     """Dropout before the head. Default: 0.1, or the preset's."""
+
+    @property
+    def joins_texts(self) -> bool:
+        return len(self.text) > 2 or (len(self.text) == 2 and self.texts == "joined")
+
+    @model_validator(mode="after")
+    def _has_texts_to_combine(self) -> Self:
+        if (self.texts or self.joins_texts) and (self.preset or self.kind == "qa"):
+            raise ValueError("a preset or a `qa` task knows its texts: remove `text` and `texts`")
+        if self.texts == "pair" and len(self.text) != 2:
+            raise ValueError('a pair is two `text` columns: name two, or set `texts = "joined"`')
+        return self
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

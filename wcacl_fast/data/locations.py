@@ -75,7 +75,8 @@ def require_present(config: TaskConfig, source: Source) -> None:
 def _columns(config: TaskConfig) -> Columns:
     if preset := preset_of(config):
         return preset.columns
-    return Columns(tuple(map(str, config.text)), (*filter(None, [config.group]), *map(str, _labels(config))))
+    text, labels = tuple(map(str, config.text)), (*filter(None, [config.group]), *map(str, _labels(config)))
+    return Columns(text, labels, n_joined=len(text) if config.joins_texts else 1)
 
 
 def _is_by_position(config: TaskConfig) -> bool:

@@ -88,7 +88,7 @@ class ItemSource(Source):
         return zip(self.fields, parts, strict=False)
 
     def _rows(self, names: Sequence[str]) -> Iterator[Row]:
-        return record_rows(self.records(), names, self.name)
+        return record_rows(self.records(), names, self.name, self.columns.n_joined)
 
     def identity(self) -> object:
         digest = hashlib.sha256()

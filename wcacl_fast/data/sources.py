@@ -32,6 +32,7 @@ class Columns:
     labels: tuple[str, ...]  # all that prediction does without; the label itself comes last
     unlabelled: tuple[str, ...] = ()  # what stands for "no label", besides an empty cell
     escapes: tuple[tuple[str, str], ...] = ()  # markup in the text, and what it stands for
+    n_joined: int = 1  # how many of the first columns are one text
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class FileSource(Source):
         return str(self.path)
 
     def _rows(self, names: Sequence[str]) -> Iterator[Row]:
-        return read_table(self.path, names, self.encoding, self.layout)
+        return read_table(self.path, names, self.encoding, self.layout, self.columns.n_joined)
 
     def records(self) -> Iterator[tuple[str, Any]] | None:
         if (format := table_format(self.path)) == "json":

@@ -35,7 +35,8 @@ def resolved(config: TaskConfig) -> TaskConfig:
 def labels_pairs(config: TaskConfig) -> bool:
     """Whether each label is of two texts as a whole. `config` is `resolved`."""
     preset = preset_of(config)
-    return len(preset.columns.text if preset else config.text) == 2 and not KINDS[config.kind].per_token
+    has_two = len(preset.columns.text if preset else config.text) == 2
+    return has_two and not (config.joins_texts or KINDS[config.kind].per_token)
 
 
 def _mistake(config: TaskConfig, preset: Preset | None) -> str | None:
@@ -49,15 +50,11 @@ def _mistake(config: TaskConfig, preset: Preset | None) -> str | None:
             return f"the kind {kind.name!r} has no metric {metric!r}. {suggest(metric, kind.known_metrics)}"
     if len({metric in ERRORS for metric in config.metric or ()}) > 1:
         return "`metric` mixes an error, where lower is better, with a score. Choose one of the two."
+    remedy = 'Remove it, or give two `text` columns, with `texts = "pair"`.'
     if config.head_type in COMPARING_HEADS and not labels_pairs(config):
-        return (
-            f"the head_type {config.head_type!r} compares two texts. Remove it, or give two `text` columns."
-        )
+        return f"the head_type {config.head_type!r} compares two texts. {remedy}"
     if config.head_type == SAN and (kind.head_kind != "classification" or not labels_pairs(config)):
-        return (
-            f"the head_type {SAN!r} classifies pairs of texts. Remove it, or give the task two `text` "
-            "columns."
-        )
+        return f"the head_type {SAN!r} classifies pairs of texts. {remedy}"
     if preset and not (preset.hub or config.path):
         return f"the preset {config.preset!r} reads its original files. Give their folder as `path`."
     return None

@@ -35,10 +35,12 @@ def table_format(path: Path) -> str:
     return "parquet" if suffix in (".parquet", ".pq") else "csv" if suffix == ".csv" else "tsv"
 
 
-def read_table(path: Path, columns: Sequence[str], encoding: str, layout: Layout) -> Iterator[Row]:
+def read_table(
+    path: Path, columns: Sequence[str], encoding: str, layout: Layout, n_joined: int = 1
+) -> Iterator[Row]:
     match table_format(path):
         case "json":
-            return record_rows(json_records(path, encoding), columns, str(path))
+            return record_rows(json_records(path, encoding), columns, str(path), n_joined)
         case "parquet":
             return _read_parquet(path, columns, layout.class_names)
         case "xlsx":
@@ -157,8 +159,13 @@ def _read_parquet(path: Path, columns: Sequence[str], class_names: bool) -> Iter
         yield from with_class_names(rows, [_class_names(metadata, name) for name in names])
 
 
-def record_rows(records: Iterable[tuple[str, Any]], columns: Sequence[str], source: str) -> Iterator[Row]:
-    """An absent key is an empty cell, since writers often leave nulls out, unless no line has that key."""
+def record_rows(
+    records: Iterable[tuple[str, Any]], columns: Sequence[str], source: str, n_joined: int = 1
+) -> Iterator[Row]:
+    """An absent key is an empty cell, since writers often leave nulls out, unless no line has that key.
+
+    The first `n_joined` columns are one text, and a line that has none of them is no example at all.
+    """
     first, unseen = None, list(columns)
     for place, record, reason in with_verdicts(records, columns):
         where = f"{source}, {place}"
@@ -170,7 +177,8 @@ def record_rows(records: Iterable[tuple[str, Any]], columns: Sequence[str], sour
             key = _json_key(column, record, where)
             if key is not None and column in unseen:
                 unseen = [other for other in unseen if other != column]
-            if key is None and column == columns[0]:  # without its text, a line is no example at all
+            starts_the_text = key is None and column == columns[0]
+            if starts_the_text and not any(_json_key(other, record, where) for other in columns[1:n_joined]):
                 raise MissingColumn(column, list(record), where)
             cells.append("" if key is None else spell(record[key], column, where))
         try:

@@ -33,7 +33,8 @@ class Reader(ABC):
     @property
     def settings(self) -> tuple:
         """All that decides the sequences, besides the sequencer."""
-        return self.config.max_length, self.config.overlap, self.prefix, self.second_first
+        config = self.config
+        return config.max_length, config.overlap, self.prefix, self.second_first, config.joins_texts
 
     def check(self, sequencer: Sequencer) -> None:
         """Refuses a sequencer whose pairs the head could not take apart."""

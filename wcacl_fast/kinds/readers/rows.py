@@ -18,6 +18,8 @@ from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader
 
 Labels = tuple[np.ndarray, dict[str, np.ndarray]]  # the targets [N, k], and any extras
 
+BETWEEN_COLUMNS = "\n"  # of one document
+
 _TAKEN = ("task", "place", "truth", "answer", "confidence", "error")  # by what is shown beside the texts
 
 
@@ -40,7 +42,8 @@ class RowReader(Reader):
                 for _, cells in rows:
                     value = str(cells[n_texts]).strip() if split_by else ""
                     group = cells[first_label].strip() if self.config.group else ""
-                    identities.add(cells[:n_texts], value and f"{plain(split_by or '')}={value}", group)
+                    cluster = value and f"{plain(split_by or '')}={value}"
+                    identities.add(self._as_read(cells[:n_texts]), cluster, group)
                 self._collect([row.cells[:n_texts] for row in rows], sequencer, collector)
 
         targets, extras = self.parse_labels(labels(), source, notes)
@@ -51,8 +54,12 @@ class RowReader(Reader):
             self._collect([row.cells for row in rows], sequencer, collector := Collector())
             yield collector.examples(np.zeros((len(rows), 1)))
 
+    def _as_read(self, cells: Sequence[str]) -> Sequence[str]:
+        """Gives the one text or the pair that a row's text columns stand for."""
+        return [BETWEEN_COLUMNS.join(filter(str.strip, cells))] if self.config.joins_texts else cells
+
     def _collect(self, rows: Sequence[Sequence[str]], sequencer: Sequencer, collector: Collector) -> None:
-        ordered = [texts[::-1] for texts in rows] if self.second_first else rows
+        ordered = [cells[::-1] if self.second_first else self._as_read(cells) for cells in rows]
         for sequence in sequencer.encode(ordered, self.max_length, self.prefix):
             collector.add(sequence)
 
@@ -65,7 +72,7 @@ class RowReader(Reader):
         wanted = list(zip(identities.first.tolist(), identities.second.tolist(), strict=True))
         found: list[dict[str, Any]] = []
         for place, cells in self._labelled_rows(source, Notes()):
-            if hashes_of(texts := cells[: len(names)]) == wanted[len(found)]:
+            if hashes_of(self._as_read(texts := cells[: len(names)])) == wanted[len(found)]:
                 keys = [f"text {name}" if name in _TAKEN or name.isdecimal() else name for name in names]
                 found.append({"place": place, **dict(zip(keys, texts, strict=True))})
                 if len(found) == len(wanted):

@@ -1,11 +1,23 @@
-"""What whoever calls an export needs to know, to get from its logits to the run's answers."""
+"""What whoever calls an export needs to know, to get from a row to the run's answer."""
 
 from typing import Any
 
 from wcacl_fast.data.scripts import BY_CHARACTER
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.kinds.qa import SpanQA
+from wcacl_fast.kinds.readers.rows import BETWEEN_COLUMNS
+from wcacl_fast.kinds.settings import labels_pairs
 from wcacl_fast.kinds.tagging import Tagging
+
+
+def reading_of(task: TaskSpec) -> dict[str, Any]:
+    """Names the columns that make up an input, and says how several are combined."""
+    if isinstance(task.kind, SpanQA):
+        return {"text": ["question", "context"], "texts": "pair"}
+    keys: dict[str, Any] = {"text": list(task.reader.text_columns)}
+    if task.config.joins_texts:
+        return keys | {"texts": "joined", "joined_by": BETWEEN_COLUMNS}
+    return keys | {"texts": "pair"} if labels_pairs(task.config) else keys
 
 
 def decoding_of(task: TaskSpec) -> dict[str, Any]:

@@ -24,12 +24,12 @@ from wcacl_fast.model.adapters.base import AdapterWeights
 from wcacl_fast.model.encoders import PackedEncoder
 from wcacl_fast.model.heads.pooling import PaddedStates
 from wcacl_fast.model.stock import quietly
-from wcacl_fast.workflows.export.decoding import decoding_of
+from wcacl_fast.workflows.export.decoding import decoding_of, reading_of
 from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.finished_run import FinishedRun
 
-# A reader of format 1 that ignores the other keys still answers rightly, but for these. Only they make it 2.
-_NEW_IN_FORMAT_2 = ("second_text_first", "thresholds", "no_answer_threshold")
+# A reader that ignores the keys it does not know still answers rightly, but for these. They raise the format.
+_FORMAT_BY_KEY = {"second_text_first": 2, "thresholds": 2, "no_answer_threshold": 2, "joined_by": 3}
 _OPSET = 18
 _LARGEST = 2**31 - 2**26  # bytes of weights: a protobuf ends at 2 GiB, and the graph needs room too
 
@@ -132,7 +132,7 @@ def _metadata(tasks: Sequence[TaskSpec], stock: Any) -> dict[str, str]:
     tokenizer.no_truncation()
     tokenizer.enable_padding(pad_id=stock.pad_token_id or 0, pad_token=stock.pad_token or "")
     described = {task.config.name: _described(task) for task in tasks}
-    format = 2 if any(task.get(key) for task in described.values() for key in _NEW_IN_FORMAT_2) else 1
+    format = max(_FORMAT_BY_KEY.get(key, 1) for task in described.values() for key in task if task[key])
     return {
         "format": str(format),
         "tasks": json.dumps(described),
@@ -147,6 +147,7 @@ def _described(task: TaskSpec) -> dict[str, Any]:
         "output": output_of(task.name),
         "kind": task.kind.name,
         "labels": list(readout.names.values()),
+        **reading_of(task),
         "max_length": task.config.max_length,
         **({"positive": readout.positive} if readout.positive else {}),
         **({"prefix": task.config.prefix} if task.config.prefix else {}),

@@ -17,7 +17,7 @@ from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.stock import quietly
 from wcacl_fast.model.storage import save_stock
 from wcacl_fast.workflows.export.card import write_card
-from wcacl_fast.workflows.export.decoding import decoding_of
+from wcacl_fast.workflows.export.decoding import decoding_of, reading_of
 from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.finished_run import FinishedRun
 
@@ -81,7 +81,7 @@ def _config(run: FinishedRun, task: TaskSpec) -> PretrainedConfig:
     config.id2label = dict(enumerate(task.kind.readout().names.values()))
     config.label2id = {label: number for number, label in config.id2label.items()}
     config.problem_type = task.kind.problem_type
-    config.update(decoding_of(task))
+    config.update(reading_of(task) | decoding_of(task))
     if task.config.prefix:
         config.text_prefix = task.config.prefix
     if hasattr(config, "pooler_hidden_act"):  # DeBERTa's is a setting

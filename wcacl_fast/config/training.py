@@ -98,7 +98,8 @@ class TrainConfig(Section):
     cuda_graphs: bool | None = None
     """Replay passes from CUDA graphs. Default: wherever they can run. `true` refuses a run that cannot."""
     checkpoint_every: Natural = 1000
-    """Steps between checkpoints. 0: only when the run is interrupted. Default under `[meta]`: 10."""
+    """The most steps between checkpoints, which also come by time. 0: only when the run is interrupted.
+    Default under `[meta]`: 10."""
     eval_every: Natural | None = None
     """Steps between evaluations. 0: only at the end. Default: after each epoch."""
     eval_rows: Count | None = None

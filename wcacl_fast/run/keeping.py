@@ -1,8 +1,11 @@
 """Keeps a Trainer's work in a run's folder: its log and its checkpoints. Every rank makes these calls."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import monotonic
+from typing import Any
 
 from wcacl_fast.errors import Interrupted
 from wcacl_fast.hardware.ranks import Ranks
@@ -14,12 +17,18 @@ from wcacl_fast.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+# What a kill may cost: so many seconds, or this part of `train.minutes`.
+_MOST_SECONDS, _OF_THE_BUDGET = 120, 0.05
+_FOR_SAVING = 0.03  # of the time, at most. Large checkpoints on a slow disk come less often
+
 
 def rewind(run: Run, ranks: Ranks) -> Checkpoint | None:
     """Takes the log back to the last sound checkpoint, or to the start if there is none."""
 
     def find() -> str | None:
         path = newest_sound_checkpoint(run.checkpoints)
+        if not path and run.metrics.exists():
+            log.info("Resuming at step 0, since %s has no checkpoint.", run.path)
         run.rewind_log(Checkpoint(path).state["logged_bytes"] if path else 0)
         return path.name if path else None
 
@@ -28,12 +37,12 @@ def rewind(run: Run, ranks: Ranks) -> Checkpoint | None:
         return Checkpoint(run.checkpoints / name) if name else None
 
 
-def train_in(run: Run, trainer: Trainer, checkpoint: Checkpoint | None, poll: Callable[[], None]) -> None:
+def train_in(run: Run, trainer: Trainer, checkpoint: Checkpoint | None, poll: Callable[..., Any]) -> None:
     """Trains from the checkpoint to the end, pausing after each step to write what is due."""
     loop, ranks, train = trainer.loop, trainer.ranks, trainer.loop.experiment.train
     if checkpoint:
         trainer.load_state_dict(checkpoint.state | {"tensors": checkpoint.tensors()})
-        log.info("Resuming from %s", checkpoint.path)
+        log.info("Resuming at step %d of %d, from %s", loop.step, loop.steps, checkpoint.path)
     with ranks.together(), run.writing():
         if ranks.leads:
             run.metrics.touch()  # also a run of no steps has a log
@@ -52,12 +61,16 @@ def train_in(run: Run, trainer: Trainer, checkpoint: Checkpoint | None, poll: Ca
                         plot(line)
 
         run_until(loop.step)  # an evaluation may be due before any step
+        interval = min(_MOST_SECONDS, _OF_THE_BUDGET * (loop.schedule.budget or math.inf))
+        every, due = train.checkpoint_every, monotonic() + interval
         while not trainer.is_over:
             run_until(loop.step + 1)
             progress.show(loop.step, loop.steps, loop.total("tokens"))
-            if train.checkpoint_every and (loop.step % train.checkpoint_every == 0 or trainer.is_over):
+            is_time = poll(every > 0 and monotonic() >= due)  # by any rank's clock
+            if every and (is_time or loop.step % every == 0 or trainer.is_over):
+                started = monotonic()
                 save(run, trainer)
-            poll()
+                due = monotonic() + max(interval, (monotonic() - started) / _FOR_SAVING)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from wcacl_fast.errors import Interrupted
 from wcacl_fast.hardware.ranks import Ranks
@@ -12,8 +13,11 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 @contextmanager
-def deferred_signals(ranks: Ranks) -> Iterator[Callable[[], None]]:
-    """Yields a collective call that raises `Interrupted` on every rank once any has had a signal."""
+def deferred_signals(ranks: Ranks) -> Iterator[Callable[..., Any]]:
+    """Yields a collective call that raises `Interrupted` on every rank once any has had a signal.
+
+    The same message carries a wish, such as to save: the call returns whether any rank has it.
+    """
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -21,9 +25,10 @@ def deferred_signals(ranks: Ranks) -> Iterator[Callable[[], None]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    def poll() -> None:
-        if number := ranks.most(received[0] if received else 0):
+    def poll(wish: bool = False) -> bool:
+        if (number := ranks.most(received[0] if received else int(wish))) in _SIGNALS:  # none of them is 1
             raise Interrupted(number)
+        return bool(number)
 
     may_handle = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, note) for number in _SIGNALS if may_handle}

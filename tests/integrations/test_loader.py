@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 
 from wcacl_fast import make_strategy
 from wcacl_fast.errors import InputError, TrainingError
-from wcacl_fast.integrations import CurriculumLoader
+from wcacl_fast.integrations import CurriculumLoader, ranks
 from wcacl_fast.sampling.registry import STRATEGIES
 
 LOSSES = {"easy": 1.0, "hard": 4.0}
@@ -280,3 +280,45 @@ def test_a_refused_state_changes_nothing():
         with pytest.raises(InputError, match="Cannot load the state"):
             loader.load_state_dict(state)
     assert train(loader, 30) == train(twin, 30)
+
+
+def on_two_ranks(monkeypatch, data):
+    """Gives each rank's first batches. `data(rank)` is its loader, and rank 1 compares itself with rank 0."""
+    said, batches = [], []
+    monkeypatch.setattr(ranks, "count", lambda: 2)
+    monkeypatch.setattr(ranks, "mean", torch.clone)
+    for rank, agree in enumerate(
+        [lambda value: said.append(value) or len(said) == 1, lambda v: said.pop(0) == v]
+    ):
+        monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
+        monkeypatch.setattr(ranks, "agree", agree)
+        loader = CurriculumLoader({"easy": data(rank)}, strategy="uniform")
+        batches.append([int(row) for _, batch in train(loader, 2) for row in batch])
+    return batches
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        lambda rank: DataLoader(range(8), 2),
+        lambda rank: DataLoader(range(8), 2, shuffle=True),
+        lambda rank: [[0, 1], [2, 3]],
+        lambda rank: (torch.tensor([number]) for number in count()),
+    ],
+)
+def test_the_same_batches_on_every_rank_are_refused(monkeypatch, data):
+    with pytest.raises(InputError, match="'easy' gives every rank the same rows"):
+        on_two_ranks(monkeypatch, data)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        lambda rank: DataLoader(range(8), 2, sampler=DistributedSampler(range(8), 2, rank)),
+        lambda rank: DataLoader(range(rank, 8, 2), 2, shuffle=True),
+        lambda rank: ([number, number + 1] for number in count(2 * rank, 4)),
+    ],
+)
+def test_ranks_that_have_their_own_parts_lose_no_batch(monkeypatch, data):
+    first, second = on_two_ranks(monkeypatch, data)
+    assert sorted(first + second) == list(range(8))

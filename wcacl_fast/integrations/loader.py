@@ -219,6 +219,12 @@ class CurriculumLoader:
                 "The ranks' samplers differ. Give each the same tasks, seed, options and saved state; and if "
                 "their loaders differ in length, the same sizes and batches_per_epoch."
             )
+        for name, source in zip(self._names, self._sources, strict=True) if ranks.count() > 1 else ():
+            if ranks.agree(sample := source.sample()) and sample:
+                raise InputError(
+                    f"Task {name!r} gives every rank the same rows. Give its data set and a batch_size, to "
+                    "have them shared out; or give each rank its part, as with a DistributedSampler."
+                )
         self._ranks_compared = True
 
 

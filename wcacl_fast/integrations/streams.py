@@ -1,5 +1,6 @@
 """A task's data as an endless, numbered sequence of batches, so that a checkpoint needs only numbers."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -56,6 +57,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, number: int) -> Any:
         """This rank's batch of that number. The host's random numbers are left as they were."""
+
+    def sample(self) -> str | None:
+        """Gives a digest that all ranks agree on if they were given the same batches, or else None."""
+        return None
 
 
 class Rows(Source):
@@ -146,7 +151,7 @@ class ExampleStream(Stream):
 
 
 class Loader(Stream):
-    """Ready batches, which are already this rank's own."""
+    """Ready batches, which have to be this rank's own already."""
 
     def __init__(self, name: str, data: Any, key: Key) -> None:
         super().__init__(name, data, key)
@@ -154,12 +159,24 @@ class Loader(Stream):
         self.size = _length(self._dataset)
         pinned = getattr(data, "pin_memory", False) and torch.cuda.is_available()
         self._in_shared_memory = isinstance(data, DataLoader) and data.num_workers > 0 and not pinned
+        self._sampled: list[Any] = []  # the first batch, which a generator would not give again
 
     @property
     def length(self) -> int | None:
         return _length(self._data)
 
+    def sample(self) -> str | None:
+        if self._number or self.length == 1:  # it is resumed, or has nothing to share out
+            return None
+        if isinstance(self._data, DataLoader) and not isinstance(self._dataset, IterableDataset):
+            return _digest(_ShuffledAlike(self._name, self._data, self._key).read(0))
+        self._sampled = [self.read(0)]
+        return _digest(self._sampled[0])
+
     def read(self, number: int) -> Any:
+        sampled, self._sampled = self._sampled, []
+        if sampled and number == 0:
+            return sampled[0]
         # The length of a streamed loader is an estimate, so only others can jump over whole passes.
         if (length := self.length) and not isinstance(self._dataset, IterableDataset):
             pass_ = number // length
@@ -182,6 +199,26 @@ class Loader(Stream):
             if hasattr(part, "generator") and isinstance(part.generator, torch.Generator | None):
                 part.generator = torch.Generator().manual_seed(_seed(*self._randomness(), pass_))
         return iter(self._data)
+
+
+class _ShuffledAlike(Loader):
+    def _randomness(self) -> tuple[int, ...]:
+        return self._key
+
+
+def _digest(batch: Any) -> str:
+    """An object that does not show its content shows its address, and so is taken to differ."""
+
+    def content(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return [content(value) for value in part.values()]
+        if isinstance(part, list | tuple):
+            return [content(value) for value in part]
+        if isinstance(part, torch.Tensor):
+            return part.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        return part.tolist() if isinstance(part, np.ndarray) else part
+
+    return hashlib.sha256(ascii(content(batch)).encode()).hexdigest()
 
 
 def _length(data: Any) -> int | None:

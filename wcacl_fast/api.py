@@ -151,7 +151,7 @@ def train(
     experiment: Experiment,
     out: _Path,
     *,
-    data: Mapping[str, Mapping[str, Any]] | None = None,
+    data: Any = None,
     ds_config: _Path | None = None,
     resume: bool = False,
     strategy: Weigh | None = None,
@@ -161,18 +161,11 @@ def train(
     """As `wcacl train`. Under a launcher, every rank calls it.
 
     `data` holds rows by task and split (`train`, `dev`, `test`), for tasks whose `train` is `IN_MEMORY`, in
-    any form that `Run.predict` takes but a path. `strategy`, and `metrics` and `losses` by task, are your own
-    functions in place of ours: see docs/python.md. Progress goes to the logger "wcacl_fast".
+    any form that `Run.predict` takes but a path. For the only task, it may be just the training rows.
+    `strategy`, and `metrics` and `losses` by task, are your own functions in place of ours: see
+    docs/python.md. Progress goes to the logger "wcacl_fast".
     """
-    names = [task.name for task in experiment.tasks]
-    for name, splits in (data or {}).items():
-        if name not in names:
-            raise InputError(f"data: the experiment has no task {name!r}. {suggest(name, names)}")
-        if not isinstance(splits, Mapping):
-            raise InputError(f'data[{name!r}] should name its splits: write {{"train": dataset}}.')
-    data = {
-        name: {split: _kept(rows) for split, rows in splits.items()} for name, splits in (data or {}).items()
-    }
+    data = _by_task_and_split(data, [task.name for task in experiment.tasks])
     tasks = [task.replace(**dict.fromkeys(data.get(task.name, ()), IN_MEMORY)) for task in experiment.task]
     experiment = file.overridden(experiment.replace(task=tasks))
     with _as_a_guest(), join(deepspeed=ds_config is not None) as ranks:
@@ -180,6 +173,21 @@ def train(
         extensions = Extensions(strategy, metrics or {}, losses or {})
         results = training.train(experiment, Path(out), ranks, deepspeed, resume, data, extensions)
         return Run(Path(out), results)
+
+
+def _by_task_and_split(data: Any, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    if not isinstance(data, Mapping | None):
+        if len(names) > 1:
+            raise InputError(
+                f'data does not say which task it is for: write {{"{names[0]}": {{"train": rows}}}}.'
+            )
+        data = {names[0]: {"train": data}}
+    for name, splits in (data or {}).items():
+        if name not in names:
+            raise InputError(f"data: the experiment has no task {name!r}. {suggest(name, names)}")
+        if not isinstance(splits, Mapping):
+            raise InputError(f'data[{name!r}] should name its splits: write {{"train": dataset}}.')
+    return {name: {split: _kept(rows) for split, rows in data[name].items()} for name in data or ()}
 
 
 def _require_names(task: Any) -> None:

@@ -1,7 +1,7 @@
 """Rows that a program holds: texts, tuples, dicts or a pandas DataFrame, in a list or from a generator."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -76,16 +76,25 @@ class ItemSource(Source):
     def _named(self, item: Any, place: str) -> Iterable[tuple[str, Any]]:
         if hasattr(item, "_asdict") and self.fields[0] in item._fields:
             return item._asdict().items()
+        if isinstance(item, Set):
+            raise InputError(f"{self}, {place}: this row is a set, which has no order. Give it as a tuple.")
         item = _plain(item) if not isinstance(item, tuple) else item
         is_words = self.has_words and isinstance(item, list) and all(isinstance(word, str) for word in item)
         parts = item if isinstance(item, tuple | list) and not is_words else [item]
         if len(parts) not in (self.n_texts, len(self.fields)):
             texts, everything = (", ".join(self.fields[:count]) for count in (self.n_texts, None))
             raise InputError(
-                f"{self}, {place}: this row has {len(parts)} part(s). Give each row as ({texts}), with its "
-                f"labels as ({everything}), or as a dict."
+                f"{self}, {place}: this row has {len(parts)} part(s). Give a list of rows, each as "
+                f"({texts}), with its labels as ({everything}), or as a dict."
             )
         return zip(self.fields, parts, strict=False)
+
+    def labels_by_position(self) -> Iterator[tuple[str, Any]]:
+        """Yields the place and the last part of each row in which only its position makes that a label."""
+        for item, (place, record) in zip(self.items, self.records(), strict=True):
+            is_named = isinstance(item, Mapping) or self.fields[0] in getattr(item, "_fields", ())
+            if not is_named and len(record) > self.n_texts:
+                yield place, record[self.fields[-1]]
 
     def _rows(self, names: Sequence[str]) -> Iterator[Row]:
         return record_rows(self.records(), names, self.name, self.columns.n_joined)
@@ -98,9 +107,14 @@ class ItemSource(Source):
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's arrays and numbers as Python's."""
-    if isinstance(value, tuple | set):
-        return sorted(value) if isinstance(value, set) else list(value)
+    """Gives NumPy's arrays and numbers as Python's, and the missing values of pandas as None."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, Mapping):
         return {key: _plain(part) for key, part in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple | set):
+        return [_plain(part) for part in (sorted(value) if isinstance(value, set) else value)]
+    return value

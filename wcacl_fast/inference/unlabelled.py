@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+import reprlib
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.files import read_lines
-from wcacl_fast.data.formats.columns import n_named
+from wcacl_fast.data.formats.columns import n_named, plain
 from wcacl_fast.data.formats.fasttext import is_fasttext
-from wcacl_fast.data.formats.tables import read_header
+from wcacl_fast.data.formats.tables import cell_items, read_header
 from wcacl_fast.data.locations import file_source, memory_source
-from wcacl_fast.data.memory import is_dataset, is_path, items_of
+from wcacl_fast.data.memory import ItemSource, is_dataset, is_path, items_of
 from wcacl_fast.data.sequencer import chunked
 from wcacl_fast.data.sources import FileSource, LinesSource, Source
 from wcacl_fast.errors import InputError
@@ -23,6 +24,7 @@ from wcacl_fast.kinds.readers.base import CHUNK_ROWS
 from wcacl_fast.kinds.settings import resolved
 
 _HEADER = re.compile(r'"?\w+"?([,;|]"?\w+"?)+')  # names of columns: prose has a space after a comma
+_NUMBER = re.compile(r"[-+]?[\d.,]+")
 
 
 def unlabelled_source(config: TaskConfig, data: Any, first: int = 1) -> Source:
@@ -68,7 +70,35 @@ def portions(tasks: Sequence[TaskSpec], data: Any) -> Iterator[list[Source]]:
         yield [unlabelled_source(task.config, data) for task in tasks]
         return
     for number, items in enumerate(chunked(items_of(data, "the data to answer"), CHUNK_ROWS)):
-        yield [unlabelled_source(task.config, items, 1 + number * CHUNK_ROWS) for task in tasks]
+        sources = [unlabelled_source(task.config, items, 1 + number * CHUNK_ROWS) for task in tasks]
+        for source in sources:
+            assert isinstance(source, ItemSource)
+            _require_texts_first(source, tasks)
+        yield sources
+
+
+def _require_texts_first(source: ItemSource, tasks: Sequence[TaskSpec]) -> None:
+    """A row may end in its label. In (id, text), the id would be answered and the text dropped."""
+    known = {plain(name) for task in tasks for name in (*task.head.labels, *(task.config.label_map or ()))}
+    for place, last in source.labels_by_position():
+        if not any(_may_be_label(last, task, known) for task in tasks):
+            texts = source.fields[: source.n_texts]
+            alone = "text" if len(texts) == 1 else "(first, second)"
+            keyed = ", ".join(f"{name!r}: ..." for name in ("id", *texts))
+            raise InputError(
+                f"{source}, {place}: {reprlib.repr(last)} stands where a label would, and would not be read. "
+                f"Give the texts alone, as in run.predict([{alone}, ...], task); or to keep an id, "
+                f"run.predict([{{{keyed}}}], task, copy='id')."
+            )
+
+
+def _may_be_label(value: Any, task: TaskSpec, known: Collection[str]) -> bool:
+    if not isinstance(value, str | list):
+        return task.kind.per_token or not isinstance(value, dict)  # such as a number, or SQuAD's answers
+    if isinstance(value, str) and plain(value) in known:
+        return True
+    words = (item for item in cell_items(value, task.config.separator or ",") if isinstance(item, str))
+    return all(plain(word) in known or _NUMBER.fullmatch(word) for word in words)
 
 
 def load_in_step(

@@ -15,7 +15,7 @@ BELOW = {
     "train": ["cli"],
     "cli": ["workflows"],
     "api": ["workflows"],
-    "workflows": ["fitting"],
+    "workflows": ["fitting", "text"],
     "fitting": ["run", "scoring"],
     "scoring": ["inference", "tasks"],
     "run": ["plan"],

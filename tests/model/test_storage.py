@@ -1,8 +1,11 @@
 """Models on their way out to `transformers`, and in from it."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import toy_models
+from huggingface_hub.errors import GatedRepoError
 from toy_data import LETTERS
 from toy_models import HEADS, PACKED, PADDED, assert_same, network, random_items, random_model, save
 from transformers import AutoModel, AutoTokenizer
@@ -100,3 +103,15 @@ def test_a_padded_encoders_classifier_is_kept_or_named(tmp_path, caplog, family,
     logits = toy_models.logits(network(save(model, tmp_path), heads=[head]), batch, head)
     assert torch.allclose(logits, model(tokens).logits.view(-1, 3), atol=1e-4) == kept
     assert ("is not used" in caplog.text) != kept
+
+
+def test_a_gated_model_gets_the_whole_remedy(monkeypatch):
+    def refuse(*arguments, **options):
+        response = Mock(status_code=403, headers={})
+        raise OSError("a gated repo.\nAsk for access") from GatedRepoError("403", response=response)
+
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", refuse)
+    with pytest.raises(
+        InputError, match=r"gated\. Ask for access at \S+/someone/gated,.* or set HF_TOKEN\.$"
+    ):
+        load_base("someone/gated")

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 
 from wcacl_fast.cli.parser import make_parser
-from wcacl_fast.cli.text import printable
 from wcacl_fast.errors import Failure, InputError, Interrupted
 from wcacl_fast.process import own_the_process
+from wcacl_fast.text import printable
 
 __all__ = ["main"]
 

@@ -11,7 +11,7 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from wcacl_fast.cli.text import printable, shorten
+from wcacl_fast.text import printable, shorten
 from wcacl_fast.workflows import tables
 from wcacl_fast.workflows.tables import MISSING, Cell, Record, Results, Table, cell, number, tabulate
 

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, fields
@@ -26,6 +27,8 @@ FORMAT = 6  # part of every key: raise it when the layout changes, or when a fil
 
 MAPPED_FROM = 2**20  # bytes. A mapping keeps its file open, which many small tasks could not afford
 
+_OF_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+
 Parts = Mapping[str, Examples]
 
 
@@ -45,10 +48,12 @@ def cache_folder() -> Path:
 def cached(key: object, build: Callable[[], tuple[Parts, Notes]]) -> Entry:
     """The entry for `repr(key)`. Of several processes that want it at once, one builds it."""
     folder = cache_folder() / "tokens" / hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:32]
+    _keep_private(folder.parent)
     with suppress(Exception):  # a whole entry needs no lock, so a read-only cache serves too
         return _load(folder)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
+        _keep_private(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
             if folder.exists():
                 try:
@@ -65,6 +70,15 @@ def cached(key: object, build: Callable[[], tuple[Parts, Notes]]) -> Entry:
             f"{cache_folder()}: the token cache cannot be written ({error}). "
             "Set WCACL_CACHE to a writable folder with free space."
         ) from None
+
+
+def _keep_private(entries: Path) -> None:
+    """Entries hold users' texts. The folder around them is left alone if it serves anything else."""
+    with suppress(OSError):  # it is not there yet, or is read-only
+        serves_only_them = list(entries.parent.iterdir()) == [entries]
+        for folder in (entries, *[entries.parent] * serves_only_them):
+            if (status := folder.stat()).st_uid == os.geteuid() and status.st_mode & _OF_OTHERS:
+                folder.chmod(status.st_mode & stat.S_IRWXU)
 
 
 def _arrays(parts: Parts) -> Iterator[tuple[str, np.ndarray]]:
@@ -95,7 +109,7 @@ def _digests(arrays: Mapping[str, np.ndarray], notes: Notes) -> tuple[str, str]:
 def _save(folder: Path, parts: Parts, notes: Notes) -> None:
     draft = folder.with_suffix(".draft")
     shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
-    draft.mkdir()
+    draft.mkdir(stat.S_IRWXU)  # also within someone else's cache
     arrays = dict(_arrays(parts))
     for name, array in arrays.items():
         np.save(draft / f"{name}.npy", array, allow_pickle=False)

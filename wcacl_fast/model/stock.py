@@ -10,6 +10,7 @@ import torch
 import transformers
 from huggingface_hub import is_offline_mode
 from huggingface_hub import utils as hub
+from huggingface_hub.errors import GatedRepoError
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -67,15 +68,25 @@ def read_stock(
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         _require_whole(model, missing, tokenizer)
     except Exception as error:  # the hub's client and the readers of each file share no base class
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        remedy = "Check the name and the network, or give a folder that holds an encoder and its tokeniser."
-        if is_offline_mode() and not Path(name).is_dir():
-            remedy += (
-                " For a node with no network, `wcacl check` fetches it, with --for-gpu if that has a GPU."
-            )
-        raise InputError(f"model.encoder: cannot load {name!r}: {cause}. {remedy}") from error
+        raise InputError(f"model.encoder: cannot load {name!r}: {_explained(error, name)}") from error
     weights = {key: value for key, value in model.state_dict().items() if key not in missing}
     return StockModel(model, weights, purpose, tokenizer)
+
+
+def _explained(error: Exception, name: str) -> str:
+    """Gives the cause and the remedy in one line."""
+    if isinstance(error.__cause__ or error, GatedRepoError):
+        return (
+            f"it is gated. Ask for access at https://huggingface.co/{name}, and then log in with "
+            "`hf auth login`, or set HF_TOKEN."
+        )
+    lines = (str(error).strip() or type(error).__name__).splitlines()
+    # The hub's later lines hold its remedy. Those of other errors list hundreds of architectures.
+    cause = " ".join(filter(None, lines) if isinstance(error, OSError) else lines[:1]).rstrip(".")
+    remedy = "Check the name and the network, or give a folder that holds an encoder and its tokeniser."
+    if is_offline_mode() and not Path(name).is_dir():
+        remedy += " For a node with no network, `wcacl check` fetches it, with --for-gpu if that has a GPU."
+    return f"{cause}. {remedy}"
 
 
 def with_a_row_for_every_token(stock: StockModel) -> StockModel:

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from wcacl_fast.errors import InputError, TrainingError
-from wcacl_fast.files import atomically
+from wcacl_fast.files import atomically, remove_abandoned
 from wcacl_fast.run import migrate
 
 log = logging.getLogger(__name__)
@@ -61,8 +61,8 @@ def save_checkpoint(folder: Path, step: int, state: Mapping[str, Any], groups: G
     path = folder / f"step-{step}.safetensors"
     try:
         folder.mkdir(exist_ok=True)
-        for leftover in [found for pattern in _LEFTOVERS for found in folder.glob(pattern)]:
-            leftover.unlink()
+        for pattern in _LEFTOVERS:
+            remove_abandoned(folder, pattern)
         with atomically(path) as draft:
             save_file(tensors, draft, header)
     except (OSError, SafetensorError) as error:

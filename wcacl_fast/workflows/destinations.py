@@ -44,7 +44,7 @@ def file_at(out: Path, needed: Iterable[Path], flag: str = "--out") -> Iterator[
             )
         if ".toml" in (out.suffix.lower(), out.resolve().suffix.lower()):
             raise InputError(f"{flag} {out} is the name of an experiment. Give another {flag}.")
-        with atomically(out.resolve(), contested=True) as draft:
+        with atomically(out.resolve()) as draft:
             draft.touch()  # fails now, rather than after the work
             yield draft
 
@@ -68,7 +68,7 @@ def new_folder_at(out: Path) -> Iterator[Path]:
         if folder.is_mount() or folder == Path.cwd():
             raise InputError(f"--out {out} is the current folder or a mount point. Name a new folder in it.")
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with atomically(folder, contested=True) as draft:
+        with atomically(folder) as draft:
             draft.mkdir()
             yield draft
 

@@ -4,11 +4,14 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from io import BytesIO
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.text import printable
 
 Row = Mapping[str, Any]
 
@@ -45,7 +48,8 @@ def write_text_rows(rows: Iterable[Row], file: IO[str], format: str) -> None:
         file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
     else:
         writer = csv.writer(file, delimiter="," if format == "csv" else "\t")
-        writer.writerows(map(_defused, cells) for cells in _table(rows))
+        as_text = _for_a_terminal if file.isatty() else _defused
+        writer.writerows(map(as_text, cells) for cells in _table(rows))
 
 
 def _table(rows: Iterable[Row]) -> Iterator[list[Any]]:
@@ -79,6 +83,10 @@ def _defused(cell: Any) -> Any:
     )
 
 
+def _for_a_terminal(cell: Any) -> Any:
+    return printable(_defused(cell)) if isinstance(cell, str) else cell
+
+
 def _write_workbook(table: Iterator[list[Any]], path: Path) -> None:
     import openpyxl
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
@@ -99,5 +107,9 @@ def _write_workbook(table: Iterator[list[Any]], path: Path) -> None:
                     f"row {number:,} is beyond what a workbook can hold. Write .csv or .jsonl instead."
                 )
             sheet.append([as_text(cell) if isinstance(cell, str) else cell for cell in cells])
-    finally:
-        book.save(path)  # which also removes its temporary files
+    except BaseException:
+        with suppress(Exception):  # the first failure is the one to report
+            book.save(BytesIO())  # which removes its temporary files
+        raise
+    book.save(archive := BytesIO())  # on a full disk it would leave the archive open, to fail again later
+    path.write_bytes(archive.getbuffer())

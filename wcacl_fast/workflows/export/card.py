@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.run.folder import source_of
+from wcacl_fast.text import printable
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 _TEMPLATES = Environment(
@@ -69,4 +70,5 @@ def _scores(run: FinishedRun, task: TaskSpec) -> dict[str, Any]:
 def _code(text: str) -> str:
     """A user's text as Markdown's code, in which nothing is markup."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {' '.join(text.split())} {fence}" if "`" in text else f"`{' '.join(text.split())}`"
+    shown = printable(" ".join(text.split()))
+    return f"{fence} {shown} {fence}" if "`" in text else f"`{shown}`"

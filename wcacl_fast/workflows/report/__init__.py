@@ -35,7 +35,7 @@ def write_report(folder: Path) -> Path:
         page=page, sections=[*sections, _settings(experiment)], encoder=experiment.model.encoder
     )
     try:
-        write_text(path, html, contested=True)
+        write_text(path, html)
     except OSError as error:
         raise InputError(
             f"{path} cannot be written ({error.strerror}). Make room, or copy the run to a folder of your "

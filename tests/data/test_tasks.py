@@ -94,7 +94,7 @@ def test_labels_that_look_alike_are_kept_apart_with_a_warning(tmp_path):
 
 def test_leaks_and_heavy_truncation_are_warned_of(tmp_path):
     task = load(tmp_path, table("abab"), "text,label\n1,b\nx,a\nabcdefgh,a\n", test=table("ab"), max_length=8)
-    dev, test, truncation = task.warnings()
+    truncation, dev, test = task.warnings()
     assert "1 of 3 dev rows" in dev and "2 of 2 test rows" in test
     assert "1 of 9 rows are truncated to fit 8 tokens" in truncation
     assert load(tmp_path, table("ab" * 10)).warnings() == []

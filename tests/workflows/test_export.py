@@ -18,12 +18,13 @@ from toy_run import contents, train, wcacl, write_experiment
 from wcacl_fast import api
 from wcacl_fast.data.schemes import Scheme
 
-TEXTS = ["a x", "b y z c d e f", "", "f e " * 20]  # the last is cut
+TEXTS = ["a x", "b y z c d e f", "", "f e " * 20]  # the last is cut, or read in windows
 WORDS = [["a", "x"], ["b", "y", "z", "c", "d", "e", "f"], ["z"]]
 QUESTIONS, CONTEXTS = ["a", "b c", "d"], ["a b x c", "x", "e f y z x a"]
 BORROWERS = [
     {"name": "rescaled", "kind": "regression", "head": "regression", "label_map": {"0": 7000, "1": 3000}},
     {"name": "fewer", "kind": "multilabel", "head": "multilabel", "label_map": {"1": "z", "0": "x"}},
+    {"name": "whole", "kind": "regression", "head": "regression", "windows": 4},
 ]
 
 
@@ -98,7 +99,8 @@ def assert_exports_to_transformers(run, name, kind, folder):
 def test_every_kind_answers_in_transformers_as_it_does_here(run_of, tmp_path, family, pooling):
     run = run_of(family, pooling)
     for task in api.load_experiment(run.path / "experiment.toml").tasks:
-        assert_exports_to_transformers(run, task.name, task.kind, tmp_path / task.name)
+        if not task.windows:
+            assert_exports_to_transformers(run, task.name, task.kind, tmp_path / task.name)
 
 
 def test_a_pipeline_knows_the_labels_and_what_to_do_with_the_logits(run_of, tmp_path):

@@ -12,6 +12,8 @@ from torch import Tensor
 from wcacl_fast.batching.pairs import halves
 from wcacl_fast.data.examples import Examples
 
+MOST_TOKENS_TRAINED = 4096  # of one row in one step, since a pass keeps the activations of all its tokens
+
 
 class Item(NamedTuple):
     """One sequence on its way into a pass."""
@@ -22,6 +24,24 @@ class Item(NamedTuple):
     head: int
     weight: float = 0.0  # its share of the step's loss
     others: tuple["Item", ...] = ()  # the same sequence in other tasks, which train on it too
+    draw: float | None = None  # in training, from 0 to 1: picks among the windows of a very long row
+
+    def windows(self) -> list[np.ndarray]:
+        """Gives the places of each window's tokens, or nothing for a sequence that is read at once.
+
+        A `draw` spreads its picks evenly over the row, and gives every window the same chance.
+        """
+        if (window := self.examples.window) is None or self.length <= window.size:
+            return []
+        count = window.needed_for(self.length)
+        kept = count if self.draw is None else min(count, max(MOST_TOKENS_TRAINED // window.size, 1))
+        shift = int((self.draw or 0) * count)
+        return [window.places(self.length, (pick * count + shift) // kept) for pick in range(kept)]
+
+    def tokens_read(self, padded: bool = False) -> int:
+        if (window := self.examples.window) and (windows := self.windows()):
+            return window.size * len(windows) if padded else sum(map(len, windows))
+        return self.length
 
     def part_of(self, per_token: np.ndarray) -> np.ndarray:
         """`per_token` has a row for each token of all its examples."""
@@ -36,6 +56,7 @@ class Shape(NamedTuple):
     sequences: int  # S
     max_length: int
     targets: int = 1  # k
+    has_windows: bool = False  # whether any row is several sequences
 
 
 class Wanted(NamedTuple):
@@ -74,8 +95,8 @@ def round_shape(
 class Batch:
     """Views of one int32 buffer, so that a batch reaches the GPU in a single copy.
 
-    Sequences of zero weight follow the items: the second texts of pairs that are read apart, and then
-    fillers, where the shape was rounded up.
+    Sequences of zero weight follow the items: the second texts of pairs that are read apart, the further
+    windows of long rows, and then fillers, where the shape was rounded up.
     """
 
     buffer: Tensor
@@ -87,6 +108,7 @@ class Batch:
     owners: Tensor  # [T], the sequence of each token
     offsets: Tensor  # [S + 1]
     partners: Tensor  # [S], the sequence that holds each one's second text: itself, unless read apart
+    rows: Tensor  # [S], the sequence that begins each one's row: itself, unless it is a further window
     heads: Tensor  # [L × S]
     weights: Tensor  # [L × S] float32
     targets: Tensor  # [L × S, k] float32
@@ -109,6 +131,7 @@ def _sizes(shape: Shape, wanted: Wanted) -> list[int]:
     labels = wanted.labels * shape.sequences
     return [shape.tokens] * 4 + [
         shape.sequences + 1,
+        shape.sequences,
         shape.sequences,
         labels,
         labels,
@@ -133,6 +156,18 @@ def pack(
     for row in parted:
         texts[row], second = halves(texts[row])
         texts.append(second)
+    types = {
+        row: item.part_of(item.examples.segments) for row, item in enumerate(items) if item.head not in apart
+    }
+    continued = []  # the row of each further window
+    for row, item in enumerate(items):
+        if windows := item.windows():
+            whole, its_types = texts[row], types[row]
+            texts[row], types[row] = whole[windows[0]], its_types[windows[0]]
+            for window in windows[1:]:
+                types[len(texts)] = its_types[window]
+                texts.append(whole[window])
+                continued.append(row)
     lengths = list(map(len, texts))
     labels = [
         (layer, row, labelled)
@@ -144,6 +179,7 @@ def pack(
         sequences=max(len(texts), 1),
         max_length=max(lengths, default=1),
         targets=max((labelled.examples.targets.shape[1] for _, _, labelled in labels), default=1),
+        has_windows=bool(continued),
     )
     shape = rounding(exact) if rounding else exact
     spare, fillers = shape.tokens - sum(lengths), shape.sequences - len(texts)
@@ -157,9 +193,9 @@ def pack(
     places = [slice(*ends) for ends in pairwise(offsets.tolist())]
     for text, place in zip(texts, places, strict=False):
         tokens[place] = text
+    for sequence, its_types in types.items():
+        segments[places[sequence]] = its_types
     for item, place in zip(items, places, strict=False):
-        if item.head not in apart:
-            segments[place] = item.part_of(item.examples.segments)
         if (per_token := item.examples.token_extras.get("targets")) is not None:
             batch.token_targets.numpy()[place] = item.part_of(per_token)
     owners = np.repeat(np.arange(shape.sequences), lengths)
@@ -171,13 +207,14 @@ def pack(
         label = layer * shape.sequences + row
         heads[label], weights[label] = labelled.head, labelled.weight
         targets[label, : labelled.examples.targets.shape[1]] = labelled.examples.targets[labelled.number]
-    partners[:] = np.arange(shape.sequences)
-    for partner, row in enumerate(parted, len(items)):
-        partners[row], heads[partner] = partner, heads[row]  # so that both texts take the same adapter
+    rows, first_window = batch.rows.numpy(), len(items) + len(parted)
+    partners[:] = rows[:] = np.arange(shape.sequences)
+    partners[parted], rows[first_window : len(texts)] = range(len(items), first_window), continued
+    heads[len(items) : len(texts)] = heads[parted + continued]  # so that all of a row takes the same adapter
     return batch
 
 
 def pack_all(examples: Examples) -> Batch:
-    return pack(
-        [Item(examples, number, length, 0) for number, length in enumerate(examples.lengths.tolist())]
-    )
+    """Makes one sequence of each example, however long, as a loss on their logits needs."""
+    whole = examples.read_in(None)
+    return pack([Item(whole, number, length, 0) for number, length in enumerate(whole.lengths.tolist())])

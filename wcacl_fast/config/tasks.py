@@ -149,6 +149,9 @@ class TaskConfig(Section):
     """Train on a random sample of at most this many rows."""
     max_length: Length | None = None
     """Overrides `model.max_length`."""
+    windows: Count | None = None
+    """For a label of one whole text: a longer text is read in up to so many windows of `max_length` tokens,
+    which are pooled. The rest is cut off. Default: 1."""
     overlap: Natural | None = None
     """For `qa` and `tagging`: tokens shared by neighbouring windows. Default: a third of `max_length`."""
     max_answer_length: Count | None = None

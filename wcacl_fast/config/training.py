@@ -24,7 +24,7 @@ class ModelConfig(Section):
     encoder: Name = "google-bert/bert-base-uncased"
     """A hub name, a folder, or an earlier run. Heads that it has are kept."""
     max_length: Length | None = None
-    """Tokens per example. Default: 512, or 384 for `qa`, or the encoder's positions if they are fewer."""
+    """Tokens read at once. Default: 512, or 384 for `qa`, or the encoder's positions if they are fewer."""
     dropout: BelowOne | None = None
     """Sets every dropout. Default: the encoder's own rates, and each task's for its head."""
     pooling: Literal["first", "mean", "auto"] = "first"

@@ -7,6 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from wcacl_fast.data.windows import Window
+
 CLASSIFIER = "classifier"  # the name of the head that a hub model comes with
 Index = slice | np.ndarray
 
@@ -31,7 +33,7 @@ class Head:
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """N token sequences, end to end. A row of a table is one sequence; a question is one per window."""
+    """N token sequences, end to end. A table's row is one, however long; a question is one per window."""
 
     tokens: np.ndarray  # [total] int32
     segments: np.ndarray  # [total] uint8, the token type ids
@@ -57,6 +59,15 @@ class Examples:
     def n_truncated(self) -> int:
         """Rows."""
         return int(self.extras["truncated"][self.row_starts].sum())
+
+    @cached_property
+    def window(self) -> Window | None:
+        """Says how the encoder is to read sequences that are too long for it, if any may be."""
+        return Window(*self.shared["window"].tolist()) if "window" in self.shared else None
+
+    def read_in(self, window: Window | None) -> "Examples":
+        others = {name: values for name, values in self.shared.items() if name != "window"}
+        return replace(self, shared=others | {"window": np.array(window)} if window else others)
 
     @cached_property
     def lengths(self) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from wcacl_fast.data.examples import Examples, offsets_of
+from wcacl_fast.data.windows import Window
 from wcacl_fast.errors import InputError
 
 T = TypeVar("T")
@@ -141,6 +142,11 @@ class Sequencer:
                 "Shorten it, or raise `max_length`."
             )
         return opening
+
+    def window(self, size: int, prefix: str = "") -> Window:
+        """Describes windows over one text, of which each has the special tokens and the prefix."""
+        special, closing = self.n_special(1), self.n_closing(1)
+        return Window(size, special - closing + len(self.opening(prefix, size - special)), closing)
 
     def encode(self, rows: Sequence[Sequence[str]], max_length: int, prefix: str = "") -> Iterator[Encoded]:
         """Rows of one text or two, each after the prefix, cut as `transformers` cuts: the longer first."""

@@ -102,7 +102,7 @@ def trainer_for(
     solved = {task.head for task in heads_to_solve(tasks, base) if settings.train.fit_heads}
     starts_trained = all(task.head in solved or base.has_trained(task.head) for task in tasks)
 
-    longest = max(int(task.train.lengths.max()) for task in tasks)
+    longest = max(min(int(task.train.lengths.max()), task.reader.max_length) for task in tasks)
     stage = plan.deepspeed.stage if plan.deepspeed else 0
     tokens, reason = card.max_tokens(plan.machine, network, settings.train, longest, stage)
     if plan.machine.on_gpu:

@@ -39,8 +39,9 @@ def answers(
                 answer = dict(zip(names, by_task, strict=True)) if by_name else by_task[0]
                 yield _with(next(copies), answer) if copies else answer
         assert not copies or next(copies, None) is None
-    for name, rows in (+cut).items():
-        log.warning("task %r: %s rows were cut to fit its `max_length`.", name, f"{rows:,} of {answered:,}")
+    for task in (task for task in tasks if cut[task.name]):
+        rows, key = f"{cut[task.name]:,} of {answered:,}", task.reader.limiting_key
+        log.warning("task %r: %s rows were cut to fit its `%s`.", task.name, rows, key)
 
 
 def _copies(task: TaskSpec, source: Source, names: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from wcacl_fast.batching.packing import Batch, Item, Wanted
 from wcacl_fast.data.examples import Examples, Head, offsets_of
+from wcacl_fast.data.windows import Window
 from wcacl_fast.hardware import TOKENS_A_PASS
 from wcacl_fast.hardware.ranks import Ranks
 from wcacl_fast.inference.model import Answer, Model
@@ -63,7 +64,8 @@ class NetworkModel(Model):
     def shared_logits(self, chunks: Sequence[Examples], heads: Sequence[Head]) -> list[np.ndarray]:
         """Gives each chunk's logits under its head. Where heads can share a sequence, it is encoded once."""
         results = {}
-        for places in self.network.sharing_passes([self.network.heads.index(head.name) for head in heads]):
+        groups = self.network.sharing_passes([self.network.heads.index(head.name) for head in heads])
+        for places in (part for group in groups for part in _windowed_alike(group, chunks)):
             items, numbers = _distinct([chunks[place] for place in places])
             lengths = np.array([item.length for item in items])
             logits = self._logits(items, lengths, list(dict.fromkeys(heads[place] for place in places)))
@@ -74,7 +76,7 @@ class NetworkModel(Model):
         return [results[place] for place in range(len(heads))]
 
     def mean_states(self, examples: Examples) -> Tensor:
-        """Gives [rows, H]: the encoder's mean output over each row, or over a long one's first window."""
+        """Gives [rows, H]: the encoder's mean output over each row, or over its first sequence of several."""
         firsts, output = examples.row_starts, Output(False, self.network.encoder.config.hidden_size)
         items = _items(examples, firsts.tolist())
         return torch.from_numpy(
@@ -137,6 +139,15 @@ def _rows(sequences: np.ndarray, starts: np.ndarray, per_token: bool) -> np.ndar
         return sequences
     lengths = starts[sequences + 1] - starts[sequences]
     return np.arange(lengths.sum()) + np.repeat(starts[sequences] - offsets_of(lengths)[:-1], lengths)
+
+
+def _windowed_alike(places: Sequence[int], chunks: Sequence[Examples]) -> Iterable[list[int]]:
+    """Equal tokens give equal states only in equal windows. Chunks of short rows need none."""
+    groups: dict[Window | None, list[int]] = {}
+    for place in places:
+        window, longest = chunks[place].window, chunks[place].lengths.max(initial=0)
+        groups.setdefault(window if window and longest > window.size else None, []).append(place)
+    return groups.values()
 
 
 def _distinct(chunks: Sequence[Examples]) -> tuple[list[Item], dict[Examples, list[int]]]:

@@ -25,7 +25,7 @@ class Packer:
         """Packing and the pinned copy overlap with earlier passes, which are still queued on a GPU."""
         apart = () if wanted.means else self.network.heads.apart
         # A pair that is read apart gains a token. Padded, it takes the room of two sequences.
-        lengths = [item.length + (item.head in apart) for item in items]
+        lengths = [item.tokens_read(self._pads) + (item.head in apart) for item in items]
         is_doubled = self._pads and any(item.head in apart for item in items)
         plans = plan_passes(lengths, self.ranks.size, self.max_tokens // (1 + is_doubled), self._pads)
         pin = self.ranks.device.type == "cuda"

@@ -39,6 +39,11 @@ def labels_pairs(config: TaskConfig) -> bool:
     return has_two and not (config.joins_texts or KINDS[config.kind].per_token)
 
 
+def labels_one_text(config: TaskConfig) -> bool:
+    """Whether each label is of a single text as a whole. `config` is `resolved`."""
+    return not (labels_pairs(config) or KINDS[config.kind].per_token)
+
+
 def _mistake(config: TaskConfig, preset: Preset | None) -> str | None:
     kind = KINDS[config.kind]
     for key, value in config:
@@ -55,6 +60,8 @@ def _mistake(config: TaskConfig, preset: Preset | None) -> str | None:
         return f"the head_type {config.head_type!r} compares two texts. {remedy}"
     if config.head_type == SAN and (kind.head_kind != "classification" or not labels_pairs(config)):
         return f"the head_type {SAN!r} classifies pairs of texts. {remedy}"
+    if (config.windows or 1) > 1 and not labels_one_text(config):
+        return "`windows` is for a label of one whole text, not of a pair or of tokens. Remove it."
     if preset and not (preset.hub or config.path):
         return f"the preset {config.preset!r} reads its original files. Give their folder as `path`."
     return None

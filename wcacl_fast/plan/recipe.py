@@ -6,7 +6,7 @@ from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import ALIGNED, COMPARING_HEADS
 from wcacl_fast.data.presets import preset_of
 from wcacl_fast.data.sequencer import Sequencer
-from wcacl_fast.kinds.settings import labels_pairs
+from wcacl_fast.kinds.settings import labels_one_text, labels_pairs
 from wcacl_fast.plan import card
 from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.reading import heads_to_solve, with_new_qa_heads
@@ -26,6 +26,7 @@ _ENCODERS = {
 }
 _E5 = re.compile(r"intfloat/(multilingual-)?e5-(small|base|large)(-v2)?")
 _LENGTH_ON_A_CPU = 256
+_MOST_WINDOWS = 256
 _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
 _HEAD_FACTOR, _GENTLER = 10.0, 4
 _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
@@ -72,6 +73,15 @@ def class_weights(facts: Facts, task: TaskConfig) -> Choice | None:
     if task.head or list(task.metric or (preset.metrics if preset else ())) != ["matthews"]:
         return None
     return Choice("balanced", "the commonest class alone would score 0")
+
+
+@READING.rule("task.windows")
+def windows(facts: BaseFacts, task: TaskConfig) -> Choice | None:
+    """A `max_length` that the user set is where to cut, and `first` asks for a model of `transformers`."""
+    model = facts.settings.model
+    if task.max_length or model.max_length or model.pooling == "first" or not labels_one_text(resolved(task)):
+        return None
+    return Choice(_MOST_WINDOWS, "so that all of a long text is read")
 
 
 @READING.rule("model.max_length")

@@ -70,7 +70,7 @@ class Task(TaskSpec):
 
     def warnings(self) -> list[str]:
         """What is allowed, but is probably a mistake in the data."""
-        of_rows = [f"task {self.name!r}: {warning}" for warning in (*self._leaks(), *self._truncation())]
+        of_rows = [f"task {self.name!r}: {warning}" for warning in self._leaks()]
         return self.label_warnings() + of_rows
 
     def label_warnings(self) -> list[str]:
@@ -80,7 +80,7 @@ class Task(TaskSpec):
             for source, entry in self.files.values()
             for doubt in entry.notes.doubts[:_DOUBTS]
         ]
-        warnings = *of_rows, *self._lookalike_labels(), *self.kind.doubts()
+        warnings = *of_rows, *self._lookalike_labels(), *self.kind.doubts(), *self._truncation()
         return [f"task {self.name!r}: {warning}" for warning in warnings]
 
     def example(self) -> dict[str, Any]:
@@ -117,11 +117,12 @@ class Task(TaskSpec):
                 )
 
     def _truncation(self) -> Iterator[str]:
-        rows = sum(split.n_rows for split in self._splits)
-        if self._n_truncated > HEAVY_TRUNCATION * rows:
+        rows, windows = sum(split.n_rows for split in self._splits), self.config.windows or 1
+        if self._n_truncated > (HEAVY_TRUNCATION * rows if windows == 1 else 0):
             yield (
-                f"{self._n_truncated:,} of {rows:,} rows are truncated to fit {self.config.max_length} "
-                "tokens. Raise `max_length` if their ends matter."
+                f"{self._n_truncated:,} of {rows:,} rows are truncated to fit "
+                f"{f'{windows} windows of ' * (windows > 1)}{self.config.max_length} tokens. "
+                f"Raise `{self.reader.limiting_key}` if their ends matter."
             )
 
 

@@ -76,7 +76,7 @@ class Feeder(Packer):
             losses, lengths = Losses([len(items) for items in batches], [], []), []
             try:
                 for number, (indices, batch) in enumerate(self.passes(items, wanted, self.rounding)):
-                    lengths = [items[index].length for index in indices]
+                    lengths = [items[index].tokens_read(self._pads) for index in indices]
                     losses.places.extend(indices)
                     losses.values.append(run(batch, number)[: len(indices)])
                 return losses

@@ -24,6 +24,7 @@ from wcacl_fast.training.schedule import Schedule
 
 _FP16_PATIENCE = 20  # non-finite losses of a task in a row: in fp16 a single one can be a mere overflow
 _MAX_SKIPPED_STEPS = 50
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # the fractions of its multiples never repeat, and spread evenly
 
 
 @dataclass
@@ -156,7 +157,7 @@ class Loop(ABC):
     def _judge(self, ids: list[int]) -> list[float] | None:
         tasks, batches = self._batches(ids)
         for task, items in zip(tasks, batches, strict=True):
-            self.tallies[task].scored_tokens += sum(item.length for item in items)
+            self.tallies[task].scored_tokens += sum(item.tokens_read() for item in items)
         losses = self._read(self.feeder.score(batches))
         finite = [self._is_finite(task, loss) for task, loss in zip(tasks, losses, strict=True)]
         return losses if all(finite) else None
@@ -178,7 +179,7 @@ class Loop(ABC):
         for task, items in zip(tasks, batches, strict=True):
             self.tallies[task].trained += 1
             self.tallies[task].examples += len(items)
-            self.tallies[task].tokens += sum(item.length for item in items)
+            self.tallies[task].tokens += sum(item.tokens_read() for item in items)
 
     def _with_other_labels(self, task: int, items: list[Item]) -> list[Item]:
         """Those of the tasks that share its rows, for which they count as examples too."""
@@ -197,7 +198,7 @@ class Loop(ABC):
         """Tells the strategy each batch's loss before and after the step that has just trained it."""
         losses = self._read(before, self.feeder.score(batches))
         for task, items, loss, after in zip(tasks, batches, losses, losses[len(tasks) :], strict=False):
-            self.tallies[task].scored_tokens += 2 * sum(item.length for item in items)
+            self.tallies[task].scored_tokens += 2 * sum(item.tokens_read() for item in items)
             if math.isfinite(loss + after):
                 self.strategy.observe(task, loss, after)
 
@@ -209,7 +210,8 @@ class Loop(ABC):
         task, number = self.driver.locate(id_)
         examples, rows = self.tasks[task].train, self._orders[task][number]
         pairs = zip(rows.tolist(), examples.lengths[rows].tolist(), strict=True)
-        return [Item(examples, row, length, self._heads[task]) for row, length in pairs]
+        draw = number * _GOLDEN_RATIO % 1
+        return [Item(examples, row, length, self._heads[task], draw=draw) for row, length in pairs]
 
     def _read(self, *scores: Losses) -> list[float]:
         """Takes in all unread training losses and returns those of `scores`, in one wait for the device."""

@@ -13,6 +13,7 @@ from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.presets import preset_of
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
+from wcacl_fast.data.windows import Window
 from wcacl_fast.errors import InputError
 
 CHUNK_ROWS = 1024  # tokenised at once. Readers of the same table give it in the same chunks
@@ -34,7 +35,22 @@ class Reader(ABC):
     def settings(self) -> tuple:
         """All that decides the sequences, besides the sequencer."""
         config = self.config
-        return config.max_length, config.overlap, self.prefix, self.second_first, config.joins_texts
+        lengths = config.max_length, config.overlap, config.windows or 1
+        return *lengths, self.prefix, self.second_first, config.joins_texts
+
+    @property
+    def limiting_key(self) -> str:
+        """Names the setting that decides where a row is cut."""
+        return "windows" if (self.config.windows or 1) > 1 else "max_length"
+
+    def window(self, sequencer: Sequencer) -> Window | None:
+        """Describes the windows that are pooled over a long row, if it may have several."""
+        return sequencer.window(self.max_length, self.prefix) if (self.config.windows or 1) > 1 else None
+
+    def longest(self, sequencer: Sequencer) -> int:
+        """Gives the most tokens of a sequence."""
+        window = self.window(sequencer)
+        return window.longest_in(self.config.windows or 1) if window else self.max_length
 
     def check(self, sequencer: Sequencer) -> None:
         """Refuses a sequencer whose pairs the head could not take apart."""

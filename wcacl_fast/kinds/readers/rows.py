@@ -47,12 +47,13 @@ class RowReader(Reader):
                 self._collect([row.cells[:n_texts] for row in rows], sequencer, collector)
 
         targets, extras = self.parse_labels(labels(), source, notes)
-        return identities.attached_to(collector.examples(targets, **extras)), notes
+        examples = collector.examples(targets, **extras).read_in(self.window(sequencer))
+        return identities.attached_to(examples), notes
 
     def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         for rows in chunked(source.rows(labelled=False), CHUNK_ROWS):
             self._collect([row.cells for row in rows], sequencer, collector := Collector())
-            yield collector.examples(np.zeros((len(rows), 1)))
+            yield collector.examples(np.zeros((len(rows), 1))).read_in(self.window(sequencer))
 
     def _as_read(self, cells: Sequence[str]) -> Sequence[str]:
         """Gives the one text or the pair that a row's text columns stand for."""
@@ -60,7 +61,7 @@ class RowReader(Reader):
 
     def _collect(self, rows: Sequence[Sequence[str]], sequencer: Sequencer, collector: Collector) -> None:
         ordered = [cells[::-1] if self.second_first else self._as_read(cells) for cells in rows]
-        for sequence in sequencer.encode(ordered, self.max_length, self.prefix):
+        for sequence in sequencer.encode(ordered, self.longest(sequencer), self.prefix):
             collector.add(sequence)
 
     def texts(self, source: Source) -> Iterator[str]:

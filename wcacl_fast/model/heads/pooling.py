@@ -23,14 +23,23 @@ class PackedStates(NamedTuple):
     first_only: bool = False
 
     def first(self) -> Tensor:
-        """[S, H]."""
-        return self.tokens if self.first_only else self.tokens.index_select(0, self.batch.offsets[:-1])
+        """[S, H], averaged over the windows of each sequence's row."""
+        firsts = self.tokens if self.first_only else self.tokens.index_select(0, self.batch.offsets[:-1])
+        if not self.batch.shape.has_windows:
+            return firsts
+        return self._over_rows(firsts.float()) / self._over_rows(torch.ones_like(self.batch.rows))[:, None]
 
     def mean(self) -> Tensor:
-        """[S, H], summed in fp32."""
+        """[S, H], summed in fp32 over the tokens of each sequence's row."""
         tokens, batch = self.tokens.float(), self.batch
         sums = tokens.new_zeros(batch.shape.sequences, tokens.shape[1]).index_add(0, batch.owners, tokens)
-        return sums / batch.offsets.diff()[:, None]
+        return self._over_rows(sums) / self._over_rows(batch.offsets.diff())[:, None]
+
+    def _over_rows(self, x: Tensor) -> Tensor:
+        """x has an entry for each sequence. Each gets the sum of all in its row."""
+        if not self.batch.shape.has_windows:
+            return x
+        return torch.zeros_like(x).index_add(0, self.batch.rows, x).index_select(0, self.batch.rows)
 
     def of_partners(self, x: Tensor) -> Tensor:
         """x has a row for each sequence. Each gets that of its pair's second text, or else its own."""
@@ -59,6 +68,7 @@ class PaddedStates(NamedTuple):
     tokens: Tensor  # [S, L, H]
     mask: Tensor  # [S, L]
     ids: Tensor  # [S, L]
+    windows: Tensor | None = None  # [K, B, 1] of `padded_windows`, with S = K × B. Pooling then gives B rows
 
     def padded(self) -> "PaddedStates":
         return self
@@ -74,11 +84,19 @@ class PaddedStates(NamedTuple):
         return (units @ others.mT).masked_fill(mask[:, None] == 0, -1).amax(2)
 
     def first(self) -> Tensor:
-        return self.tokens[:, 0]
+        firsts = self.tokens[:, 0]
+        if self.windows is None:
+            return firsts
+        return self._over_rows(firsts) / self.windows.to(firsts.dtype).sum(0)
 
     def mean(self) -> Tensor:
         real = self.mask[..., None].to(self.tokens.dtype)
-        return (self.tokens * real).sum(1) / real.sum(1)
+        return self._over_rows((self.tokens * real).sum(1)) / self._over_rows(real.sum(1))
+
+    def _over_rows(self, x: Tensor) -> Tensor:
+        if self.windows is None:
+            return x
+        return (x.view(*self.windows.shape[:2], x.shape[1]) * self.windows.to(x.dtype)).sum(0)
 
 
 States = PackedStates | PaddedStates

@@ -56,6 +56,12 @@ def export(
             raise InputError("A transformers model holds one task. Give --task once, or add --format onnx.")
         with new_folder_at(out) as draft:
             write_stock(run, tasks[0], draft)
+        if tasks[0].reader.window(run.sequencer):
+            log.warning(
+                "task %r: a transformers model cuts a text at %d tokens, where the run reads on in windows. "
+                "For the run's answers to longer texts, use --format onnx.",
+                *(tasks[0].name, tasks[0].config.max_length),
+            )
     for config in (task.config for task in tasks if task.config.prefix):
         log.warning(
             "task %r: an export does not add the prefix. Whoever calls it has to put %r before each %s.",

@@ -15,7 +15,10 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from wcacl_fast.batching.pairs import padded_halves
+from wcacl_fast.batching.windows import padded_windows
 from wcacl_fast.config.tasks import SAN
+from wcacl_fast.data.sequencer import Sequencer
+from wcacl_fast.data.windows import Window
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.onnx import OnnxModel, output_of
 from wcacl_fast.kinds import TaskSpec
@@ -47,34 +50,50 @@ class _Exported(nn.Module):
         self.heads = network.heads
         self.readouts = [task.kind.readout() for task in tasks]
         self.numbers = [self.heads.index(task.head.name) for task in tasks]
-        self.adapters = {
-            number: run.base.heads[task.head].adapter
-            for number, task in zip(self.numbers, tasks, strict=True)
-        }
-        distinct = list(self.adapters)
-        places = network.sharing_passes(distinct)
-        self.groups = [[distinct[place] for place in group] for group in places]
+        self.adapters = [run.base.heads[task.head].adapter for task in tasks]
+        windows = [task.reader.window(run.sequencer) for task in tasks]
+        self.groups = [
+            part
+            for places in network.sharing_passes(self.numbers)
+            for part in _by_window(places, tasks, windows).items()
+        ]
         self._ours = [run.base.encoder]  # in a list, so that its weights are not taken for the graph's
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> list[Tensor]:
-        """The encoder runs once for each group of heads that can share its states."""
+        """The encoder runs once for each group of tasks that can share its states."""
         logits: dict[int, Tensor] = {}
-        for numbers in self.groups:
-            ids, mask, types = input_ids, attention_mask, token_type_ids
-            if numbers[0] in self.heads.apart:
-                ids, mask = padded_halves(ids, mask)
-                types = None if types is None else torch.zeros_like(ids)
-            typed = {} if types is None else {"token_type_ids": types}
-            with self._adapted(self.adapters[numbers[0]], mask):
-                hidden = self.encoder(input_ids=ids, attention_mask=mask, **typed).last_hidden_state
-            each = self.heads.logits(PaddedStates(hidden, mask, ids), numbers)
-            logits |= zip(numbers, (rows[: input_ids.shape[0]] for rows in each), strict=True)
+        for window, places in self.groups:
+            states = self._states(places[0], window, input_ids, attention_mask, token_type_ids)
+            each = self.heads.logits(states, [self.numbers[place] for place in places])
+            logits |= zip(places, (rows[: input_ids.shape[0]] for rows in each), strict=True)
         return [
-            logits[number][..., list(readout.names)] * readout.scale + readout.shift
-            for number, readout in zip(self.numbers, self.readouts, strict=True)
+            logits[place][..., list(readout.names)] * readout.scale + readout.shift
+            for place, readout in enumerate(self.readouts)
         ]
+
+    def _states(
+        self, task: int, window: Window | None, ids: Tensor, mask: Tensor, types: Tensor | None
+    ) -> PaddedStates:
+        needed = None
+        if window:
+            places, mask, needed = padded_windows(mask, window)
+            ids, mask, types = (
+                _at(places, ids),
+                mask.flatten(0, 1),
+                None if types is None else _at(places, types),
+            )
+        elif any(other for other, _ in self.groups):  # a text for another task's windows passes here too
+            fitting = torch.arange(torch.sym_min(ids.shape[1], self._ours[0].max_length))
+            ids, mask, types = ids[:, fitting], mask[:, fitting], None if types is None else types[:, fitting]
+        if self.numbers[task] in self.heads.apart:
+            ids, mask = padded_halves(ids, mask)
+            types = None if types is None else torch.zeros_like(ids)
+        typed = {} if types is None else {"token_type_ids": types}
+        with self._adapted(self.adapters[task], mask):
+            hidden = self.encoder(input_ids=ids, attention_mask=mask, **typed).last_hidden_state
+        return PaddedStates(hidden, mask, ids, needed)
 
     def _adapted(self, adapter: AdapterWeights | None, mask: Tensor) -> ExitStack:
         hooks, encoder = ExitStack(), self._ours[0]
@@ -84,6 +103,23 @@ class _Exported(nn.Module):
         return hooks
 
 
+def _at(places: Tensor, rows: Tensor) -> Tensor:
+    """[K, B, W] places in [B, L] -> [K × B, W]."""
+    return rows.expand(places.shape[0], -1, -1).gather(2, places).flatten(0, 1)
+
+
+def _by_window(
+    places: Sequence[int], tasks: Sequence[TaskSpec], windows: Sequence[Window | None]
+) -> dict[Window | None, list[int]]:
+    """A task without windows shares the states of one with, if all that it reads fits in the first."""
+    groups: dict[Window | None, list[int]] = {}
+    for place in places:
+        others = filter(None, (windows[other] for other in places))
+        roomy = (window for window in others if window.size >= tasks[place].reader.max_length)
+        groups.setdefault(windows[place] or next(roomy, None), []).append(place)
+    return groups
+
+
 def write_onnx(run: FinishedRun, tasks: Sequence[TaskSpec], path: Path) -> None:
     if not (find_spec("onnxscript") and find_spec("onnxruntime")):
         raise InputError(
@@ -91,17 +127,17 @@ def write_onnx(run: FinishedRun, tasks: Sequence[TaskSpec], path: Path) -> None:
         )
     import onnx_ir.passes.common
 
-    module, probe = _Exported(run, tasks).eval(), Probe(run)
+    module, probe = _Exported(run, tasks).eval(), Probe(run, tasks)
     if (size := sum(parameter.nbytes for parameter in module.parameters())) > _LARGEST:
         raise _refusal(run, f"its weights take {size / 2**30:.2f} GiB, and one file holds 2")
-    # Traced on another shape than the probe's, which then shows that neither size was fixed.
-    model = _traced(run, module, {name: rows[:2, :-1].clone() for name, rows in probe.inputs.items()}, tasks)
+    model = _traced(run, module, probe.to_trace(), tasks)
     onnx_ir.passes.common.ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
-    model.metadata_props.update(_metadata(tasks, run.base.tokenizer))
+    model.metadata_props.update(_metadata(tasks, run.base.tokenizer, run.sequencer))
     onnx_ir.save(model, path, format="protobuf")
 
     graph = OnnxModel(path, run.base.tokenizer)
-    if not all(probe.agrees(task, graph.logits(probe.examples, task)) for task in tasks):
+    trials = ((task, rows) for task in tasks for rows in (probe.examples, probe.long_rows(task)) if rows)
+    if not all(probe.agrees(task, graph.logits(rows, task), rows) for task, rows in trials):
         raise _refusal(run, "it answers differently in ONNX Runtime")
 
 
@@ -127,11 +163,11 @@ def _traced(run: FinishedRun, module: nn.Module, inputs: dict[str, Tensor], task
     return program.model
 
 
-def _metadata(tasks: Sequence[TaskSpec], stock: Any) -> dict[str, str]:
+def _metadata(tasks: Sequence[TaskSpec], stock: Any, sequencer: Sequencer) -> dict[str, str]:
     tokenizer = Tokenizer.from_str(stock.backend_tokenizer.to_str())
     tokenizer.no_truncation()
     tokenizer.enable_padding(pad_id=stock.pad_token_id or 0, pad_token=stock.pad_token or "")
-    described = {task.config.name: _described(task) for task in tasks}
+    described = {task.config.name: _described(task, sequencer) for task in tasks}
     format = max(_FORMAT_BY_KEY.get(key, 1) for task in described.values() for key in task if task[key])
     return {
         "format": str(format),
@@ -141,14 +177,14 @@ def _metadata(tasks: Sequence[TaskSpec], stock: Any) -> dict[str, str]:
     }
 
 
-def _described(task: TaskSpec) -> dict[str, Any]:
+def _described(task: TaskSpec, sequencer: Sequencer) -> dict[str, Any]:
     readout = task.kind.readout()
     return {
         "output": output_of(task.name),
         "kind": task.kind.name,
         "labels": list(readout.names.values()),
         **reading_of(task),
-        "max_length": task.config.max_length,
+        "max_length": task.reader.longest(sequencer),
         **({"positive": readout.positive} if readout.positive else {}),
         **({"prefix": task.config.prefix} if task.config.prefix else {}),
         **({"second_text_first": True} if task.config.head_type == SAN else {}),

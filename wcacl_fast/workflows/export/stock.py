@@ -23,13 +23,13 @@ from wcacl_fast.workflows.finished_run import FinishedRun
 
 
 def write_stock(run: FinishedRun, task: TaskSpec, folder: Path) -> None:
-    model, probe = _assembled(run, task), Probe(run)
+    model, probe = _assembled(run, task), Probe(run, [task])
     with torch.no_grad():
         outputs = model(**probe.inputs)
     spans = "start_logits" in outputs
     logits = torch.stack([outputs.start_logits, outputs.end_logits], dim=-1) if spans else outputs.logits
     real = logits[probe.inputs["attention_mask"] > 0] if task.kind.per_token else logits
-    if not probe.agrees(task, in_the_heads_terms(real.numpy(), task)):
+    if not probe.agrees(task, in_the_heads_terms(real.numpy(), task), probe.examples):
         raise _other_head(run, task)
     tokenizer = copy.deepcopy(run.base.tokenizer)
     tokenizer.model_max_length = task.config.max_length  # so that `truncation=True` cuts where training did

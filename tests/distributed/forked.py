@@ -1,6 +1,5 @@
 """Ranks that a test may kill or starve. They fork from a server that has done the slow imports."""
 
-import gc
 import multiprocessing
 import os
 import sys
@@ -10,23 +9,13 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
-from tests.distributed.launched import PATIENCE, Launched, environment, free_port, serve
-
-_SLOW_IMPORTS = [
-    "pytest",
-    "deepspeed",
-    "sklearn.metrics",
-    "transformers.models.auto.tokenization_auto",
-    "transformers.models.bert.modeling_bert",
-    "wcacl_fast.cli",
-    "wcacl_fast.workflows.train",
-]
+from tests.distributed.launched import IMPORT_PATH, PATIENCE, Launched, environment, free_port, serve
 
 
 def start_server():
     """DeepSpeed chooses its device when it is imported, and these ranks stay on the CPU."""
-    forkserver.set_forkserver_preload(_SLOW_IMPORTS)
-    with mock.patch.dict(os.environ, environment()):
+    forkserver.set_forkserver_preload(["tests.distributed.preloaded"])
+    with mock.patch.dict(os.environ, environment() | IMPORT_PATH):
         forkserver.ensure_running()
 
 
@@ -89,7 +78,7 @@ class Job(ExitStack):
 
 
 def _serve(variables, address):
-    _become_a_rank(variables)
+    os.environ.update(variables)
     serve(address)
 
 
@@ -99,12 +88,7 @@ def _command(rank, variables, log, arguments, prepare):
     with log.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
-    _become_a_rank(variables)
+    os.environ.update(variables)
     if prepare:
         prepare(rank)
     sys.exit(main([str(argument) for argument in arguments]))
-
-
-def _become_a_rank(variables):
-    os.environ.update(variables)
-    gc.freeze()  # a collection would walk all the imports, and copy their pages

@@ -117,7 +117,7 @@ def fill_the_disk_after_one_save(_rank):
 
     def save(tensors, path, header):
         save_file(tensors, path, header)
-        if "step-2." not in path.name:
+        if "step-2." not in str(path):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     checkpoints.save_file = save

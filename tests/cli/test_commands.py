@@ -81,8 +81,8 @@ def test_check_warns_and_its_table_keeps_text_as_text(tmp_path, capsys):
         (tmp_path / f"moods-{split}.csv").write_text("text,label\na,[red]x\nb,[RED]x\nc,\x1b[2J\n")
     assert wcacl("check", toy) == 0
     output = capsys.readouterr()
-    assert "[red]x 1" in output.out and "\\x1b[2J 1" in output.out
-    assert "differ only in case" in output.err and "3 of 3 dev rows" in output.err
+    assert "[RED]x 2" in output.out and "\\x1b[2J 1" in output.out
+    assert "read '[red]x' as '[RED]x'" in output.err and "3 of 3 dev rows" in output.err
 
 
 def test_a_terminal_that_cannot_show_a_label_gets_its_escape(tmp_path):

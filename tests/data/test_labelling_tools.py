@@ -141,14 +141,6 @@ def test_decimal_marks(tmp_path):
 @pytest.mark.parametrize(
     ("content", "keys", "warning"),
     [
-        ("total-row.csv", {"kind": "regression"}, "line 5: 'Total' looks like a row of totals"),
-        ("text,label\na,1\nb,2\nc,4\nall flats,7\n", {"kind": "regression"}, "line 5: its number is the sum"),
-        ("text,label\na,x\nb,#N/A\nc,y\n", {}, "line 3: '#N/A' is a spreadsheet's error"),
-        (
-            "text,label\nwords,class\n" + "a,x\nb,y\n" * 3,
-            {},
-            "line 2: only the first row has the class 'class'",
-        ),
         ("doccano-labels.csv", {"kind": "multilabel"}, "`separator` = '#'"),
         ("doccano-labels.csv", {}, "kind = \"multilabel\" and `separator` = '#'"),
         ("a B-X\nb I-X\nc X\nd O\ne B-Y\n", {"kind": "tagging"}, "the tags ['X'] do not fit"),
@@ -175,15 +167,15 @@ def test_where_two_columns_could_be_the_tags_all_are_shown(tmp_path):
         case(written(tmp_path, "a.conll", "B-X O a\nO B-Y b\n"), kind="tagging")
 
 
-def test_overlapping_spans_and_rejected_rows_are_counted(tmp_path, caplog):
-    spans = [{"start": 0, "end": 8, "label": "ORG"}, {"start": 0, "end": 4, "label": "LOC"}]
+def test_spans_in_one_word_and_rejected_rows_are_counted(tmp_path, caplog):
+    spans = [{"start": 0, "end": 4, "label": "LOC"}, {"start": 4, "end": 7, "label": "ORG"}]
     rows = [
-        {"text": "Oslo Bus", "spans": spans, "answer": "accept"},
+        {"text": "OsloBus", "spans": spans, "answer": "accept"},
         {"text": "nothing here", "answer": "accept", "_input_hash": 1},
         {"text": "Bergen", "spans": [{"start": 0, "end": 3, "label": "X"}], "answer": "reject"},
     ]
     task = case(written(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows))), kind="tagging", label="spans")
-    assert entities(task) == [("ORG", "Oslo Bus")] and task.train.n_rows == 2
+    assert entities(task) == [("LOC", "OsloBus")] and task.train.n_rows == 2
     assert "line 1: 1 span(s) share a word" in task.label_warnings()[0]
     assert "1 row(s) with Prodigy's mark reject or ignore, the first at line 3" in caplog.text
 
@@ -345,12 +337,12 @@ def test_json_nested_a_thousand_deep_is_one_message(tmp_path, kind):
 
 
 def flat_export(folder, suffix, control, cells):
-    """Label Studio's JSON-MIN or CSV. The last row has no annotation, and the first has a second one."""
+    """Label Studio's JSON-MIN or CSV. The last row has no annotation, and the first has three."""
     rows = [
         {"id": n, "text": f"a b {n}", control: cell, "annotator": 1, "annotation_id": n + 10}
         for n, cell in enumerate(cells)
     ]
-    rows[1:1] = [rows[0] | {control: cells[1], "annotator": 2}]
+    rows[1:1] = [rows[0] | {control: cells[1], "annotator": 2}, rows[0] | {"annotator": 3}]
     rows.append({"id": 99, "text": "c d", "annotator": "", "annotation_id": None})
     if suffix == "json":
         return written(folder, "a.json", rows)

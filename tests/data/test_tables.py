@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from wcacl_fast.data.formats.delimited import Layout
-from wcacl_fast.data.formats.tables import cell_items
+from wcacl_fast.data.formats.lists import cell_items
 from wcacl_fast.data.sources import Columns, FileSource
 from wcacl_fast.errors import InputError
 
@@ -123,11 +123,10 @@ def test_workbooks(tmp_path):
     path = workbook(tmp_path / "a.xlsx", notes=[["text"], ["about"]], may=rows)
     assert read(path) == [["Hello, you", "007"], ["1.5", "7"], ["", "true"]]
     workbook(path, may=rows, june=[["text", "label"], ["a", "b"], ["c", "#N/A"]])
-    assert len(read(path, sheet="may")) == 3
+    assert len(read(path, sheet="may")) == 3 and read(path, sheet="june")[1] == ["c", "#N/A"]
     for sheet, message in {
         None: "Choose one with `sheet`",
         "June": "Did you mean 'june'",
-        "june": "sheet 'june', row 3: cell B3 holds the error #N/A",
     }.items():
         with pytest.raises(InputError, match=message):
             read(path, sheet=sheet)

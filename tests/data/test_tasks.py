@@ -76,20 +76,12 @@ def test_an_earlier_head_keeps_its_order_and_its_kind(tmp_path):
         (table("ab"), table(["", ""]), "dev.csv: there are no labelled rows. Skipped for no label: 2"),
         (table("aaa"), None, "every row has the label 'a'"),
         (table("abc"), None, "no row can be spared"),
-        (table(["yes", "no"]), table(["no", "Yes"]), "dev.csv, line 3: the label 'Yes'.*Did you mean 'yes'"),
+        (table(["yes", "no"]), table(["no", "yess"]), "dev.csv, line 3: .* 'yess'.*Did you mean 'yes'"),
     ],
 )
 def test_unusable_tasks_are_refused(tmp_path, train, dev, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, train, dev)
-
-
-def test_labels_that_look_alike_are_kept_apart_with_a_warning(tmp_path):
-    task = load(tmp_path, table(["1", "1.0", "a", "A "]), "text,label\nx,1\n")
-    assert task.head.labels == ("1", "1.0", "A ", "a")
-    first, second = task.warnings()
-    assert "'1' and '1.0' differ only" in first and "'A ' and 'a' differ only in case" in second
-    assert len(load(tmp_path, table(["é", "e\u0301", "a", "a.", "b"]), "text,label\nx,b\n").warnings()) == 2
 
 
 def test_leaks_and_heavy_truncation_are_warned_of(tmp_path):
@@ -152,7 +144,7 @@ def test_data_sets_in_memory(tmp_path):
         ({"kind": "regression", "class_weights": "balanced"}, "`class_weights` is for"),
         ({"metric": "macro-f1"}, "Did you mean 'macro_f1'"),
         ({"metric": "f1"}, "no label '1'. Name one as `positive`"),
-        ({"class_weights": {"A": 2}}, "names no label in 'A'. Did you mean 'a'"),
+        ({"class_weights": {"aa": 2}}, "names no label in 'aa'. Did you mean 'a'"),
         ({"class_weights": {"a": 0}}, "positive numbers"),
         ({"kind": "ranking"}, "needs `group`"),
         ({"label": ["a", "b"]}, "multilabel"),

@@ -71,7 +71,7 @@ def test_decimal_points_or_commas(tmp_path, labels):
     assert regression(tmp_path, labels).train.extras["value"].tolist() == [1.125, -0.5, 20, -1]
 
 
-@pytest.mark.parametrize("label", ["high", "nan", "inf", "1e30", "1_0", "5%", "1.234,5", "1,234"])
+@pytest.mark.parametrize("label", ["high", "inf", "1e30", "1_0", "5%", "1.234,5", "1,234"])
 def test_anything_but_a_plain_number_is_refused(tmp_path, label):
     with pytest.raises(InputError, match=f"train.csv, line 3: .*'{label}'"):
         regression(tmp_path, ["1", label])

@@ -117,19 +117,20 @@ def test_one_run_learns_every_kind_and_a_later_one_adds_a_label(tmp_path):
     )
 
 
-def test_new_labels_leave_the_answers_for_the_old_ones_and_lookalikes_are_named(tmp_path, caplog):
+def test_new_labels_leave_the_answers_for_the_old_ones_and_lookalikes_are_merged(tmp_path, caplog):
     """The new labels sort before the old ones, and the file lacks one of the old."""
     tasks = [task for task in write_tasks(tmp_path) if task["kind"] in ("multilabel", "tagging")]
     earlier = api.load_run(quick_run(tmp_path, tasks))
+    caplog.set_level("INFO", "wcacl_fast")
     row = {"text": "a", "multilabel": ["A", "a", "z"], "words": ["a", "z"], "tagging": ["B-A", "B-z"]}
     (tmp_path / "more.jsonl").write_text(f"{json.dumps(row)}\n" * 4)
     changes = [f"model.encoder={earlier.path}", "train.steps=0"]
     changes += [f"task.{task['name']}.train={tmp_path / 'more.jsonl'}" for task in tasks]
     later = api.train(api.load_experiment(tmp_path / "quick.toml", changes), tmp_path / "later")
-    assert "'A' and 'a' differ only in case" in caplog.text
+    assert "read 'a' as 'A'" in caplog.text
 
     old, new = (next(run.predict(tmp_path / "rows.jsonl", "multilabel")) for run in (earlier, later))
-    assert list(new["probabilities"]) == ["x", "y", "z", "A", "a"]
+    assert list(new["probabilities"]) == ["x", "y", "z", "A"]
     assert {label: new["probabilities"][label] for label in "xyz"} == nearly(old["probabilities"])
     models = [load_base(str(run.path)) for run in (earlier, later)]
     old, new = (model.known_heads["tagging"] for model in models)

@@ -107,6 +107,18 @@ class TaskConfig(Section):
     """For `ranking`: the column whose value the candidates of one query share."""
     separator: Name | None = None
     """For `multilabel`: what stands between the labels in a cell. Default: a comma."""
+    flags: bool | None = None
+    """For `multilabel`: whether the label is a 1 or 0 for each class, and not the classes' names. Within one
+    cell, a class is named by its position, from 0. Default: `true` for several columns."""
+    not_labels: list[Label] | None = None
+    """Cells of the label's column whose rows are left out, such as `"-"` or a header's second line."""
+    layer: Count | None = None
+    """For `tagging`, where spans overlap: 1 learns the outermost, 2 those within them, and so on."""
+    tidy: bool | None = None
+    """`false` takes every row as it is written: [nothing is merged or left out](data.md#what-is-tidied).
+    Default: `true`."""
+    unit: Annotated[list[Name], BeforeValidator(listed)] | None = None
+    """For `regression`: what may stand before or after a number, such as `"$"` or `["day", "days"]`."""
     decimal: Literal[".", ","] | None = None
     """For `regression`: the decimal mark. The other one may then part thousands. Needed only where a number
     such as 1.200 could mean either."""
@@ -159,6 +171,10 @@ class TaskConfig(Section):
     30."""
     dropout: BelowOne | None = None
     """Dropout before the head. Default: 0.1, or the preset's."""
+
+    @property
+    def tidies(self) -> bool:
+        return self.tidy is not False
 
     @property
     def joins_texts(self) -> bool:

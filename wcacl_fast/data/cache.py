@@ -23,7 +23,7 @@ from wcacl_fast.errors import InputError
 
 log = logging.getLogger(__name__)
 
-FORMAT = 6  # part of every key: raise it when the layout changes, or when a file would be read differently
+FORMAT = 7  # part of every key: raise it when the layout changes, or when a file would be read differently
 
 MAPPED_FROM = 2**20  # bytes. A mapping keeps its file open, which many small tasks could not afford
 

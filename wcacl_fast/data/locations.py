@@ -36,7 +36,9 @@ def file_source(config: TaskConfig, path: str) -> Source:
     if preset := preset_of(config):
         return preset.file(Path(path), config.encoding)
     headerless = _is_by_position(config)
-    layout = Layout(sheet=config.sheet, headerless=headerless, class_names=_wants_class_names(config))
+    layout = Layout(
+        sheet=config.sheet, headerless=headerless, class_names=_wants_class_names(config), tidy=config.tidies
+    )
     return FileSource(_columns(config), Path(path), config.encoding, layout)
 
 
@@ -76,7 +78,9 @@ def _columns(config: TaskConfig) -> Columns:
     if preset := preset_of(config):
         return preset.columns
     text, labels = tuple(map(str, config.text)), (*filter(None, [config.group]), *map(str, _labels(config)))
-    return Columns(text, labels, n_joined=len(text) if config.joins_texts else 1)
+    return Columns(
+        text, labels, tuple(config.not_labels or ()), n_joined=len(text) if config.joins_texts else 1
+    )
 
 
 def _is_by_position(config: TaskConfig) -> bool:

@@ -45,6 +45,11 @@ class Source(ABC):
     def label(self) -> str:
         return self.columns.labels[-1]
 
+    @property
+    def parts(self) -> Sequence["Source"]:
+        """Lists its files, if it has several, or else itself."""
+        return [self]
+
     def rows(self, labelled: bool, lists: bool = False) -> Iterator[Row]:
         """The cells are the texts, then the labels if they are asked for."""
         n_texts, escapes = len(self.columns.text), self.columns.escapes

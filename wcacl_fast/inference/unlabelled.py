@@ -13,7 +13,8 @@ from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.files import read_lines
 from wcacl_fast.data.formats.columns import n_named, plain
 from wcacl_fast.data.formats.fasttext import is_fasttext
-from wcacl_fast.data.formats.tables import cell_items, read_header
+from wcacl_fast.data.formats.lists import cell_items
+from wcacl_fast.data.formats.tables import read_header
 from wcacl_fast.data.locations import file_source, memory_source
 from wcacl_fast.data.memory import ItemSource, is_dataset, is_path, items_of
 from wcacl_fast.data.sequencer import chunked

@@ -9,6 +9,7 @@ import numpy as np
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.spellings import ByLabel, respelt
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.kinds.base import FileLabels, Kind, Readout, Tallies
 
@@ -25,6 +26,8 @@ class ClassKind(Kind):
         """An earlier head keeps its order, and new labels follow."""
         earlier = known[config.name].labels if config.name in known else ()
         wanted = config.label_map.values() if config.label_map else labels
+        if config.tidies and not config.label_map:
+            wanted = respelt(wanted, earlier)
         return Head(config.name, cls.head_kind, tuple(dict.fromkeys([*earlier, *wanted])))
 
     def check(self) -> None:
@@ -42,7 +45,7 @@ class ClassKind(Kind):
         """For each of the task's labels, the head's output."""
         numbers = {label: number for number, label in enumerate(self.head.labels)}
         mapping = self.config.label_map
-        return {label: numbers[output] for label, output in mapping.items()} if mapping else numbers
+        return ByLabel({label: numbers[output] for label, output in mapping.items()} if mapping else numbers)
 
     @cached_property
     def names(self) -> dict[int, str]:

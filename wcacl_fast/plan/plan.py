@@ -26,8 +26,10 @@ class Conventions(NamedTuple):
     numbers_classes: bool = False  # whether Parquet's classes are their numbers, unless a task says otherwise
     splits_alone: bool = False  # whether each task holds rows out with no regard to duplicates or to others
     keeps_earlier_dev: bool = True  # whether it holds out the rows that the run it starts from held out
+    tidies: bool = True  # the default of a task's `tidy`
 
     def applied_to(self, task: TaskConfig) -> TaskConfig:
+        task = task if self.tidies or task.tidy else task.replace(tidy=False)
         by_number = self.numbers_classes and task.class_names is None and not task.preset
         return task.replace(class_names=False) if by_number else task
 

@@ -71,8 +71,11 @@ def read_record(path: Path) -> Json:
     """Reads run.json, which holds the plan that a run began with."""
     record: Json = {"reasons": {}, "held_out": {}, "inherited": []} | read(path)
     record["inputs"].setdefault("weights", None)  # their checksum
+    if record["format"] < 6:
+        record["conventions"] = record.get("conventions", {}) | conventions_of(record["format"])
+        for task in record["inherited"]:
+            task["config"]["tidy"] = False
     if record["format"] < 5:
-        record["conventions"] = conventions_of(record["format"])
         train = record["experiment"]["train"]
         train.setdefault("recipe", "paper")
         if "minutes" in train and "steps" not in train:  # its checkpoints have them too
@@ -89,6 +92,8 @@ def conventions_of(version: int) -> Json:
         conventions |= {"grows_table": False, "reads_special_tokens": True, "numbers_classes": True}
     if version < 4:
         conventions |= {"keeps_earlier_dev": False}
+    if version < 6:
+        conventions |= {"tidies": False}
     return conventions
 
 

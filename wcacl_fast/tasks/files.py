@@ -20,7 +20,7 @@ from wcacl_fast.tasks.split import DEV, TRAIN
 
 log = logging.getLogger(__name__)
 
-_KEYS_OF_READERS = ("separator", "split_by", "decimal")
+_KEYS_OF_READERS = ("separator", "split_by", "decimal", "unit", "flags", "not_labels", "layer", "tidy")
 
 
 class File(NamedTuple):

@@ -156,7 +156,8 @@ def _head(config: TaskConfig, train: File, heads: Mapping[str, Head]) -> Head:
     if (name := head_name(config, heads)) != default_head(config):
         return heads[name]
     # A preset's labels are fixed, so that any other is reported as a mistake.
-    labels = preset.labels if (preset := preset_of(config)) else sorted(train.entry.notes.labels)
+    preset, reader = preset_of(config), KINDS[config.kind].reader(config)
+    labels = preset.labels if preset else reader.classes(train.source, train.entry.notes)
     return KINDS[config.kind].new_head(config, heads, labels, train.examples)
 
 

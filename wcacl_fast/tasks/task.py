@@ -1,6 +1,5 @@
 """A task with its rows."""
 
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.data.formats.columns import plain
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.tasks.files import Files
 from wcacl_fast.tasks.split import DEV
@@ -80,7 +78,7 @@ class Task(TaskSpec):
             for source, entry in self.files.values()
             for doubt in entry.notes.doubts[:_DOUBTS]
         ]
-        warnings = *of_rows, *self._lookalike_labels(), *self.kind.doubts(), *self._truncation()
+        warnings = *of_rows, *self.kind.doubts(), *self._truncation()
         return [f"task {self.name!r}: {warning}" for warning in warnings]
 
     def example(self) -> dict[str, Any]:
@@ -97,15 +95,6 @@ class Task(TaskSpec):
     @property
     def _n_truncated(self) -> int:
         return sum(split.n_truncated for split in self._splits)
-
-    def _lookalike_labels(self) -> Iterator[str]:
-        spellings: dict[str, str] = {}
-        for label in self.kind.label_counts(self.train):
-            if (other := spellings.setdefault(_essence(label), label)) != label:
-                yield (
-                    f"{other!r} and {label!r} differ only in case, spaces or the like, yet are two classes. "
-                    "Spell them alike, or merge them with `label_map`."
-                )
 
     def _leaks(self) -> Iterator[str]:
         trained = self.train.token_hashes()
@@ -130,8 +119,3 @@ def name_of(function: Callable[..., Any]) -> str:
     """Of a user's function, as a run records it."""
     name = getattr(function, "__name__", type(function).__name__)
     return name if name.isidentifier() else "custom"
-
-
-def _essence(label: str) -> str:
-    """Without case, spacing, the ways to encode a letter, a full stop, or the ".0" that pandas adds."""
-    return plain(unicodedata.normalize("NFKC", label)).removesuffix(".0").rstrip(".")

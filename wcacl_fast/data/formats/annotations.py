@@ -5,9 +5,11 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, groupby, islice
+from statistics import median
 from typing import Any, NamedTuple
 
+from wcacl_fast.data.formats.votes import majority
 from wcacl_fast.data.windows import nearest
 from wcacl_fast.errors import InputError
 
@@ -15,10 +17,14 @@ Placed = tuple[str, Any]  # a record, after its place in its source
 
 _OF_A_FLAT_EXPORT = {"id", "annotation_id", "annotator"}
 _NO_ANNOTATION = "no annotation in Label Studio"
+_UNDECIDED = "annotations of which none has a majority"
+_OF_ONE_ANNOTATION = {"annotation_id", "annotator", "created_at", "updated_at", "lead_time"}
 _WRAPPED = re.compile(r"""\[\{["'](rating|number|taxonomy)["']""")
 _CHOICES = re.compile(r"""\s*\{\s*["']choices["']""")
 _PRODIGYS_KEYS = {"_input_hash", "_task_hash", "spans", "accept"}
+_REFUSALS = ("reject", "ignore")
 _SPAN_LISTS = ("entities", "spans")
+_SPAN_LABELS = ("labels", "label", "entity", "entity_group", "type", "tag")
 _NEARBY = 64  # characters by which a span that quotes its text may be off
 
 
@@ -28,33 +34,121 @@ class Span(NamedTuple):
     label: str
 
 
-def with_verdicts(records: Iterable[Placed], columns: Sequence[str]) -> Iterator[tuple[str, Any, str | None]]:
-    """Each record flattened, and why its labeller would not have it trained on, if so.
+class Verdict(NamedTuple):
+    place: str
+    record: Any  # flattened
+    reason: str | None = None  # why it is not to be trained on
+    is_reviewed: bool = False  # whether its tool says that somebody has looked at it
+
+
+def with_verdicts(records: Iterable[Placed], columns: Sequence[str], tidy: bool) -> Iterator[Verdict]:
+    """Gives each record with what its annotators agree on, or unless `tidy`, with what the first one says.
 
     In Label Studio's full export, a project's only control is also called `label`.
     """
     rest = iter(records)
     first, only = list(islice(rest, 1)), None
-    if first and _is_label_studios(first[0][1]):  # which is one document, and so in memory already
+    opening = first[0][1] if first else None
+    if isinstance(opening, dict) and _is_flat_export(opening):
+        yield from _of_flat_export(chain(first, rest), columns, tidy)
+        return
+    if _is_label_studios(opening):  # which is one document, and so in memory already
         first += rest
-        controls = {name for _, task in first if _is_label_studios(task) for name in _controls(task)}
+        tasks = (task for _, task in first if _is_label_studios(task))
+        controls = {name for task in tasks for one in _voters(task, tidy) for name in _controls(one)}
         only = controls.pop() if len(controls) == 1 else None
-    previous = None
     for place, record in chain(first, rest):
-        if not isinstance(record, dict):
-            yield place, record, None
-            continue
-        flat = flattened(record)
-        alias = {"label": flat[only]} if only in flat else {}
-        yield place, alias | flat if alias else flat, _why_left_out(record, previous, columns)
-        previous = record.get("id")
+        if _is_label_studios(record):
+            yield _of_label_studios(place, record, columns, only, tidy)
+        elif isinstance(record, dict) and "answer" in record and _PRODIGYS_KEYS & record.keys():
+            yield _of_prodigys(place, record, columns, tidy)
+        else:
+            yield Verdict(place, record)
 
 
 def flattened(record: dict[str, Any]) -> dict[str, Any]:
     """A row of any of Label Studio's exports, with a column for each control. Others stay as they are."""
     if _is_label_studios(record):
-        return {"id": record.get("id")} | record["data"] | _controls(record)
+        return _of_label_studios("", record, (), None, tidy=True).record
     return {key: _unwrapped(value) for key, value in record.items()} if _is_flat_export(record) else record
+
+
+def _of_label_studios(
+    place: str, task: dict[str, Any], columns: Sequence[str], only: str | None, tidy: bool
+) -> Verdict:
+    ballots = list(map(_controls, _voters(task, tidy)))
+    names = dict.fromkeys(name for ballot in ballots for name in ballot)
+    agreed = {name: _agreed([ballot.get(name) for ballot in ballots]) for name in names}
+    agreed = ({"label": agreed[only]} if only in agreed and "label" not in task["data"] else {}) | agreed
+    reason = _why_undecided(agreed, columns) if ballots else _NO_ANNOTATION
+    return Verdict(place, {"id": task.get("id")} | task["data"] | agreed, reason, is_reviewed=True)
+
+
+def _of_flat_export(records: Iterable[Placed], columns: Sequence[str], tidy: bool) -> Iterator[Verdict]:
+    """A text has a row for each annotation. The first of them gets the outcome of their vote."""
+    for _, rows in groupby(records, lambda row: row[1].get("id") if isinstance(row[1], dict) else row):
+        (place, first), *others = rows
+        if not isinstance(first, dict):
+            yield Verdict(place, first)
+            continue
+        voters = [first, *(record for _, record in others if tidy)]
+        agreed = {}
+        for name in dict.fromkeys(name for record in voters for name in record):
+            cells = [record.get(name) for record in voters]
+            if name not in _OF_ONE_ANNOTATION and any(cell != cells[0] for cell in cells):
+                agreed[name] = _agreed(list(map(_as_answer, cells)))
+        is_annotated = first.get("annotation_id") not in (None, "")
+        reason = _why_undecided(agreed, columns) if is_annotated else _NO_ANNOTATION
+        yield Verdict(place, flattened(first) | agreed, reason, is_reviewed=True)
+        yield from (Verdict(at, flattened(row), "a further annotation of a text") for at, row in others)
+
+
+def _of_prodigys(place: str, record: dict[str, Any], columns: Sequence[str], tidy: bool) -> Verdict:
+    if tidy and isinstance(spans := record.get("spans"), list):
+        refused = [span for span in spans if isinstance(span, dict) and span.get("answer") in _REFUSALS]
+        record = record | {"spans": [span for span in spans if span not in refused]}
+    unwanted = ("ignore",) if "answer" in columns else _REFUSALS
+    reason = "Prodigy's mark reject or ignore" if record["answer"] in unwanted else None
+    return Verdict(place, record, reason, is_reviewed=True)
+
+
+def _why_undecided(agreed: Mapping[str, Any], columns: Sequence[str]) -> str | None:
+    undecided = {name.casefold() for name, answer in agreed.items() if answer is None}
+    return _UNDECIDED if undecided.intersection(map(str.casefold, columns)) else None
+
+
+def _agreed(answers: Sequence[Any]) -> Any:
+    """Numbers give their median, and choices or spans their majority. None says that there is none."""
+    given = [answer for answer in answers if answer is not None]
+    if len(answers) == 1 or not given:
+        return given[0] if given else ""
+    if all(isinstance(answer, list) for answer in given):
+        entries = {_identity(entry): entry for answer in given for entry in answer}
+        spans = majority([list(map(_identity, answer or ())) for answer in answers])
+        return spans and [entries[span] for span in spans]
+    with suppress(TypeError, ValueError):
+        return f"{median(map(float, given)):.15g}"
+    choices = majority([choices_in(answer) or () for answer in answers])
+    return None if choices is None else {"choices": choices}
+
+
+def _identity(span: Any) -> str:
+    """Annotators who mark the same words differ in whether they drag over a space."""
+    if not (fields := _fields(span)):
+        return repr(span)
+    start, end, labels, quoted = fields
+    if quoted:
+        start, end = start + len(quoted) - len(quoted.lstrip()), end - len(quoted) + len(quoted.rstrip())
+    return repr((start, end, sorted(labels)))
+
+
+def _as_answer(cell: Any) -> Any:
+    """Gives a flat export's cell as the full export has it, where one choice is a list too."""
+    if cell in (None, "", "[]", []):
+        return None
+    if (answer := _unwrapped(cell)) is not cell:
+        return answer
+    return span_entries(cell) or {"choices": choices_in(cell) or [str(cell)]}
 
 
 def is_flat_header(line: str) -> bool:
@@ -75,15 +169,16 @@ def _is_label_studios(record: Any) -> bool:
     return is_an_import or isinstance(record.get("annotations"), list)
 
 
-def _annotations(record: Mapping[str, Any]) -> list[dict[str, Any]]:
-    annotations = record.get("annotations", ())
-    return [one for one in annotations if isinstance(one, dict) and not one.get("was_cancelled")]
+def _voters(task: Mapping[str, Any], tidy: bool) -> list[dict[str, Any]]:
+    """An annotation that is marked as the ground truth overrules the others."""
+    given = [one for one in task.get("annotations", ()) if isinstance(one, dict)]
+    given = [one for one in given if not one.get("was_cancelled")]
+    return ([one for one in given if one.get("ground_truth")] or given) if tidy else given[:1]
 
 
-def _controls(record: Mapping[str, Any]) -> dict[str, Any]:
-    """What the first annotation says, by control."""
+def _controls(annotation: Mapping[str, Any]) -> dict[str, Any]:
     columns: dict[str, Any] = {}
-    for result in next(iter(_annotations(record)), {}).get("result", ()):
+    for result in annotation.get("result", ()):
         name, value = result.get("from_name") or "label", result.get("value") or {}
         if "start" in value and "labels" in value:
             columns.setdefault(name, []).append(value)
@@ -102,23 +197,11 @@ def _value_of(control: Mapping[str, Any]) -> Any:
 
 def _unwrapped(cell: Any) -> Any:
     """A rating, a number or a taxonomy stands in a list, which a CSV file holds as text."""
-    value = _parsed(cell) if isinstance(cell, str) and _WRAPPED.match(cell) else cell
+    value = parsed(cell) if isinstance(cell, str) and _WRAPPED.match(cell) else cell
     match value:
         case list([dict(control)]) if "start" not in control and (answer := _value_of(control)) is not None:
             return answer
     return cell
-
-
-def _why_left_out(record: Mapping[str, Any], previous_id: Any, columns: Sequence[str]) -> str | None:
-    if _is_label_studios(record):
-        return None if _annotations(record) else _NO_ANNOTATION
-    if _is_flat_export(record):
-        if record["annotation_id"] in (None, ""):
-            return _NO_ANNOTATION
-        return "a second annotation in Label Studio" if record["id"] == previous_id else None
-    unwanted = ("ignore",) if "answer" in columns else ("reject", "ignore")
-    is_prodigys = _PRODIGYS_KEYS & record.keys()
-    return "Prodigy's mark reject or ignore" if is_prodigys and record.get("answer") in unwanted else None
 
 
 def choices_in(value: Any) -> list[str] | None:
@@ -126,7 +209,7 @@ def choices_in(value: Any) -> list[str] | None:
     if isinstance(value, str):
         if not _CHOICES.match(value):
             return None
-        value = _parsed(value)
+        value = parsed(value)
     is_one = isinstance(value, Mapping) and isinstance(value.get("choices"), list)
     return list(map(str, value["choices"])) if is_one else None
 
@@ -134,7 +217,7 @@ def choices_in(value: Any) -> list[str] | None:
 def span_entries(value: Any) -> list[Any] | None:
     """Of a cell that lists spans, in any tool's form. None for any other cell, and for an empty list."""
     if isinstance(value, str) and re.match(r"\s*(\[\s*[\[({]|\{)", value):
-        value = _parsed(value)
+        value = parsed(value)
     if isinstance(value, Mapping):
         return next((value[key] for key in _SPAN_LISTS if isinstance(value.get(key), list)), None)
     return list(value) if isinstance(value, list | tuple) and value and all(map(_fields, value)) else None
@@ -157,12 +240,22 @@ def spans_in(cell: Any, text: str, where: str) -> list[Span]:
     return sorted(spans, key=lambda span: (span.start, -span.end, span.label))
 
 
+def in_layers(spans: Iterable[Span]) -> list[list[Span]]:
+    """Parts ordered spans so that none overlap within a layer. Each goes to the first that has room."""
+    layers: list[list[Span]] = []
+    for span in spans:
+        if (layer := next((layer for layer in layers if layer[-1].end <= span.start), None)) is None:
+            layers.append(layer := [])
+        layer.append(span)
+    return layers
+
+
 def _fields(entry: Any) -> tuple[int, int, list[str], str | None] | None:
     """Its start, its end, its labels, and its text if it quotes that."""
     with suppress(ValueError, TypeError, KeyError):
         if isinstance(entry, Mapping):
             start, end = (entry[key if key in entry else f"{key}_offset"] for key in ("start", "end"))
-            label = entry["labels" if "labels" in entry else "label"]
+            label = entry[next((key for key in _SPAN_LABELS if key in entry), "label")]
             labels = list(map(str, label if isinstance(label, list) else [label]))
             return _offset(start), _offset(end), labels, entry.get("text")
         if isinstance(entry, list | tuple):
@@ -194,7 +287,7 @@ def _located(start: int, end: int, quoted: str | None, text: str, where: str) ->
     return start, start + len(content)
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
     """As JSON or Python print it."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):

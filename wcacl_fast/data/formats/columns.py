@@ -2,7 +2,7 @@
 
 import datetime
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -10,6 +10,10 @@ from wcacl_fast.data.formats.annotations import choices_in, span_entries
 from wcacl_fast.errors import InputError, suggest
 
 HEADER_WITHIN = 50  # rows
+FLAGS = {
+    **dict.fromkeys(("1", "1.", "1.0", "true", "yes"), True),
+    **dict.fromkeys(("0", "0.", "0.0", "false", "no", ""), False),
+}
 
 
 class Row(NamedTuple):
@@ -29,6 +33,19 @@ class LeftOut(Row):
         left_out = cls(*row)
         left_out.reason = reason
         return left_out
+
+
+class Reviewed(Row):
+    """A row that its labeller has seen, so that an empty cell is an answer."""
+
+
+class Flagged(list[str]):
+    """The classes that apply, of a cell that has a 1 or 0 under each name, as spaCy's `cats`."""
+
+    @classmethod
+    def of(cls, value: Mapping[Any, Any]) -> "Flagged | None":
+        flags = {str(name): FLAGS.get(str(flag).lower() or "?") for name, flag in value.items()}
+        return cls(filter(flags.get, flags)) if flags and None not in flags.values() else None
 
 
 def plain(name: str) -> str:
@@ -90,6 +107,8 @@ def spell(value: Any, column: str, where: str) -> Any:
         return choices
     if span_entries(value) is not None:
         return json.dumps(value, default=str)
+    if isinstance(value, Mapping) and (flagged := Flagged.of(value)) is not None:
+        return flagged
     if isinstance(value, list) and not any(isinstance(item, list) for item in value):
         return [spell(item, column, where) for item in value]
     raise wrong_type(value, column, where)

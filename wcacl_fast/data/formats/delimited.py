@@ -42,6 +42,7 @@ class Layout:
     headerless: bool = False  # its columns are called "1", "2" and so on
     may_repeat_header: bool = False  # while it is not known whether the first line is one
     class_names: bool = False  # whether Parquet's numbers of classes are read as their names
+    tidy: bool = True  # the task's key
 
 
 @dataclass(frozen=True)

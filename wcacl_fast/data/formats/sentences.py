@@ -6,9 +6,10 @@ from typing import NamedTuple
 from wcacl_fast.data import limits
 from wcacl_fast.data.files import read_lines
 from wcacl_fast.data.formats.annotations import Span, span_entries, spans_in
-from wcacl_fast.data.formats.columns import LeftOut, n_named
+from wcacl_fast.data.formats.columns import LeftOut, Reviewed, n_named
 from wcacl_fast.data.formats.conll import Conll
-from wcacl_fast.data.formats.tables import cell_items, cell_list, table_format
+from wcacl_fast.data.formats.lists import cell_items, cell_list
+from wcacl_fast.data.formats.tables import table_format
 from wcacl_fast.data.sources import FileSource, Source
 from wcacl_fast.errors import InputError
 
@@ -20,6 +21,7 @@ class Sentence(NamedTuple):
     tags: list[str] | None = None  # of the words
     spans: list[Span] | None = None  # in place of words and tags
     left_out: str = ""  # why it is not to be trained on
+    is_reviewed: bool = False  # whether its tool says that somebody has looked at it
 
 
 def read_sentences(source: Source, labelled: bool) -> Iterator[Sentence]:
@@ -71,7 +73,9 @@ def _rows_with_spans(source: Source) -> Iterator[Sentence]:
         if isinstance(row, LeftOut) or not text.strip():
             yield Sentence(row.place, text, left_out=row.reason if isinstance(row, LeftOut) else "no text")
         else:
-            yield Sentence(row.place, text, spans=spans_in(cell, text, where))
+            yield Sentence(
+                row.place, text, spans=spans_in(cell, text, where), is_reviewed=isinstance(row, Reviewed)
+            )
 
 
 def _rows_with_tags(source: Source) -> Iterator[Sentence]:

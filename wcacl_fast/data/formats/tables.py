@@ -1,8 +1,6 @@
 """Local tables, row by row and as text: nothing is retyped, and nothing is held in memory."""
 
-import ast
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -11,8 +9,8 @@ from typing import Any
 
 from wcacl_fast.data.files import read_lines, reading
 from wcacl_fast.data.formats import fasttext
-from wcacl_fast.data.formats.annotations import choices_in, flattened, is_flat_header, with_verdicts
-from wcacl_fast.data.formats.columns import LeftOut, MissingColumn, Row, find_column, plain, spell
+from wcacl_fast.data.formats.annotations import flattened, is_flat_header, with_verdicts
+from wcacl_fast.data.formats.columns import LeftOut, MissingColumn, Reviewed, Row, find_column, plain, spell
 from wcacl_fast.data.formats.delimited import Layout, delimited_header, read_delimited
 from wcacl_fast.data.formats.workbooks import read_workbook, workbook_header
 from wcacl_fast.errors import InputError
@@ -20,8 +18,6 @@ from wcacl_fast.errors import InputError
 BATCH_ROWS = 4096
 
 _JSON_FORMS = "Write one whole object, {...}, on each line, or one array of objects."
-_ITEM = re.compile(r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|\d++""")
-_LIST = re.compile(rf"\[(?:(?:{_ITEM.pattern})[\s,]*+)*+\]")
 
 
 def table_format(path: Path) -> str:
@@ -40,7 +36,7 @@ def read_table(
 ) -> Iterator[Row]:
     match table_format(path):
         case "json":
-            return record_rows(json_records(path, encoding), columns, str(path), n_joined)
+            return record_rows(json_records(path, encoding), columns, str(path), n_joined, layout.tidy)
         case "parquet":
             return _read_parquet(path, columns, layout.class_names)
         case "xlsx":
@@ -51,7 +47,7 @@ def read_table(
             header = delimited_header(path, encoding, layout)
             rows = read_delimited(path, header, encoding, layout)
             records = ((place, dict(zip(header, cells, strict=True))) for place, cells in rows)
-            return record_rows(records, columns, str(path))
+            return record_rows(records, columns, str(path), tidy=layout.tidy)
         case _:
             return read_delimited(path, columns, encoding, layout)
 
@@ -80,26 +76,6 @@ def read_header(path: Path, encoding: str, layout: Layout) -> list[str]:
                 names.pop(name, None)
     # JSON is read on the premise that every record has the first column.
     return sorted(names, key=lambda name: not all(name in record for record in records))
-
-
-def cell_list(cell: str | list[str]) -> list[str] | None:
-    """A cell's list: its own, or one as JSON, Python or NumPy print it."""
-    if isinstance(cell, list):
-        return cell
-    if (choices := choices_in(cell)) is not None:
-        return choices
-    if _LIST.fullmatch(cell):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(SyntaxError, ValueError):  # encoding fails on half of a character
-                return [str(parse(item)).encode().decode() for item in _ITEM.findall(cell)]
-    return None
-
-
-def cell_items(cell: str | list[str], separator: str | None) -> list[str]:
-    """A cell's list, or else its text split (None: at spaces)."""
-    if (items := cell_list(cell)) is not None:
-        return items
-    return [item.strip() for item in str(cell).split(separator) if item.strip()]
 
 
 def arrow_records(batches: Iterable[Any]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -160,14 +136,18 @@ def _read_parquet(path: Path, columns: Sequence[str], class_names: bool) -> Iter
 
 
 def record_rows(
-    records: Iterable[tuple[str, Any]], columns: Sequence[str], source: str, n_joined: int = 1
+    records: Iterable[tuple[str, Any]],
+    columns: Sequence[str],
+    source: str,
+    n_joined: int = 1,
+    tidy: bool = True,
 ) -> Iterator[Row]:
     """An absent key is an empty cell, since writers often leave nulls out, unless no line has that key.
 
     The first `n_joined` columns are one text, and a line that has none of them is no example at all.
     """
     first, unseen = None, list(columns)
-    for place, record, reason in with_verdicts(records, columns):
+    for place, record, reason, is_reviewed in with_verdicts(records, columns, tidy):
         where = f"{source}, {place}"
         if not isinstance(record, dict):
             raise InputError(f"{where}: this is not an object. {_JSON_FORMS}")
@@ -187,7 +167,8 @@ def record_rows(
             raise InputError(
                 f"{where}: an escape such as \\ud83d is half of a character. Remove it."
             ) from None
-        yield LeftOut.of(Row(place, cells), reason) if reason else Row(place, cells)
+        row = Reviewed(place, cells) if is_reviewed else Row(place, cells)
+        yield LeftOut.of(row, reason) if reason else row
     if first and unseen:
         raise MissingColumn(unseen[0], *first)
 

@@ -102,7 +102,5 @@ def _rows(path: Path, header: _Header, columns: Sequence[str], layout: Layout) -
         if [str(cell.value or "") for cell in cells] == header.names and len(cells) > 1 and checks_header:
             raise InputError(f"{where}: the header is repeated here. Remove this row.")
         chosen = [cells[index] for index in indices]
-        if failed := next((cell for cell in chosen if cell.data_type == "e"), None):
-            raise InputError(f"{where}: cell {failed.coordinate} holds the error {failed.value}. Correct it.")
         texts = (spell(cell.value, name, where) for cell, name in zip(chosen, columns, strict=True))
         yield Row(place, [_CARRIAGE_RETURN.sub("\n", text) for text in texts])

@@ -1,5 +1,6 @@
 """What a reader provides."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,8 +14,11 @@ from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.presets import preset_of
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
+from wcacl_fast.data.spellings import usual_spellings, usual_tags
 from wcacl_fast.data.windows import Window
 from wcacl_fast.errors import InputError
+
+log = logging.getLogger(__name__)
 
 CHUNK_ROWS = 1024  # tokenised at once. Readers of the same table give it in the same chunks
 
@@ -66,6 +70,10 @@ class Reader(ABC):
         """All labelled rows, as they are cached. Labels are numbered in the order of the notes."""
 
     @abstractmethod
+    def survey(self, source: Source, training: bool) -> Notes:
+        """Refuses the labels that `read` would refuse, but needs no tokeniser."""
+
+    @abstractmethod
     def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         """All rows, a chunk at a time and in order, needing no labels."""
 
@@ -76,6 +84,15 @@ class Reader(ABC):
     @abstractmethod
     def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
         """The texts of each of these rows, which were read from the source, for people to see."""
+
+    def classes(self, source: Source, notes: Notes) -> list[str]:
+        """Lists the source's labels in order, each under its usual spelling."""
+        if not self.config.tidies or self.config.label_map:
+            return sorted(notes.labels)
+        usual = (usual_tags if self.config.kind == "tagging" else usual_spellings)(notes.counts)
+        if merged := [f"{label!r} as {usual[label]!r}" for label in usual if usual[label] != label]:
+            log.info("%s: read %s%s", source, ", ".join(merged[:10]), ", and more" * (len(merged) > 10))
+        return sorted(set(usual.values()))
 
     @property
     def text_columns(self) -> Sequence[object]:
@@ -111,6 +128,10 @@ class Reader(ABC):
     def labelled(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
         """The row and the number of each label that occurs, for the kinds that have labels."""
         return np.zeros(0, dtype=np.int64), np.zeros(0, dtype=np.int64)
+
+
+def without_rows(examples: Examples, rows: Sequence[int]) -> Examples:
+    return examples.take_rows(np.setdiff1d(np.arange(examples.n_rows), rows)) if rows else examples
 
 
 def every_tenth(order: np.ndarray, total: int) -> np.ndarray:

@@ -2,21 +2,20 @@
 
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.data.formats.columns import Row
-from wcacl_fast.data.formats.tables import cell_items
+from wcacl_fast.data.formats.columns import FLAGS, Flagged, Reviewed, Row
+from wcacl_fast.data.formats.lists import cell_items, flags_in, label_items, label_list
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.readers.numbering import Numbering
 from wcacl_fast.kinds.readers.rows import Labels, RowReader
+from wcacl_fast.kinds.readers.unreached import Unreached
 
-_YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no", "")
-_FLAGS = {flag: flag in _YES for flag in _YES + _NO}
 _OTHER_SEPARATOR = re.compile(r"[;|\n]|^\[")
 
 
@@ -25,26 +24,36 @@ class MultilabelReader(RowReader):
 
     def parse_labels(self, rows: Iterator[Row], source: Source, notes: Notes) -> Labels:
         number, classes, counts = Numbering(source, notes), array("q"), array("q")
-        read = self._listed if len(source.columns.labels) == 1 else _flagged
+        read, unreached = self._way_to_read(source), Unreached()
         for row in rows:
             labels = read(row, source)
             classes.extend(number(label, row.place) for label in labels)
             counts.append(len(labels))
-        return paired(np.repeat(np.arange(len(counts)), counts), np.asarray(classes), len(counts)), {}
+            unreached.add(row.place, not (labels or _says_none(row)))
+        targets = paired(np.repeat(np.arange(len(counts)), counts), np.asarray(classes), len(counts))
+        return Labels(targets, left_out=unreached.rows(notes) if self.config.tidies else ())
+
+    def _way_to_read(self, source: Source) -> Callable[[Row, Source], list[str]]:
+        if len(source.columns.labels) > 1:
+            return self._listed if self.config.flags is False else _flagged
+        return _ByPosition() if self.config.flags else self._listed
 
     def _listed(self, row: Row, source: Source) -> list[str]:
-        (cell,), separator = row.cells, self.config.separator
-        labels = [label for label in cell_items(cell, separator or ",") if label]
-        if isinstance(cell, str) and not separator and any(map(_OTHER_SEPARATOR.search, labels)):
-            raise InputError(
-                f"{source}, {row.place}: {cell!r} could be one label or several. "
-                'Set the task\'s `separator` to what stands between labels, such as ";".'
-            )
-        if len(set(labels)) < len(labels) and all(label.lower() in _FLAGS for label in labels):
-            raise InputError(
-                f"{source}, {row.place}: {cell!r} looks like a 1 or 0 for each class. List the names of the "
-                "classes that apply instead, or give each class a column and name them all as `label`."
-            )
+        separator, split = self.config.separator, label_items if self.config.tidies else cell_items
+        labels = []
+        for cell in row.cells:
+            items = [label for label in split(cell, separator or ",") if label]
+            if isinstance(cell, str) and not separator and any(map(_OTHER_SEPARATOR.search, items)):
+                raise InputError(
+                    f"{source}, {row.place}: {cell!r} could be one label or several. "
+                    'Set the task\'s `separator` to what stands between labels, such as ";".'
+                )
+            if len(set(items)) < len(items) and all(label.lower() in FLAGS for label in items):
+                raise InputError(
+                    f"{source}, {row.place}: {cell!r} looks like a 1 or 0 for each class. If it is, set the "
+                    "task's `flags = true`."
+                )
+            labels += items
         return labels
 
     @staticmethod
@@ -52,12 +61,39 @@ class MultilabelReader(RowReader):
         return unpaired(examples)[:2]
 
 
+def _says_none(row: Row) -> bool:
+    """Whether a row without labels was surely labelled so."""
+    return isinstance(row, Reviewed) or any(
+        isinstance(label_list(cell), Flagged) or flags_in(cell) for cell in row.cells
+    )
+
+
+class _ByPosition:
+    """Reads a 1 or 0 for each class from one cell."""
+
+    def __init__(self) -> None:
+        self._width = 0
+
+    def __call__(self, row: Row, source: Source) -> list[str]:
+        flags = flags_in(row.cells[0])
+        self._width = self._width or len(flags or ())
+        if flags is None or len(flags) not in (0, self._width):
+            raise InputError(
+                f"{source}, {row.place}: {row.cells[0]!r} is not a 1 or 0 for each of {self._width or 'the'} "
+                "classes. Correct it, or remove the task's `flags`."
+            )
+        return [str(position) for position, flag in enumerate(flags) if flag]
+
+
 def _flagged(row: Row, source: Source) -> list[str]:
     """A column per label."""
     labels = []
     for column, cell in zip(source.columns.labels, row.cells, strict=True):
-        if (flag := _FLAGS.get(str(cell).strip().lower())) is None:
-            raise InputError(f"{source}, {row.place}: column {column!r} holds {cell!r}. Write 1 or 0.")
+        if (flag := FLAGS.get(str(cell).strip().lower())) is None:
+            raise InputError(
+                f"{source}, {row.place}: column {column!r} holds {cell!r}. Write 1 or 0; or if the columns "
+                "hold the names of classes, set the task's `flags = false`."
+            )
         labels += [column] * flag
     return labels
 

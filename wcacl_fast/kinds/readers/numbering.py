@@ -1,16 +1,10 @@
 """Labels as numbers, before any head is known."""
 
-import re
-
 from wcacl_fast.data import limits
 from wcacl_fast.data.formats.annotations import span_entries
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
-
-_SPREADSHEET_ERROR = re.compile(
-    r"#(N/?[AVD]|NA!|(VALUE|REF|NUM|NULL|DIV/0|SPILL|CALC|ERROR|WERT|BEZUG)!|NAME\?)|Err:5\d\d"
-)
 
 
 class Numbering:
@@ -33,10 +27,6 @@ class Numbering:
                     f"{self._source}, {place}: column {self._source.label!r} lists spans of characters. Set "
                     'kind = "tagging".'
                 )
-            if _SPREADSHEET_ERROR.fullmatch(label.strip()):
-                self._notes.doubts.append(
-                    f"{place}: {label!r} is a spreadsheet's error, yet is trained on as a class. Correct "
-                    "such cells, or empty them to skip their rows."
-                )
             self._numbers[label], self._notes.labels[label] = len(self._numbers), place
+        self._notes.counts[label] = self._notes.counts.get(label, 0) + 1
         return self._numbers[label]

@@ -1,5 +1,6 @@
 """Questions about passages."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,10 @@ class QAReader(Reader):
         for passages in chunked(read_passages(source), CHUNK_PASSAGES):
             collector.add(passages, keep)
         return _identified(collector.examples()), notes
+
+    def survey(self, source: Source, training: bool) -> Notes:
+        deque(read_passages(source), maxlen=0)
+        return Notes()
 
     def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         # Known before the first chunk, so that no question's answer depends on where it stands in the file.

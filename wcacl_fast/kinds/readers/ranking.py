@@ -29,8 +29,8 @@ class RankingReader(ClassificationReader):
                 groups.append(numbers.setdefault(group, len(numbers)))
                 yield row
 
-        targets, _ = super().parse_labels(grouped(), source, notes)
-        return targets, {"group": np.asarray(groups)}
+        targets = super().parse_labels(grouped(), source, notes).targets
+        return Labels(targets, {"group": np.asarray(groups)})
 
     def held_out(self, examples: Examples) -> np.ndarray:
         """Whole groups. Those with both labels, which alone tell a ranking's worth, get their share."""

@@ -1,26 +1,32 @@
 """What the readers share that make one sequence of each row of a table."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from wcacl_fast.data import limits
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.formats.annotations import choices_in
 from wcacl_fast.data.formats.columns import LeftOut, Row, plain, wrong_type
+from wcacl_fast.data.formats.numbers import SPREADSHEET_ERROR, TOTAL
 from wcacl_fast.data.identity import Identities, IdentityCollector, hashes_of
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.sequencer import Collector, Sequencer, chunked
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader
-
-Labels = tuple[np.ndarray, dict[str, np.ndarray]]  # the targets [N, k], and any extras
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, without_rows
 
 BETWEEN_COLUMNS = "\n"  # of one document
 
 _TAKEN = ("task", "place", "truth", "answer", "confidence", "error")  # by what is shown beside the texts
+
+
+class Labels(NamedTuple):
+    targets: np.ndarray  # [N, k]
+    extras: Mapping[str, np.ndarray] = {}
+    left_out: Sequence[int] = ()  # rows that only the whole column shows to be no examples
 
 
 class RowReader(Reader):
@@ -38,7 +44,7 @@ class RowReader(Reader):
 
         def labels() -> Iterator[Row]:
             for rows in chunked(self._labelled_rows(wider, notes), CHUNK_ROWS):
-                yield from (Row(row.place, row.cells[first_label:]) for row in rows)
+                yield from (type(row)(row.place, row.cells[first_label:]) for row in rows)
                 for _, cells in rows:
                     value = str(cells[n_texts]).strip() if split_by else ""
                     group = cells[first_label].strip() if self.config.group else ""
@@ -46,9 +52,22 @@ class RowReader(Reader):
                     identities.add(self._as_read(cells[:n_texts]), cluster, group)
                 self._collect([row.cells[:n_texts] for row in rows], sequencer, collector)
 
-        targets, extras = self.parse_labels(labels(), source, notes)
+        targets, extras, left_out = self.parse_labels(labels(), source, notes)
+        if training:
+            self.require_no_second_header(source, notes)
         examples = collector.examples(targets, **extras).read_in(self.window(sequencer))
-        return identities.attached_to(examples), notes
+        return without_rows(identities.attached_to(examples), left_out), notes
+
+    def survey(self, source: Source, training: bool) -> Notes:
+        notes, n_texts = Notes(), len(source.columns.text)
+        rows = (type(row)(row.place, row.cells[n_texts:]) for row in self._labelled_rows(source, notes))
+        self.parse_labels(rows, source, notes)
+        if training:
+            self.require_no_second_header(source, notes)
+        return notes
+
+    def require_no_second_header(self, source: Source, notes: Notes) -> None:
+        """Asks about a first training row whose label looks like the name of its column."""
 
     def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         for rows in chunked(source.rows(labelled=False), CHUNK_ROWS):
@@ -82,7 +101,10 @@ class RowReader(Reader):
 
     def _labelled_rows(self, source: Source, notes: Notes) -> Iterator[Row]:
         columns, n_texts = source.columns, len(source.columns.text)
-        names, no_label = columns.text + columns.labels, ("", *columns.unlabelled)
+        names, tidy = columns.text + columns.labels, self.config.tidies
+        no_label = {*columns.unlabelled, *([] if self.has_sets else [""])}
+        first_label = len(names) - (len(self.config.label) if isinstance(self.config.label, list) else 1)
+        seen = set[str]()  # labels, since a total is none of them
         for row in source.rows(labelled=True, lists=True):
             if not row.cells:
                 notes.skip("the wrong number of fields", row.place)
@@ -92,18 +114,39 @@ class RowReader(Reader):
                 if not isinstance(cell, str):
                     raise wrong_type(cell, column, f"{source}, {row.place}")
             label = label if self.has_sets else _only(label, source, row.place)
+            texts, spelt = others[:n_texts], str(label).strip()
             if isinstance(row, LeftOut):
                 notes.skip(row.reason, row.place)
-            elif not self.has_sets and label.strip() in no_label:
+            elif spelt in no_label:
                 notes.skip("no label", row.place)
-            elif not any(map(str.strip, texts := others[:n_texts])):  # such as a row of totals
+            elif not any(map(str.strip, texts)):
                 notes.skip("no text", row.place)
+            elif tidy and (flaw := self.flaw(texts, [*others[first_label:], spelt])):
+                notes.skip(flaw, row.place)
+            elif tidy and spelt not in seen and TOTAL.fullmatch("".join(texts)) and _has_digits(spelt):
+                notes.skip("a total", row.place)
             else:
-                self.inspect(texts, label, row.place, notes)
-                yield Row(row.place, [*others, label])
+                if len(seen) < limits.MOST_CLASSES:
+                    seen.add(spelt)
+                yield type(row)(row.place, [*others, label])
 
-    def inspect(self, texts: list[str], label: Any, place: str, notes: Notes) -> None:
-        """Notes what makes a row doubtful."""
+    def flaw(self, texts: list[str], labels: list[str]) -> str | None:
+        """Says why a row with these cells is no example."""
+        if any(map(_is_error, labels)) or (any(map(_is_error, texts)) and _only_errors(texts)):
+            return "a spreadsheet's error"
+        return None
+
+
+def _is_error(cell: str) -> bool:
+    return len(cell) < 20 and bool(SPREADSHEET_ERROR.fullmatch(cell.strip()))
+
+
+def _only_errors(texts: Sequence[str]) -> bool:
+    return all(map(_is_error, filter(str.strip, texts)))
+
+
+def _has_digits(label: str) -> bool:
+    return any(map(str.isdecimal, label))
 
 
 def _only(cell: str | list[str], source: Source, place: str) -> str:

@@ -6,36 +6,37 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.formats.annotations import in_layers
 from wcacl_fast.data.formats.sentences import Sentence, doubts_about, is_table, read_sentences
 from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.records import lookup
+from wcacl_fast.data.schemes import OUTSIDE
 from wcacl_fast.data.sequencer import Sequencer, chunked
 from wcacl_fast.data.sources import Source
-from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader
+from wcacl_fast.errors import InputError
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, without_rows
 from wcacl_fast.kinds.readers.numbering import Numbering
 from wcacl_fast.kinds.readers.tagging_windows import WordCollector
+from wcacl_fast.kinds.readers.unreached import Unreached
 
 
 class TaggingReader(Reader):
     def read(self, source: Source, sequencer: Sequencer, training: bool) -> tuple[Examples, Notes]:
         collector, identities, notes = WordCollector(self, sequencer), IdentityCollector(), Notes()
-        number = Numbering(source, notes)
+        number, unreached = Numbering(source, notes), Unreached()
 
         def labelled() -> Iterator[Sentence]:
-            for sentence in read_sentences(source, labelled=True):
-                if sentence.left_out:
-                    notes.skip(sentence.left_out, sentence.place)
-                else:
-                    identities.add([sentence.text])
-                    yield sentence
+            for sentence in self._labelled(source, notes, unreached):
+                identities.add([sentence.text])
+                yield sentence
 
         for sentences in chunked(labelled(), CHUNK_ROWS):
             collector.add(sentences, number)
         if places := collector.overlapped:
             notes.doubts.append(
-                f"{places[0]}: {len(places):,} span(s) share a word with an earlier or longer one, the first "
-                "here. A word has one tag, so they are left out. Give nested entities a task of their own."
+                f"{places[0]}: {len(places):,} span(s) share a word with an earlier one, the first here. A "
+                "word has one tag, so they are left out. Put a space between the two in the text."
             )
         if places := collector.widened:
             notes.doubts.append(
@@ -43,7 +44,32 @@ class TaggingReader(Reader):
                 "widened to whole words. If that surprises you, check how the file counts characters."
             )
         notes.doubts += doubts_about(source)
-        return identities.attached_to(collector.examples()), notes
+        left_out = unreached.rows(notes) if self.config.tidies else ()
+        return without_rows(identities.attached_to(collector.examples()), left_out), notes
+
+    def survey(self, source: Source, training: bool) -> Notes:
+        number = Numbering(source, notes := Notes())
+        for sentence in self._labelled(source, notes, Unreached()):
+            for tag in sentence.tags or [OUTSIDE, *(f"B-{span.label}" for span in sentence.spans or ())]:
+                number(tag, sentence.place)
+        return notes
+
+    def _labelled(self, source: Source, notes: Notes, unreached: Unreached) -> Iterator[Sentence]:
+        """Gives the sentences to learn from, with the spans of the task's layer."""
+        for sentence in read_sentences(source, labelled=True):
+            if sentence.left_out:
+                notes.skip(sentence.left_out, sentence.place)
+                continue
+            unreached.add(sentence.place, sentence.spans == [] and not sentence.is_reviewed)
+            layers, layer = in_layers(sentence.spans or ()), self.config.layer
+            if len(layers) > 1 and not layer and self.config.tidies:
+                raise InputError(
+                    f"{source}, {sentence.place}: spans overlap here, and a task gives a word one tag. Set "
+                    "`layer = 1` for the outer spans, and add a task with `layer = 2` for those within them."
+                )
+            if layer and layers:
+                sentence = sentence._replace(spans=layers[layer - 1] if layer <= len(layers) else [])
+            yield sentence
 
     def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         for sentences in chunked(read_sentences(source, labelled=False), CHUNK_ROWS):

@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from wcacl_fast.data.formats.annotations import choices_in, span_entries
-from wcacl_fast.data.formats.tables import cell_items, cell_list
-from wcacl_fast.kinds.readers.regression import NUMBER
+from wcacl_fast.data.formats.lists import cell_items, cell_list
+from wcacl_fast.data.formats.numbers import NUMBER
 from wcacl_fast.workflows.init.pairing import SPLIT_WORDS
 
 Cell = str | list[str]

@@ -21,6 +21,7 @@ from toy_data import (
     to_evaluate,
 )
 from toy_kinds import nearly, quick_run, write_tasks
+from toy_run import write_encoder, write_experiment
 from transformers import AutoConfig, RobertaTokenizer
 
 from wcacl_fast import api
@@ -31,6 +32,7 @@ from wcacl_fast.fitting import make_plan
 from wcacl_fast.inference.unlabelled import load_in_step, portions
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.tasks import warn_of_forgotten_prefixes
+from wcacl_fast.tasks.prefixes import expected_prefix
 from wcacl_fast.training.ranks import single
 
 PREFIX = "q: "
@@ -195,26 +197,39 @@ def test_exports_name_it(run, tmp_path, caplog):
     assert caplog.text.count(f"put {PREFIX!r} before each text") == 2
 
 
-@pytest.mark.parametrize(("prefix", "warns"), [(None, True), ("", False), (PREFIX, False)])
-def test_a_task_that_forgets_the_prefix_of_an_earlier_runs_head_is_warned(run, caplog, prefix, warns):
+def prefixes(encoder, *tasks, recipe="auto"):
+    experiment = Experiment(model=ModelConfig(encoder=str(encoder)), train={"recipe": recipe}, task=[*tasks])
+    return [task.config.prefix for task in make_plan(experiment, single()).tasks if task.name == "new"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "given", "used"), [("auto", None, PREFIX), ("auto", "", ""), ("paper", None, None)]
+)
+def test_a_task_gets_the_prefix_of_the_head_that_it_borrows(run, caplog, recipe, given, used):
     data = {"train": str(run.parent / "rows.jsonl"), "label": "classification"}
-    new = TaskConfig(name="new", head="classification", prefix=prefix, **data)
-    make_plan(Experiment(model=ModelConfig(encoder=str(run)), task=[new]), single())
-    assert ("'new' has no `prefix`, but its head 'classification' is trained with" in caplog.text) == warns
+    new = TaskConfig(name="new", head="classification", prefix=given, **data)
+    assert prefixes(run, new, recipe=recipe) == prefixes(run / "model", new, recipe=recipe) == [used]
+    assert ("'new' has no `prefix`, but its head 'classification' is" in caplog.text) == (used is None)
 
 
-@pytest.mark.parametrize(("removed", "warns"), [([], True), (["experiment.toml"], False)])
-def test_a_runs_model_folder_serves_with_or_without_its_experiment(run, tmp_path, caplog, removed, warns):
-    kept = shutil.copytree(run, tmp_path / "kept", ignore=shutil.ignore_patterns(*removed))
-    new = TaskConfig(name="classification", train=str(run.parent / "rows.jsonl"), label="classification")
-    for encoder in kept, kept / "model":
-        caplog.clear()
-        make_plan(Experiment(model=ModelConfig(encoder=str(encoder)), task=[new]), single())
-        assert ("has no `prefix`" in caplog.text) == warns
+def test_e5s_prefix_outlasts_generations_and_the_files_of_their_runs(tmp_path):
+    toy, encoder = write_experiment(tmp_path, ("moods",)), write_encoder(tmp_path / "e5-small-v2")
+    task, settings = api.load_experiment(toy).task[0], {"steps": 1, "precision": "fp32"}
+    for name, given, used in [("first", None, "query: "), ("bare", "", ""), ("third", None, "query: ")]:
+        tasks = [task.replace(name=name, prefix=given)]
+        experiment = Experiment(model=ModelConfig(encoder=str(encoder)), train=settings, task=tasks)
+        encoder = api.train(experiment, tmp_path / name).path
+        assert api.load_experiment(encoder / "experiment.toml").task[-1].prefix == used
+    alone = shutil.copytree(encoder / "model", tmp_path / "alone")
+    assert prefixes(alone, task.replace(name="new")) == ["query: "]
+    for name, used in [("bare", None), ("third", "query: ")]:
+        api.load_run(encoder).export(tmp_path / f"{name}-export", name)
+        assert prefixes(tmp_path / f"{name}-export", task.replace(name="new")) == [used]
 
 
-def test_so_is_one_that_borrows_within_an_experiment(caplog):
+def test_a_head_lends_its_prefix_within_an_experiment(caplog):
     lender = TaskConfig(name="lender", train="unread", prefix=PREFIX)
     others = [TaskConfig(name="apart", train="unread"), TaskConfig(name="new", train="unread", head="lender")]
+    assert [expected_prefix(task, [lender, *others], [], [], None) for task in others] == [None, PREFIX]
     warn_of_forgotten_prefixes([lender, *others])
     assert [message.split()[1] for message in caplog.messages] == ["'new'"]

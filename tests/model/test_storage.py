@@ -19,6 +19,9 @@ from wcacl_fast.model.storage import save_model
 NLI = {0: "CONTRADICTION", 1: "NEUTRAL", 2: "ENTAILMENT"}
 
 
+SIZES = {"convbert": {"width": 32, "heads": 2, "embedding_size": 32}, "longformer": {"attention_window": 4}}
+
+
 def one_sequence():
     batch = pack(random_items([9]))
     batch.segments.zero_()
@@ -94,10 +97,16 @@ def test_a_spoilt_file_is_reported(tmp_path, name, content):
 
 @pytest.mark.parametrize(
     ("family", "unit", "kept"),
-    [("albert", "Sequence", True), ("camembert", "Token", True), ("camembert", "Sequence", False)],
+    [
+        ("albert", "Sequence", True),
+        ("camembert", "Token", True),
+        ("camembert", "Sequence", True),
+        ("convbert", "Sequence", True),
+        ("longformer", "Sequence", False),
+    ],
 )
 def test_a_padded_encoders_classifier_is_kept_or_named(tmp_path, caplog, family, unit, kept):
-    model = random_model(family, f"AutoModelFor{unit}Classification", id2label=NLI)
+    model = random_model(family, f"AutoModelFor{unit}Classification", id2label=NLI, **SIZES.get(family, {}))
     head = Head("nli", "tagging" if unit == "Token" else "classification", tuple(NLI.values()))
     batch, tokens = one_sequence()
     logits = toy_models.logits(network(save(model, tmp_path), heads=[head]), batch, head)

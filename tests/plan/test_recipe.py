@@ -104,15 +104,6 @@ def test_one_task_in_another_language_calls_for_a_multilingual_encoder(tmp_path,
     assert ("multilingual" in encoders[0]) == ("xlm" in encoders[1]) == (language != "English")
 
 
-def test_e5_gets_its_prefix_on_every_task(tmp_path):
-    assert {
-        task.prefix for task in chosen(tmp_path, ["a"], Machine(), encoder="intfloat/e5-small-v2").tasks
-    } == {"query: "}
-    assert {task.prefix for task in chosen(tmp_path, ["a"], Machine(), encoder="runs/e5-small").tasks} == {
-        None
-    }
-
-
 def test_it_is_the_default_and_the_papers_experiments_say_that_they_want_none(tmp_path):
     toy = write_experiment(tmp_path, ("moods",), train=OPEN | {"recipe": None})
     auto, paper = planned(toy), planned(toy, "train.recipe=paper")

@@ -173,6 +173,30 @@ def test_the_recipe_does_not_freeze_while_it_trains_a_shared_qa_head(old, tmp_pa
     assert not api.load_experiment(tmp_path / "run" / "experiment.toml").model.frozen
 
 
+def test_a_preset_trains_a_copy_of_the_head_that_it_borrows(tmp_path):
+    toy = write_experiment(tmp_path, ("moods",), train={"steps": 5})
+    for name in ("moods-train.csv", "moods-dev.csv", toy):
+        text = (tmp_path / name).read_text()
+        (tmp_path / name).write_text(
+            text.replace("sad", "0").replace("glad", "1").replace('"moods"', '"SST-2"')
+        )
+    train(toy, old := tmp_path / "old")
+    for name, rows in (("train.csv", range(40)), ("test.csv", range(40, 50))):
+        (tmp_path / name).write_text("".join(f"{1 + n % 2},{'xy'[n % 2]} {n:b}\n" for n in rows))
+    task = {"name": "yelp", "preset": "yelp", "path": str(tmp_path)}
+    toy.write_text(tomli_w.dumps({"model": {"encoder": str(old)}, "task": [task]}))
+
+    def chances(run, task, label):
+        return [row["probabilities"][label] for row in answers(run, task)]
+
+    train(toy, tmp_path / "copied", "train.steps=0", "train.calibrate=false")
+    assert chances(tmp_path / "copied", "yelp", "2") == nearly(chances(old, "SST-2", "1"))
+    train(toy, new := tmp_path / "new", "train.steps=5", "train.calibrate=false")
+    assert chances(new, "SST-2", "1") == nearly(chances(old, "SST-2", "1")) != chances(new, "yelp", "2")
+    train(new / "experiment.toml", tmp_path / "again")
+    assert_same_run(new, tmp_path / "again")
+
+
 def test_an_inherited_task_takes_overrides(old, tmp_path):
     train(on_top(old, tmp_path, model={"frozen": True}, steps=1), tmp_path / "run")
     run = api.load_run(tmp_path / "run", ["task.moods.text=body"])

@@ -25,6 +25,7 @@ class Head:
     # For QA. They say how to decode, and do not tell one head from another.
     abstains: bool | None = field(default=None, compare=False)  # whether it may; None leaves that to the file
     longest_answer: int = field(default=30, compare=False)  # tokens
+    positive: int | None = field(default=None, compare=False)  # of a ranking: the output for "right"
 
     @property
     def width(self) -> int:

@@ -136,7 +136,7 @@ class _Problem:
 def _scales(head_type: str, network: Network) -> Tensor:
     of_type = HEAD_TYPES[head_type]
     assert issubclass(of_type, SiameseHeads)
-    return of_type.scales_for_a_penalty(network.encoder.config.hidden_size)
+    return of_type.scales_for_a_penalty(network.feature_width)
 
 
 def _answering_with_features(network: Network, tasks: Sequence[Task]) -> Network:

@@ -17,10 +17,11 @@ from wcacl_fast.kinds import Kind
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.loading import load_base
 from wcacl_fast.plan import card, recipe
+from wcacl_fast.plan.copies import with_copied_heads
 from wcacl_fast.plan.exclusions import require_consistent, require_runnable_here
 from wcacl_fast.plan.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.plan.plan import Conventions, Decisions, Plan
-from wcacl_fast.plan.reading import read_tasks, with_new_qa_heads
+from wcacl_fast.plan.reading import read_tasks
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Known, Stage, is_open
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.tasks import InMemory, Task
@@ -72,7 +73,10 @@ def make_plan(
                 before = decided(recipe.LOADING, Facts(settings, begun.reasons, machine, foreign))
                 base = _load_base(before.settings, begun.conventions, is_new=not begun.settings)
                 loaded = decided(recipe.READING, BaseFacts(**vars(before), base=base))
-                to_read = with_new_qa_heads(loaded.settings, base)
+                to_read, base = with_copied_heads(
+                    loaded.settings, base, begun.conventions.keeps_trained_parts
+                )
+                loaded = replace(loaded, base=base)
                 tasks = read_tasks(to_read, base, begun.conventions, base.known_heads, in_memory)
     _require_alike(ranks, loaded.settings.model.encoder, base, tasks)
     has_optimizer = bool(deepspeed and deepspeed.optimizer)
@@ -106,6 +110,7 @@ def _load_base(settings: Experiment, conventions: Conventions, is_new: bool) -> 
         random_seed=None if model.pretrained else settings.seed,
         unpadded=conventions.unpadded,
         grows_table=conventions.grows_table,
+        keeps_trained_parts=conventions.keeps_trained_parts,
     )
     if is_new:
         base.require_faithful()

@@ -22,6 +22,7 @@ from wcacl_fast.model.heads import HEAD_TYPES, LINEAR
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Normal, Pooler, PoolerDesign, Weights
 from wcacl_fast.model.network import Network, OwnWeights
+from wcacl_fast.model.outputs import matched_outputs
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,11 @@ class Base:
     @property
     def has_adapters(self) -> bool:
         return any(weights.adapter for weights in self.heads.values())
+
+    @property
+    def prefix(self) -> str | None:
+        """What the encoder expects before each text. Its configuration carries that from run to run."""
+        return getattr(self.encoder.config, "text_prefix", None)
 
     @property
     def flops_per_token(self) -> int:
@@ -155,7 +161,8 @@ class Base:
         return AdapterWeights(design, ADAPTER_TYPES[design.type].fresh(design, self.encoder, normal))
 
     def _first_weights(self, head: Head, head_type: str, normal: Normal) -> HeadWeights:
-        parts = HEAD_TYPES[head_type].fresh(head, self.encoder.config.hidden_size, normal)
+        of_type, width = HEAD_TYPES[head_type], self.encoder.config.hidden_size
+        parts = of_type.fresh(head, self.design.width(width) if of_type.reads_features else width, normal)
         source, rows = self._source_of(head), self._trained_rows(head)
         if source and rows:
             parts |= {
@@ -175,7 +182,9 @@ class Base:
     def _source_of(self, head: Head) -> Head | None:
         """A head starts from its namesake, or else from the shared QA head or a hub model's classifier."""
         common = self.known_heads.get("qa" if head.kind == "qa" else CLASSIFIER)
-        return self.known_heads.get(head.name) or (common if common and common.kind == head.kind else None)
+        labels_texts = self.classifier and common and not any(KINDS[h.kind].per_token for h in (head, common))
+        fits = common and (common.kind == head.kind or labels_texts)
+        return self.known_heads.get(head.name) or (common if fits else None)
 
     def _trained_rows(self, head: Head) -> dict[int, tuple[Tensor, Tensor]]:
         """The last layer's rows are matched by name, since two models may order their labels differently."""
@@ -185,10 +194,9 @@ class Base:
         rows = list(zip(parts["weight"], parts["bias"], strict=True))
         if source.name == head.name:
             return dict(enumerate(rows))  # new labels come last
-        if head.kind == "regression":  # its one output needs no name, and predicts what it did before
-            weight, bias = rows[0]
-            return {0: (weight / head.deviation, (bias - head.mean) / head.deviation)}
-        wanted, given = ([label.casefold() for label in each.labels] for each in (head, source))
-        if sorted(wanted) != sorted(given) and wanted[: len(given)] != given:
-            return {}
-        return {wanted.index(label): row for label, row in zip(given, rows, strict=True)}
+        zeros = torch.zeros_like(parts["weight"][0]), torch.zeros(())
+        matched = {row: zeros if n is None else rows[n] for row, n in matched_outputs(head, source).items()}
+        # A regression predicts what it did before, whatever its units.
+        return {
+            row: (w / head.deviation, (b - head.mean) / head.deviation) for row, (w, b) in matched.items()
+        }

@@ -1,10 +1,14 @@
 """Opens a starting point: a model on the hub, a folder, or an earlier run."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
+
+import torch
+from transformers.activations import ACT2FN
 
 from wcacl_fast.data.examples import CLASSIFIER, Head
 from wcacl_fast.errors import InputError
@@ -14,8 +18,9 @@ from wcacl_fast.model.encoders.base import StockClassifier
 from wcacl_fast.model.encoders.packed import UnsupportedVariant
 from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.heads.base import HeadWeights
-from wcacl_fast.model.heads.pooling import Pooling, Weights
+from wcacl_fast.model.heads.pooling import PoolerDesign, Pooling, Weights
 from wcacl_fast.model.network import OwnWeights
+from wcacl_fast.model.sentence_modules import SentenceModules
 from wcacl_fast.model.sentence_pooling import sentence_pooling
 from wcacl_fast.model.stock import (
     SEQUENCES,
@@ -30,6 +35,13 @@ from wcacl_fast.model.storage import HEAD_NAMES, MODEL_FOLDER, load_heads, requi
 log = logging.getLogger(__name__)
 
 _QA_HEAD = Head("qa", "qa", ("start", "end"))
+# Their files name no prompt. The name may be the hub's, a folder's, or that of the hub's cache.
+_E5 = re.compile(r"(^|/|--)(multilingual-)?e5-(small|base|large)(-v2)?(/snapshots/\w+)?/?$")
+_TWO_LAYERS = (  # as the classifiers of `transformers` name them
+    ("classifier.dense", "classifier.out_proj"),
+    ("pre_classifier", "classifier"),
+    ("pooler.dense", "classifier"),
+)
 
 
 def load_base(
@@ -40,6 +52,7 @@ def load_base(
     random_seed: int | None = None,
     unpadded: Sequence[str] | None = None,
     grows_table: bool = True,
+    keeps_trained_parts: bool = True,
 ) -> Base:
     """`dropout`, if given, replaces every rate of the encoder. With a `random_seed`, the weights are new.
 
@@ -54,6 +67,8 @@ def load_base(
         stock = with_a_row_for_every_token(stock)
     pooler_name = _name_of_stock_pooler(stock)  # before the padded route takes it out
     encoder = _encoder(name, stock, packed)
+    if keeps_trained_parts and not encoder.stock_classifier:
+        encoder.stock_classifier = _observed_classifier(stock)
     if (folder / HEAD_NAMES).is_file() and random_seed is None:
         design, pooler, heads = load_heads(folder, encoder)
         if pooling not in (None, "auto", trained := design.pooling):
@@ -63,6 +78,14 @@ def load_base(
             )
         return Base(stock.tokenizer, encoder, design, pooler, heads, is_a_run=True)
     base = _from_stock(source, stock, encoder, pooler_name, pooling)
+    if keeps_trained_parts:
+        modules = SentenceModules(source)
+        if prefix := base.prefix or modules.default_prompt() or ("query: " if _E5.search(name) else None):
+            encoder.config.text_prefix = prefix
+        if random_seed is None and not base.known_heads:
+            layers, weights = modules.layers(base.design.pooling, is_chosen=pooling != "auto")
+            design = PoolerDesign(base.design.pooling, on_sentences=False, layers=layers)
+            base = replace(base, design=design, pooler=weights) if layers else base
     return base if random_seed is None else replace(base, embeds_sentences=False)
 
 
@@ -106,6 +129,22 @@ def _encoder(name: str, stock: StockModel, packed: Mapping[str, type[PackedEncod
             reason = str(variant)
     log.warning("%s runs padded, which is slower: %s.", name, reason)
     return PaddedEncoder(backbone)
+
+
+@torch.no_grad()
+def _observed_classifier(stock: StockModel) -> StockClassifier | None:
+    """Finds two layers on the first token that give the model's own logits."""
+    model, tokens = stock.model, torch.arange(5, 13)[None]
+    for dense, output in _TWO_LAYERS:
+        if stock.purpose == SEQUENCES and {f"{dense}.bias", f"{output}.bias"} <= stock.weights.keys():
+            hidden = model.get_submodule(dense)(model.base_model(tokens).last_hidden_state[:, 0])
+            errors = {
+                name: (model.get_submodule(output)(ACT2FN[name](hidden)) - model(tokens).logits).abs().max()
+                for name in ("tanh", "gelu", "relu")
+            }
+            if errors[best := min(errors, key=errors.__getitem__)] < 1e-5:
+                return StockClassifier(dense, output, pooler=PoolerDesign(activation=best))
+    return None
 
 
 def _name_of_stock_pooler(stock: StockModel) -> str:

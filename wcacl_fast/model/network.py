@@ -51,6 +51,10 @@ class Network(nn.Module):
             return self.heads.logits(states, wanted.logits)
         return [self.heads.losses(states, training=key is not None)]
 
+    @property
+    def feature_width(self) -> int:
+        return self.heads.pooler.design.width(self.encoder.config.hidden_size)
+
     def pads_on(self, device: torch.device) -> bool:
         """Whether a pass there takes memory as if every sequence were as long as its longest."""
         return self.encoder.pads_on(device) or self.adapters.pads_on(device)

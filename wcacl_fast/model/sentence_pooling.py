@@ -14,7 +14,7 @@ from wcacl_fast.model.heads.pooling import Pooling
 
 log = logging.getLogger(__name__)
 
-_MODULES = "modules.json"
+MODULES = "modules.json"
 _COMPANIONS = ("1_Pooling/config.json", "config_sentence_transformers.json", "sentence_bert_config.json")
 # Newer files name a mode, and older ones have a switch for each.
 _POOLINGS: dict[str, Pooling] = {"cls": "first", "cls_token": "first", "mean": "mean", "mean_tokens": "mean"}
@@ -24,11 +24,11 @@ def sentence_pooling(name: str) -> Pooling | None:
     """None for a model of another origin."""
     remedy = 'Set it to "first" or "mean".'
     try:
-        modules = _read(name, _MODULES) if _is_sentence_model(name) else []
+        modules = read_json(name, MODULES) if _is_sentence_model(name) else []
         folder = next((module["path"] for module in modules if module["type"].endswith(".Pooling")), None)
         if folder is None:
             return None
-        config = _read(name, f"{folder}/config.json")
+        config = read_json(name, f"{folder}/config.json")
         switched = [
             key.removeprefix("pooling_mode_")
             for key in config
@@ -47,21 +47,21 @@ def sentence_pooling(name: str) -> Pooling | None:
 def _is_sentence_model(name: str) -> bool:
     """Offline, a list of modules that is not cached counts as absent, unless there is a sign of one."""
     if Path(name).is_dir():
-        return Path(name, _MODULES).is_file()
+        return Path(name, MODULES).is_file()
     try:
-        return bool(hub.hf_hub_download(name, _MODULES))
+        return bool(hub.hf_hub_download(name, MODULES))
     except hub.errors.RemoteEntryNotFoundError:
         return False
     except hub.errors.LocalEntryNotFoundError as error:  # also for a mirror's 404, which gives no reason
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        if status == HTTPStatus.NOT_FOUND or hub.try_to_load_from_cache(name, _MODULES):  # noted as absent
+        if status == HTTPStatus.NOT_FOUND or hub.try_to_load_from_cache(name, MODULES):  # noted as absent
             return False
         if status or _has_signs_of_a_sentence_model(name):
             raise
     log.warning(
         "model.pooling: the hub is out of reach, and no %s of %s is cached, so it is not taken for one of "
         "sentence-transformers. If it is one, set model.pooling, or run `wcacl check` with a network first.",
-        _MODULES,
+        MODULES,
         name,
     )
     return False
@@ -72,5 +72,5 @@ def _has_signs_of_a_sentence_model(name: str) -> bool:
     return name.startswith("sentence-transformers/") or any(is_cached)
 
 
-def _read(name: str, file: str) -> Any:
+def read_json(name: str, file: str) -> Any:
     return json.loads(Path(str(cached_file(name, file))).read_bytes())

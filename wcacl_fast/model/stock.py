@@ -1,6 +1,7 @@
 """Reading a model of `transformers`, from the hub or from a folder, with whatever head it has."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ from wcacl_fast.model.encoders import PackedEncoder
 log = logging.getLogger(__name__)
 
 SEQUENCES, TOKENS, SPANS = "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"
+_OF_A_HEAD = re.compile(r"(classifier|score|qa_outputs)\.")
 
 
 class StockModel(NamedTuple):
@@ -119,6 +121,12 @@ def _trained(
         use_kernels=False,  # or on a GPU it would download code from the hub, and fail without a network
         output_loading_info=True,
     )
+    if unused := sorted(filter(_OF_A_HEAD.match, report["unexpected_keys"])):
+        log.warning(
+            "%s has a trained head (%s) that is not used, since the `architectures` in its config.json name "
+            "no classifier or model for question answering.",
+            *(name, unused[0]),
+        )
     return model, set(report["missing_keys"]), purpose
 
 

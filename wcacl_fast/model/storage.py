@@ -16,7 +16,7 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.model.adapters.base import AdapterDesign, AdapterWeights
 from wcacl_fast.model.encoders import Encoder
 from wcacl_fast.model.heads.base import HeadWeights
-from wcacl_fast.model.heads.pooling import PoolerDesign, Weights
+from wcacl_fast.model.heads.pooling import Layer, PoolerDesign, Weights
 from wcacl_fast.model.network import Network, OwnWeights
 from wcacl_fast.run import migrate
 
@@ -117,4 +117,5 @@ def load_heads(folder: Path, encoder: Encoder) -> tuple[PoolerDesign, Weights, d
             AdapterDesign(**entry["adapter"]), groups[f"adapters.{name}"]
         )
         heads[head] = OwnWeights(HeadWeights(entry["type"], groups[f"heads.{name}"]), adapter)
-    return PoolerDesign(**content["pooler"]), groups["pooler"], heads
+    layers = tuple(Layer(**layer) for layer in content["pooler"].pop("layers", ()))
+    return PoolerDesign(**content["pooler"], layers=layers), groups["pooler"], heads

@@ -27,6 +27,7 @@ class Conventions(NamedTuple):
     splits_alone: bool = False  # whether each task holds rows out with no regard to duplicates or to others
     keeps_earlier_dev: bool = True  # whether it holds out the rows that the run it starts from held out
     tidies: bool = True  # the default of a task's `tidy`
+    keeps_trained_parts: bool = True  # whether it takes all of a model's layers, and copies a borrowed head
 
     def applied_to(self, task: TaskConfig) -> TaskConfig:
         task = task if self.tidies or task.tidy else task.replace(tidy=False)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import COMPARING_HEADS
@@ -9,6 +10,7 @@ from wcacl_fast.data.examples import Head
 from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, TaskSpec
+from wcacl_fast.kinds.ranking import Ranking
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.plan.plan import Conventions
@@ -40,6 +42,12 @@ def read_tasks(
     configs = [config.replace(max_length=_max_length(config, settings, base)) for config in configs]
     earlier = base.earlier if conventions.keeps_earlier_dev else ()
     tasks = load_tasks(configs, base.tokenizer, heads, in_memory, conventions.splits_alone, earlier)
+    tasks = [
+        replace(task, head=replace(task.head, positive=task.kind.positive()))
+        if isinstance(task.kind, Ranking)
+        else task
+        for task in tasks
+    ]
     for task in tasks:
         base.type_for(task.head, task.config.head_type)  # refuses one that cannot be
     for warning in (*leaks_of_held_out(tasks), *leaks_from_earlier(tasks, base.earlier)):

@@ -1,7 +1,5 @@
 """`recipe = "auto"`: a rule for each key that follows from the encoder, the data or the machine."""
 
-import re
-
 from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import ALIGNED, COMPARING_HEADS
 from wcacl_fast.data.presets import preset_of
@@ -9,10 +7,12 @@ from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.kinds.settings import labels_one_text, labels_pairs
 from wcacl_fast.plan import card
 from wcacl_fast.plan.choice import Choice
-from wcacl_fast.plan.reading import heads_to_solve, with_new_qa_heads
+from wcacl_fast.plan.copies import with_copied_heads
+from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Stage, is_open, with_values_of
 from wcacl_fast.sampling.registry import implied_strategy
 from wcacl_fast.tasks import head_name, resolved
+from wcacl_fast.tasks.prefixes import expected_prefix
 from wcacl_fast.tasks.sharing import distinct_shares, shared_rows
 
 LOADING, READING, HEADS, TRAINING = Stage[Facts](), Stage[BaseFacts](), Stage[DataFacts](), Stage[DataFacts]()
@@ -24,7 +24,6 @@ _ENCODERS = {
     (True, True): "answerdotai/ModernBERT-base",
     (True, False): "FacebookAI/xlm-roberta-base",
 }
-_E5 = re.compile(r"intfloat/(multilingual-)?e5-(small|base|large)(-v2)?")
 _LENGTH_ON_A_CPU = 256
 _MOST_WINDOWS = 256
 _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
@@ -52,12 +51,6 @@ def encoder(facts: Facts) -> Choice:
 @LOADING.rule("model.pooling")
 def pooling(facts: Facts) -> Choice:
     return Choice("auto", "as the encoder was trained")
-
-
-@LOADING.rule("task.prefix")
-def prefix(facts: Facts, task: TaskConfig) -> Choice | None:
-    is_e5 = _E5.fullmatch(facts.settings.model.encoder)
-    return Choice("query: ", "the encoder was trained with it") if is_e5 else None
 
 
 @LOADING.rule("task.standardise")
@@ -92,13 +85,21 @@ def max_length(facts: BaseFacts) -> Choice | None:
     return Choice(min(_LENGTH_ON_A_CPU, facts.base.encoder.max_length), "longer texts are slow on a CPU")
 
 
+@READING.rule("task.prefix")
+def prefix(facts: BaseFacts, task: TaskConfig) -> Choice | None:
+    base = facts.base
+    earlier = [record.config for record in base.earlier]
+    found = expected_prefix(task, facts.settings.tasks, earlier, base.known_heads, base.prefix)
+    return None if found is None else Choice(found, "the model was trained with it")
+
+
 @READING.rule("model.frozen")
 def frozen(facts: BaseFacts) -> Choice | None:
-    """A task that borrows an earlier one's head, as some presets do, asks for that to be trained."""
+    """A task that names an earlier one's `head` asks for that to be trained."""
     settings, base = facts.settings, facts.base
     inherited = [] if settings.experts else base.inherited_by(settings)  # a blend answers none of them
-    if_frozen = with_new_qa_heads(settings.replace(model=settings.model.replace(frozen=True)), base)
-    used = (task.head or head_name(task, base.known_heads) for task in if_frozen.tasks)
+    if_frozen, copied = with_copied_heads(settings.replace(model=settings.model.replace(frozen=True)), base)
+    used = (task.head or head_name(task, copied.known_heads) for task in if_frozen.tasks)
     if not inherited or {head_name(task.config, base.known_heads) for task in inherited}.intersection(used):
         return None
     names = ", ".join(task.config.name for task in inherited)

@@ -20,7 +20,7 @@ FORMATS = {
     "results.json": 1,
     "calibration.json": 1,
     "diagnosis.json": 1,
-    "heads.json": 3,
+    "heads.json": 4,
     "checkpoint": 2,
     "gate": 1,
 }
@@ -93,7 +93,7 @@ def conventions_of(version: int) -> Json:
     if version < 4:
         conventions |= {"keeps_earlier_dev": False}
     if version < 6:
-        conventions |= {"tidies": False}
+        conventions |= {"tidies": False, "keeps_trained_parts": False}
     return conventions
 
 

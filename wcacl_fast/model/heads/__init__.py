@@ -140,4 +140,4 @@ def _with_dropout(features: Features, rates: Tensor, owners: Tensor) -> Features
     """`rates` [S, 1] are those of each sequence's head."""
     sentences = dropped(features.sentences, rates)
     tokens = None if features.tokens is None else dropped(features.tokens, rates[owners])
-    return Features(sentences, tokens, features.states, rates)
+    return features._replace(sentences=sentences, tokens=tokens, dropout=rates)

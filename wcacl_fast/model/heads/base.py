@@ -33,6 +33,7 @@ class HeadType(nn.Module, ABC):
 
     serves_tokens: ClassVar[bool] = False  # whether it has heads for the kinds that label every token
     reads_all_states: ClassVar[bool] = False  # whether it needs more of `Features.states` than first tokens
+    reads_features: ClassVar[bool] = True  # whether its width is the pooler's, and not that of the states
     reads_texts_apart: ClassVar[bool] = False  # whether each text of a pair is a sequence of its own
 
     columns: Tensor  # [heads, W]: each head's rows of the last layer, then -1
@@ -49,7 +50,7 @@ class HeadType(nn.Module, ABC):
     @staticmethod
     @abstractmethod
     def fresh(head: Head, width: int, normal: Normal) -> Weights:
-        """An untrained head's weights, on an encoder of this hidden size."""
+        """An untrained head's weights, on inputs of this width."""
 
     @abstractmethod
     def logits(self, head: Head, weights: Weights, features: Features) -> Tensor:

@@ -105,15 +105,39 @@ States = PackedStates | PaddedStates
 class Features(NamedTuple):
     """fp32 in any precision, but for `states`."""
 
-    sentences: Tensor  # [S, H]
+    sentences: Tensor  # [S, the pooler's width]
     tokens: Tensor | None  # shaped as the states' tokens, if a head reads every token
     states: States
     dropout: Tensor | None = None  # [S, 1] in training: the rates, which the two above have had already
+    embeddings: Tensor | None = (
+        None  # `sentences` without dropout, if a sentence encoder's own layers made them
+    )
 
 
 def dropped(x: Tensor, rates: Tensor | None) -> Tensor:
     """Dropout with a rate for each row, or none."""
     return x if rates is None else x * ((torch.rand_like(x) >= rates) / (1 - rates))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One that a sentence encoder was trained with after its pooling."""
+
+    type: Literal["dense", "norm", "unit"]  # a linear map, a LayerNorm, or scaling to a length of 1
+    width: int = 0  # of its output, if it has weights
+    activation: str = "linear"
+    bias: bool = True
+
+    @property
+    def parts(self) -> list[str]:
+        return [] if self.type == "unit" else ["weight", *["bias"] * self.bias]
+
+    def __call__(self, x: Tensor, *weights: Tensor) -> Tensor:
+        if self.type == "unit":
+            return F.normalize(x, dim=1)
+        if self.type == "norm":
+            return F.layer_norm(x, [self.width], weights[0], weights[1])
+        return F.linear(x, *weights)
 
 
 @dataclass(frozen=True)
@@ -127,6 +151,11 @@ class PoolerDesign:
     bias: bool = True
     norm_eps: float | None = None  # None: no LayerNorm
     norm_bias: bool = False
+    layers: tuple[Layer, ...] = ()  # a sentence encoder's, in place of all that
+
+    def width(self, hidden_size: int) -> int:
+        """Of the features. Sentences and tokens share the heads' matrix, so the narrower is filled with 0."""
+        return max([hidden_size, *[layer.width for layer in self.layers if layer.width][-1:]])
 
     @property
     def parts(self) -> list[str]:
@@ -137,7 +166,8 @@ class PoolerDesign:
             "norm_weight": self.norm_eps is not None,
             "norm_bias": self.norm_bias,
         }
-        return [part for part in present if present[part] and (self.on_sentences or self.on_tokens)]
+        parts = [part for part in present if present[part] and (self.on_sentences or self.on_tokens)]
+        return parts + [f"layer{n}_{part}" for n, layer in enumerate(self.layers) for part in layer.parts]
 
     def fresh(self, width: int, normal: Normal) -> Weights:
         vectors = {"bias": torch.zeros, "norm_weight": torch.ones, "norm_bias": torch.zeros}
@@ -150,6 +180,7 @@ class Pooler(nn.Module):
     def __init__(self, design: PoolerDesign, weights: Weights) -> None:
         super().__init__()
         self.design, self._activation = design, ACT2FN[design.activation].forward
+        self._activations = [ACT2FN[layer.activation].forward for layer in design.layers]
         for part in design.parts:
             self.register_parameter(part, nn.Parameter(weights[part].clone()))
 
@@ -159,10 +190,21 @@ class Pooler(nn.Module):
         sentences, tokens = (self._layer(sentences) if design.on_sentences else sentences).float(), None
         if per_token:
             tokens = (self._layer(states.tokens) if design.on_tokens else states.tokens).float()
-        return Features(sentences, tokens, states)
+        if not design.layers:
+            return Features(sentences, tokens, states)
+        width = design.width(states.tokens.shape[-1])
+        sentences = _filled(self._embedded(sentences), width)
+        return Features(
+            sentences, None if tokens is None else _filled(tokens, width), states, None, sentences
+        )
 
     def weights(self) -> Weights:
         return {part: getattr(self, part) for part in self.design.parts}
+
+    def _embedded(self, x: Tensor) -> Tensor:
+        for n, (layer, activation) in enumerate(zip(self.design.layers, self._activations, strict=True)):
+            x = activation(layer(x, *(getattr(self, f"layer{n}_{part}").float() for part in layer.parts)))
+        return x
 
     def _layer(self, x: Tensor) -> Tensor:
         parts = self.weights()
@@ -170,3 +212,7 @@ class Pooler(nn.Module):
         if (eps := self.design.norm_eps) is None:
             return x
         return F.layer_norm(x, x.shape[-1:], parts["norm_weight"], parts.get("norm_bias"), eps)
+
+
+def _filled(x: Tensor, width: int) -> Tensor:
+    return F.pad(x, (0, width - x.shape[-1]))

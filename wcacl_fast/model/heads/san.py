@@ -21,7 +21,7 @@ Apply = Callable[[str, Tensor], Tensor]  # (a map's prefix, x [S, inputs]) -> [S
 class SanHeads(HeadType):
     """The input is `[CLS] second [SEP] first [SEP]`. The pooler is unused."""
 
-    reads_all_states = True
+    reads_all_states, reads_features = True, False
 
     @staticmethod
     def fresh(head: Head, width: int, normal: Normal) -> Weights:

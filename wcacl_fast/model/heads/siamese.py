@@ -15,7 +15,7 @@ MIDDLING_COSINE = 0.5
 
 
 class SiameseHeads(HeadType):
-    """One matrix on the texts' mean states, their difference, product and cosine. The pooler is unused."""
+    """One matrix on the texts' embeddings or else mean states, and their difference, product and cosine."""
 
     reads_all_states = reads_texts_apart = True
     weight: Tensor
@@ -35,7 +35,8 @@ class SiameseHeads(HeadType):
     @classmethod
     def compared(cls, features: Features) -> Tensor:
         """[S, 4H + 1]."""
-        first = F.normalize(features.states.mean().float(), dim=1)
+        embeddings = features.states.mean().float() if features.embeddings is None else features.embeddings
+        first = F.normalize(embeddings, dim=1)
         second = features.states.of_partners(first)
         product = first * second
         wide = torch.cat([first, second, (first - second).abs(), product * first.shape[1] ** 0.5], 1)

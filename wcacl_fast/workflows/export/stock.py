@@ -42,9 +42,10 @@ def _assembled(run: FinishedRun, task: TaskSpec) -> PreTrainedModel:
     stock_class, config = getattr(transformers, task.kind.stock_class), _config(run, task)
     design, is_linear = run.base.design, run.base.heads[task.head].head.type == LINEAR
     if not (task.kind.per_token or design.on_sentences):
+        read = "a sentence encoder's own layers" if design.layers else "the mean of the tokens directly"
         raise task.kind.refusal(
-            f"it reads the mean of the tokens directly, which no {config.model_type} classifier of "
-            "transformers does. Use --format onnx."
+            f"it reads {read}, which no {config.model_type} classifier of transformers does. "
+            "Use --format onnx."
         )
     if type(config) not in stock_class._model_mapping or not is_linear:
         raise _other_head(run, task)
@@ -73,6 +74,7 @@ def _last_layer(run: FinishedRun, task: TaskSpec) -> tuple[Tensor, Tensor]:
     """With only the task's labels, and in its units."""
     readout, parts = task.kind.readout(), run.base.heads[task.head].head.parts
     weight, bias = (parts[part][list(readout.names)] for part in ("weight", "bias"))
+    weight = weight[:, : run.base.encoder.config.hidden_size]  # tokens' features are 0 beyond
     return weight * readout.scale, (bias.double() * readout.scale + readout.shift).float()
 
 
@@ -82,6 +84,7 @@ def _config(run: FinishedRun, task: TaskSpec) -> PretrainedConfig:
     config.label2id = {label: number for number, label in config.id2label.items()}
     config.problem_type = task.kind.problem_type
     config.update(reading_of(task) | decoding_of(task))
+    vars(config).pop("text_prefix", None)  # the encoder's, which this task may not have
     if task.config.prefix:
         config.text_prefix = task.config.prefix
     if hasattr(config, "pooler_hidden_act"):  # DeBERTa's is a setting

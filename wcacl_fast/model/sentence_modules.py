@@ -1,0 +1,91 @@
+"""What a model of `sentence-transformers` has around its encoder: a prompt, and layers after the pooling."""
+
+import logging
+from contextlib import suppress
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from transformers.utils import cached_file
+
+from wcacl_fast.errors import InputError
+from wcacl_fast.model.heads.pooling import Layer, Pooling, Weights
+from wcacl_fast.model.sentence_pooling import MODULES, read_json, sentence_pooling
+
+log = logging.getLogger(__name__)
+
+_WITHOUT_WEIGHTS = ("Pooling", "Normalize", "Dropout")
+_ACTIVATIONS = {
+    "Identity": "linear",
+    **{name: name.lower() for name in ("Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")},
+}
+
+
+class SentenceModules:
+    """A model of another origin has none."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        listed = self._optional(MODULES) or []
+        self._modules = [(module["type"].rpartition(".")[2], module["path"]) for module in listed[1:]]
+
+    def default_prompt(self) -> str | None:
+        config = (self._modules and self._optional("config_sentence_transformers.json")) or {}
+        return config.get("prompts", {}).get(config.get("default_prompt_name"))
+
+    def layers(self, pooling: Pooling, is_chosen: bool) -> tuple[tuple[Layer, ...], Weights]:
+        """A last Normalize is left out, since it only shrinks what the heads read.
+
+        A user who has `is_chosen` the pooling gets the bare encoder where the layers cannot be used.
+        """
+        modules = self._modules[:]
+        while modules and modules[-1][0] in _WITHOUT_WEIGHTS:
+            modules.pop()
+        if not modules or "Pooling" not in dict(self._modules):
+            return (), {}
+        try:
+            if (trained_with := sentence_pooling(self._name)) != pooling:
+                raise ValueError(f"they were trained with model.pooling = {trained_with!r}")
+            if modules[0][0] != "Pooling":
+                raise ValueError(f"its module {modules[0][0]} comes before the pooling")
+            found = [self._layer(kind, folder) for kind, folder in modules[1:] if kind != "Dropout"]
+        except Exception as error:  # the readers of each file share no base class
+            cause = f"the layers of {self._name} after its encoder cannot be used ({error})"
+            if not is_chosen:
+                raise InputError(f"model.encoder: {cause}. To do without them, set model.pooling.") from error
+            log.warning("model.pooling is set, and %s.", cause)
+            return (), {}
+        weights = {
+            f"layer{number}_{part}": parts[part].float().clone()
+            for number, (layer, parts) in enumerate(found)
+            for part in layer.parts
+        }
+        return tuple(layer for layer, _ in found), weights
+
+    def _layer(self, kind: str, folder: str) -> tuple[Layer, Weights]:
+        if kind == "Normalize":
+            return Layer("unit"), {}
+        config = read_json(self._name, f"{folder}/config.json")
+        if kind == "LayerNorm":
+            return Layer("norm", config["dimension"]), self._weights(folder)
+        activation = _ACTIVATIONS.get(config.get("activation_function", "Tanh").rpartition(".")[2])
+        if kind != "Dense" or config.get("use_residual") or not activation:
+            raise ValueError(f"a module such as {folder} is not offered")
+        return Layer("dense", config["out_features"], activation, config["bias"]), self._weights(folder)
+
+    def _weights(self, folder: str) -> Weights:
+        try:
+            tensors = load_file(str(cached_file(self._name, f"{folder}/model.safetensors")))
+        except OSError:
+            older = str(cached_file(self._name, f"{folder}/pytorch_model.bin"))
+            tensors = torch.load(older, map_location="cpu", weights_only=True)
+        return {key.rpartition(".")[2]: tensor for key, tensor in tensors.items()}
+
+    def _optional(self, file: str) -> Any:
+        try:
+            with suppress(OSError):
+                return read_json(self._name, file)
+        except ValueError as error:
+            raise InputError(
+                f"model.encoder: {file} of {self._name} is damaged ({error}). Restore it."
+            ) from error

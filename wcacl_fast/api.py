@@ -115,8 +115,11 @@ class Run:
         """As `wcacl calibrate`: on the dev rows, or on labelled `data` that the run has not trained on."""
         _require_names(task)
         if undo:
-            return calibration.undo(self._model, task)
-        return calibration.calibrate(self._model, task, precision, _kept(data))
+            stored = calibration.undo(self._model, task)
+        else:
+            stored = calibration.calibrate(self._model, task, precision, _kept(data))
+        self.results = self._model.results  # other thresholds give other scores
+        return stored
 
     def export(
         self,

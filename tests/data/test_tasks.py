@@ -143,7 +143,7 @@ def test_data_sets_in_memory(tmp_path):
         ({"group": "query"}, r"`group` is for the kinds \['ranking'\]"),
         ({"kind": "regression", "class_weights": "balanced"}, "`class_weights` is for"),
         ({"metric": "macro-f1"}, "Did you mean 'macro_f1'"),
-        ({"metric": "f1"}, "no label '1'. Name one as `positive`"),
+        ({"metric": "f1", "positive": "c"}, "no label 'c'. Name one as `positive`"),
         ({"class_weights": {"aa": 2}}, "names no label in 'aa'. Did you mean 'a'"),
         ({"class_weights": {"a": 0}}, "positive numbers"),
         ({"kind": "ranking"}, "needs `group`"),

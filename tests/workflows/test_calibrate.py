@@ -10,6 +10,7 @@ from toy_data import load, question, squad
 from toy_run import contents, results, train, wcacl, write_experiment
 
 from wcacl_fast import api
+from wcacl_fast.kinds.calibration import NEVER_SURE
 from wcacl_fast.scoring.calibration import calibrate
 from wcacl_fast.scoring.diagnosis import calibration_error
 from wcacl_fast.scoring.measuring import Outputs, measure
@@ -36,11 +37,10 @@ def overfitted(folder, classes=4, rows=2000, seed=0):
 def test_the_error_halves_and_a_precision_holds(tmp_path, seed):
     task, dev, test = overfitted(tmp_path, seed=seed)
     calibration, figures, warnings = calibrate(Outputs(task, {"dev": dev}, task.dev), precision=0.95)
-    before, after = (
-        kind.verdicts(test, task.test["test"]) for kind in (task.kind, task.kind.calibrated(calibration))
-    )
+    unseen = Outputs(task, {"test": test}, task.test)
+    before, after = unseen.verdicts(), unseen.under(calibration).verdicts()
     errors = [calibration_error(own.confidences, own.right) for own in (before, after)]
-    assert errors[1] < min(errors[0] / 2, 0.05) and not warnings
+    assert errors[1] < min(errors[0] / 2, 0.05) and not warnings and not calibration.confidence_map
     assert calibration.temperature == pytest.approx(4, rel=0.1)
     sure = after.confidences >= calibration.least_confidence
     assert after.right[sure].mean() == pytest.approx(0.95, abs=0.02)
@@ -53,13 +53,13 @@ def test_thresholds_beat_a_half_on_rare_labels(tmp_path):
     labels = [",".join(np.array(list("abcd"))[row]) for row in random.random(true.shape) < expit(true)]
     labels[0] = "d"
     task = with_labels(tmp_path, labels[:2000], labels[2000:], kind="multilabel", metric="macro_f1")
-    calibration, _, [warning] = calibrate(Outputs(task, {"dev": true[:2000]}, task.dev))
+    calibration, _, warnings = calibrate(Outputs(task, {"dev": true[:2000]}, task.dev))
     before, after = (
         measure(own, {"test": true[2000:]}, task.test)["score"]
         for own in (task, replace(task, calibration=calibration))
     )
     assert after > before + 5
-    assert "d" not in calibration.thresholds and "['d'] keep the usual threshold" in warning
+    assert calibration.thresholds["d"] < calibration.thresholds["a"] and not warnings
 
 
 def test_on_random_labels_the_figures_show_no_gain_and_nothing_is_sure(tmp_path):
@@ -68,13 +68,16 @@ def test_on_random_labels_the_figures_show_no_gain_and_nothing_is_sure(tmp_path)
     logits = random.normal(size=(400, 2)).astype(np.float32) * 5
     calibration, figures, [warning] = calibrate(Outputs(task, {"dev": logits}, task.dev), precision=0.95)
     assert figures["score"]["after"] == pytest.approx(50, abs=6)
-    assert calibration.least_confidence is None and "marks none" in warning
+    assert calibration.least_confidence == NEVER_SURE and "marks none" in warning
 
 
 def test_too_few_rows_change_nothing(tmp_path):
     task, dev, _ = overfitted(tmp_path, rows=40)
     calibration, _, [warning] = calibrate(Outputs(task, {"dev": dev}, task.dev), precision=0.9)
-    assert calibration == task.calibration and "40 dev rows are too few" in warning
+    assert (
+        calibration == replace(task.calibration, least_confidence=NEVER_SURE)
+        and "40 dev rows are too few" in warning
+    )
 
 
 def test_a_model_that_abstains_too_seldom_gets_a_threshold(tmp_path):

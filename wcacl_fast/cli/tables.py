@@ -30,6 +30,8 @@ _SCORE_HEADINGS = {  # the report's columns that a terminal has room for, under 
 
 def scores(results: Results) -> None:
     _print(tables.score_table(results, brief=True), _SCORE_HEADINGS)
+    if chose := [name for name, task in results["tasks"].items() if "chose_thresholds" in task]:
+        print(printable(f"Cross-validated, since these rows chose the thresholds: {', '.join(chose)}."))
     if "chosen_on" in results and "systems" not in results:
         print("These rows also chose the step that was kept, which flatters their scores.")
     if results.get("earlier"):
@@ -106,6 +108,7 @@ def _calibration_record(calibration: Results) -> Record:
     return {
         "rows": figures["rows"],
         "temperature": f"{calibration['temperature']:.2f}",
+        "map": "yes" if calibration.get("confidence_map") else None,
         "thresholds": len(calibration["thresholds"]) + bool(calibration["no_answer_threshold"]),
         "calibration error": change("calibration_error", ".3f"),
         "score": change("score", ".1f"),

@@ -149,7 +149,8 @@ class TaskConfig(Section):
     metric: Annotated[list[Name], BeforeValidator(listed), Field(min_length=1)] | None = None
     """The metric that is the task's score, or several to average. Default: the kind's or the preset's."""
     positive: Label | None = None
-    """The label whose `f1` is reported, or that marks a right answer in `ranking`. Default: `1`."""
+    """The class that `f1`, `roc_auc` and `average_precision` are about, or that marks a right answer in
+    `ranking`. Default: `1`; in a classification with two other classes, the rarer, unless their names say."""
     class_weights: ClassWeights = None
     """Weights in the loss: `balanced`, or a table by label, in which the others have 1. `{}`: none."""
     standardise: bool | None = None

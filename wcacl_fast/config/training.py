@@ -113,7 +113,7 @@ class TrainConfig(Section):
     patience: Count | None = None
     """Stop after this many evaluations in a row that do not improve on `keep_best`."""
     calibrate: bool = False
-    """At the end, do as `wcacl calibrate` does. The run's own scores stay as they are."""
+    """At the end, do as `wcacl calibrate` does. The run's scores are then those under its thresholds."""
 
     @property
     def is_timed(self) -> bool:

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,14 +11,15 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.inference.model import Model
 from wcacl_fast.inference.network import NetworkModel, Poll
 from wcacl_fast.inference.precision import answering
+from wcacl_fast.kinds.calibration import NEVER_SURE, Calibration
 from wcacl_fast.model.network import Network
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.plan.reading import trained_task
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.scoring.appraisal import appraised
-from wcacl_fast.scoring.calibration import calibrations
+from wcacl_fast.scoring.calibration import as_entry, calibrations, uncalibrated
 from wcacl_fast.scoring.diagnosis import Diagnosis
-from wcacl_fast.scoring.evaluation import Scores, evaluate, measured
+from wcacl_fast.scoring.evaluation import Scores, as_served, evaluate, measured
 from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks import Task, head_name, load_for_evaluation
 from wcacl_fast.training.ranks import Ranks
@@ -27,6 +29,12 @@ log = logging.getLogger(__name__)
 _NOTABLE_LOSS = 1.0  # points of a score
 
 AtRisk = Mapping[str, Task | None]  # None if its dev rows can no longer be read
+
+
+class Appraisal(NamedTuple):
+    scores: Scores  # with their intervals and baselines
+    calibrations: dict[str, Any]  # by task
+    diagnoses: dict[str, Any]
 
 
 def final_model(plan: Plan, network: Network, ranks: Ranks, poll: Poll | None = None) -> NetworkModel:
@@ -62,28 +70,53 @@ def appraise(
     dev: Sequence[Outputs],
     test: Sequence[Outputs],
     at_risk: AtRisk,
-) -> tuple[Scores, dict[str, Any]]:
-    """Gives the scores with their intervals and baselines, and each task's calibration."""
-    train = plan.settings.train
-    scores, final = measured(dev, appraised), final_model(plan, network, Ranks(device))
+) -> Appraisal:
+    """Calibrates first, so that the scores are those of the answers that `predict` will give."""
+    final = final_model(plan, network, Ranks(device))
+    calibrated = _calibrations(plan, final, dev, at_risk)
+
+    def served(outputs: Outputs) -> Outputs:
+        return as_served(final, outputs, Calibration.from_json(calibrated.get(outputs.task.name, {})))
+
+    dev = list(map(served, dev))
+    scores = measured(dev, appraised)
     if test:
-        scores["test"] = measured(test, appraised)
+        scores["test"] = measured(list(map(served, test)), appraised)
     if earlier := [task for task in at_risk.values() if task]:
         first = final_model(plan, plan.base.copy().network(), Ranks(device))
-        scores["earlier"] = _before_and_after(plan, earlier, first, final)
+        then, now = (_under(entries, earlier) for entries in (_earlier_calibrations(plan), calibrated))
+        scores["earlier"] = _before_and_after(plan, (first, then), (final, now))
+    return Appraisal(scores, calibrated, _diagnoses(dev))
 
+
+def _earlier_calibrations(plan: Plan) -> dict[str, Any]:
+    return source_of(plan.settings.model.encoder).calibrations() if plan.base.earlier else {}
+
+
+def _under(entries: Mapping[str, Any], tasks: Sequence[Task]) -> list[Task]:
+    return [replace(task, calibration=Calibration.from_json(entries.get(task.name, {}))) for task in tasks]
+
+
+def _calibrations(plan: Plan, final: Model, dev: Sequence[Outputs], at_risk: AtRisk) -> dict[str, Any]:
+    """An earlier run's is kept where its task's logits are, and otherwise fitted again as it was asked."""
+    train, earlier = plan.settings.train, _earlier_calibrations(plan)
+    precisions = {name: entry["precision"] for name, entry in earlier.items()}
+    tasks = [task for task in plan.tasks if train.calibrate or precisions.get(task.name)]
+    tasks += [task for name, task in at_risk.items() if task and name in earlier]
+    fitted = calibrations(final, tasks, train.eval_rows, precisions, known=dev)
+    for name in at_risk.keys() - fitted.keys():
+        if precision := precisions.get(name):
+            fitted[name] = as_entry(uncalibrated(0, precision, "its dev rows are gone."), precision)
+    for name, entry in fitted.items():
+        level = logging.WARNING if entry["least_confidence"] == NEVER_SURE else logging.INFO
+        for warning in entry["warnings"]:
+            log.log(level, "Calibrating task %r: %s", name, warning)
     unchanged = {task.config.name for task in plan.base.inherited_by(plan.settings)} - at_risk.keys()
-    stored = source_of(plan.settings.model.encoder).calibrations() if unchanged else {}
-    kept = {name: calibration for name, calibration in stored.items() if name in unchanged}
-    fitted = calibrations(final, plan.tasks, train.eval_rows, known=dev) if train.calibrate else {}
-    for name, calibration in fitted.items():
-        for warning in calibration["warnings"]:
-            log.info("Calibrating task %r: %s", name, warning)
-    return scores, kept | fitted
+    return {name: entry for name, entry in earlier.items() if name in unchanged} | fitted
 
 
-def _before_and_after(plan: Plan, tasks: Sequence[Task], first: Model, final: Model) -> dict[str, Any]:
-    then, now = (evaluate(model, tasks, plan.settings.train.eval_rows)["tasks"] for model in (first, final))
+def _before_and_after(plan: Plan, *sides: tuple[Model, Sequence[Task]]) -> dict[str, Any]:
+    then, now = (evaluate(model, tasks, plan.settings.train.eval_rows)["tasks"] for model, tasks in sides)
     scores = {}
     for name in now:
         before, after = then[name]["score"], now[name]["score"]
@@ -104,7 +137,7 @@ def _remedy(plan: Plan) -> str:
     )
 
 
-def diagnoses(dev: Sequence[Outputs]) -> dict[str, Any]:
+def _diagnoses(dev: Sequence[Outputs]) -> dict[str, Any]:
     found = {}
     for outputs in dev:
         try:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from wcacl_fast import hardware
 from wcacl_fast.errors import TrainingError
-from wcacl_fast.fitting.appraisal import appraise, diagnoses, final_model, tasks_at_risk
+from wcacl_fast.fitting.appraisal import appraise, final_model, tasks_at_risk
 from wcacl_fast.fitting.heads import SolvedHeads, solve_heads
 from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.network import Network
@@ -75,12 +75,13 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
             if run:
                 run.save_model(network, plan.base.tokenizer)
             if appraises:
-                scores, calibrations = appraise(plan, network, ranks.device, dev, test, at_risk)
+                scores, calibrations, diagnoses = appraise(plan, network, ranks.device, dev, test, at_risk)
             else:
-                scores, calibrations = measured(dev) | ({"test": measured(test)} if test else {}), {}
+                scores = measured(dev) | ({"test": measured(test)} if test else {})
+                calibrations, diagnoses = {}, {}
             results, schedule = _results(trainer, scores), trainer.loop.schedule
             if run:
-                run.save_diagnoses(diagnoses(dev) if appraises else {})
+                run.save_diagnoses(diagnoses)
                 run.save_calibrations(calibrations)
                 if schedule.budget:  # so that its experiment repeats it
                     run.save_experiment(plan.with_train(steps=schedule.steps, plans=schedule.plans).settings)

@@ -63,6 +63,7 @@ class Kind(ABC):
     known_metrics: ClassVar[tuple[str, ...]]
     default_metrics: ClassVar[tuple[str, ...]]  # reported
     scored_metrics: ClassVar[tuple[str, ...]] = ()  # averaged into the score, if not all that are reported
+    least_rows_to_calibrate: ClassVar[int] = 50
     # What `transformers` loads an export as, and what that model's configuration calls the task.
     stock_class: ClassVar[str] = "AutoModelForSequenceClassification"
     problem_type: ClassVar[str | None] = None
@@ -133,6 +134,15 @@ class Kind(ABC):
         """All that scoring needs of the logits, row for row. With many classes it is far smaller."""
         return logits
 
+    def decided_by(self, other: Calibration, logits: np.ndarray, examples: Examples) -> np.ndarray:
+        """Gives what this kind scores as it would score the logits under the other's thresholds."""
+        return self.calibrated(other).gist(logits)
+
+    @property
+    def chance(self) -> float:
+        """The lowest probability that the likeliest answer can have."""
+        return 0.0
+
     @abstractmethod
     def truths(self, examples: Examples) -> list[Any]:
         """Each row's label, as JSON data."""
@@ -141,7 +151,7 @@ class Kind(ABC):
     def verdicts(self, logits: np.ndarray, examples: Examples) -> Verdicts: ...
 
     def confidences(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
-        """The confidences of `verdicts`, for which rows need no labels."""
+        """The confidences of `verdicts`, before any map. Rows need no labels for them."""
         return self.gist(logits)["confidence"]
 
     def fitted(self, logits: np.ndarray, examples: Examples) -> tuple[Calibration, list[str]]:

@@ -18,6 +18,14 @@ RANKING_METRICS = ("roc_auc", "average_precision")
 _MARKS = "#|;,/+&"
 
 
+class UnknownClasses(InputError):
+    """A file has classes that the task was not trained on."""
+
+    def __init__(self, message: str, unknown: Sequence[str] = (), has_known: bool = False) -> None:
+        super().__init__(message)
+        self.unknown, self.has_known = unknown, has_known
+
+
 class ClassKind(Kind):
     @classmethod
     def new_head(
@@ -37,7 +45,7 @@ class ClassKind(Kind):
             if output not in head.labels:
                 raise self.refusal(
                     f"`label_map` takes {label!r} to {output!r}, which the head {head.name!r} does not have. "
-                    f"Map the labels {_listed(list(mapping))} to {_listed(head.labels)}."
+                    f"Map the labels {listed(list(mapping))} to {listed(head.labels)}."
                 )
 
     @cached_property
@@ -95,12 +103,15 @@ class ClassKind(Kind):
             if self.config.label_map or head.name != self.config.name:
                 raise InputError(
                     f"{labels.file}, {place}: the label {label!r} has no mapping. The file's labels are "
-                    f"{_listed(list(labels.places))}, and those of the head {head.name!r} are "
-                    f"{_listed(head.labels)}. Map each of the file's in the task's `label_map`."
+                    f"{listed(list(labels.places))}, and those of the head {head.name!r} are "
+                    f"{listed(head.labels)}. Map each of the file's in the task's `label_map`."
                 )
-            raise InputError(
+            unknown = [each for each in labels.places if each not in outputs]
+            raise UnknownClasses(
                 f"{labels.file}, {place}: the label {label!r} is not one that the task is trained on. "
-                f"{suggest(label, head.labels)} Correct the label, or remove the row."
+                f"{suggest(label, head.labels)} Correct the label, or remove the row.",
+                unknown,
+                has_known=len(unknown) < len(labels.places),
             )
         return np.array([outputs[label] for label in labels.places], dtype=np.int64)
 
@@ -182,5 +193,5 @@ def f1_scores(tallies: Tallies) -> dict[str, float]:
     }
 
 
-def _listed(labels: Sequence[str]) -> str:
+def listed(labels: Sequence[str]) -> str:
     return ", ".join(map(repr, labels[:30])) + ", ..." * (len(labels) > 30)

@@ -41,7 +41,7 @@ class Classification(ClassKind):
                 f"every row has the label {names[0]!r}. Add rows of another class, or check that "
                 f"{self.config.label!r} is the column of labels."
             )
-        if self.config.positive or "f1" in (self.config.metric or ()):
+        if self.config.positive or ("f1" in (self.config.metric or ()) and len(names) > 2):
             self.positive()
 
     def positive(self) -> int:
@@ -64,8 +64,9 @@ class Classification(ClassKind):
         return entropy(classes_of(examples), 1 + examples.targets[:, 1:].sum(axis=1))
 
     def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
-        names, probabilities = self.names, softmax(self.masked(logits), axis=1)
-        rows = zip(self._decided(probabilities).tolist(), probabilities[:, list(names)].tolist(), strict=True)
+        names, tempered = self.names, softmax(self.masked(logits), axis=1)
+        probabilities = self._mapped(tempered)[:, list(names)]
+        rows = zip(self._decided(tempered).tolist(), probabilities.tolist(), strict=True)
         return [
             {"prediction": names[best], "probabilities": dict(zip(names.values(), row, strict=True))}
             for best, row in rows
@@ -75,12 +76,32 @@ class Classification(ClassKind):
         """Only a task with two classes has a threshold, for one of them."""
         for label, threshold in self.calibration.thresholds.items():
             yes = self.outputs[label]
-            return np.where(probabilities[:, yes] > threshold, yes, sum(self.names) - yes)
+            other = next(number for number in self.names if number != yes)
+            return np.where(probabilities[:, yes] > threshold, yes, other)
         return probabilities.argmax(axis=1)
+
+    def _mapped(self, probabilities: np.ndarray) -> np.ndarray:
+        """Gives the likeliest class its mapped confidence, and keeps the order of the classes.
+
+        A row is mixed with certainty to raise it, and with even odds to lower it.
+        """
+        if not self.calibration.confidence_map:
+            return probabilities
+        top, possible = probabilities.max(axis=1, keepdims=True), probabilities > 0
+        wanted = self.calibration.mapped(top)
+        goal = np.where(wanted > top, probabilities == top, possible)
+        goal = goal / np.maximum(goal.sum(axis=1, keepdims=True), 1)
+        reach = goal.max(axis=1, keepdims=True) - top
+        share = np.divide(wanted - top, reach, out=np.zeros_like(top), where=reach != 0).clip(0, 1)
+        return probabilities + share * (goal - probabilities)
+
+    @property
+    def chance(self) -> float:
+        return 1 / len(self.names)
 
     def condensed(self, masked: np.ndarray) -> dict[str, np.ndarray]:
         best = self._decided(probabilities := softmax(masked, axis=1))
-        ranked = {"probabilities": probabilities} if self.ranks_rows else {}
+        ranked = {"probabilities": self._mapped(probabilities)} if self.ranks_rows else {}
         return {"best": best, "confidence": probabilities[np.arange(len(best)), best], **ranked}
 
     def truths(self, examples: Examples) -> list[Any]:
@@ -96,7 +117,7 @@ class Classification(ClassKind):
         names, merits = self.names, [MERITS[name] for name in self.scored if name in MERITS]
         if len(names) > 2 or not merits:
             return self.calibration, []
-        yes, masked = self._of_interest(), self.masked(logits)
+        yes, masked = self._of_interest(list(names)), self.masked(logits)
         if not has_enough(gold := classes_of(examples) == yes):
             return self.calibration, [names[yes]]
         odds = masked[:, yes] - masked[:, sum(names) - yes]
@@ -106,14 +127,16 @@ class Classification(ClassKind):
         thresholds = {names[yes]: float(sigmoid(threshold))} if threshold else {}
         return replace(self.calibration, thresholds=thresholds), []
 
-    def _of_interest(self) -> int:
-        """Of two classes: the positive one, or else the last."""
-        return self.outputs.get(self.config.positive or "1", max(self.names))
+    def _of_interest(self, classes: Sequence[int]) -> int:
+        """Gives the positive class, or else the last of these."""
+        return self.positive() if self.config.positive or "1" in self.outputs else max(classes)
 
     def _ranking_metric(self, name: str, logits: np.ndarray, examples: Examples) -> float:
-        columns = [self._of_interest()] if len(self.names) == 2 else list(self.names)
+        probabilities = self.gist(logits)["probabilities"]
+        learnt = [number for number in self.names if probabilities[:, number].any()]
+        columns = [self._of_interest(learnt)] if len(learnt) == 2 else learnt
         gold = classes_of(examples)[:, None] == np.array(columns)
-        return ranking_metric(name, gold, self.gist(logits)["probabilities"][:, columns])
+        return ranking_metric(name, gold, probabilities[:, columns])
 
     def metrics(self, logits: np.ndarray, examples: Examples, names: Sequence[str]) -> dict[str, float]:
         tallies = self.tallies(logits, examples)
@@ -122,7 +145,7 @@ class Classification(ClassKind):
         spread = np.sqrt((rows**2 - predicted @ predicted) * (rows**2 - gold @ gold))
         formulas = {
             "accuracy": lambda: 100 * (right.sum() / rows),
-            "f1": lambda: class_scores(tallies[self.names[self.positive()]])["f1"],
+            "f1": lambda: class_scores(tallies[self.names[self._of_interest(list(self.names))]])["f1"],
             "macro_f1": lambda: f1_scores(tallies)["macro_f1"],
             "matthews": lambda: spread and 100 * (right.sum() * rows - predicted @ gold) / spread,
         }

@@ -12,7 +12,7 @@ from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.classes import RANKING_METRICS, ClassKind, f1_scores, ranking_metric
 from wcacl_fast.kinds.logistic import log_sigmoid, logit, sigmoid
 from wcacl_fast.kinds.readers.multilabel import MultilabelReader, paired, unpaired
-from wcacl_fast.kinds.thresholds import best_threshold, f1, has_enough
+from wcacl_fast.kinds.thresholds import has_enough, label_thresholds
 
 
 class Multilabel(ClassKind):
@@ -23,6 +23,7 @@ class Multilabel(ClassKind):
     keys = ("label_map", "class_weights", "separator", "flags", "split_by")
     known_metrics = ("f1", "macro_f1", "exact_match", *RANKING_METRICS)
     default_metrics = ("f1", "macro_f1")
+    least_rows_to_calibrate = 10  # each decides on every label, and the labels' thresholds are fitted as one
     problem_type = "multi_label_classification"
 
     def check(self) -> None:
@@ -80,15 +81,19 @@ class Multilabel(ClassKind):
         return Verdicts(answers, self._exact(gist, examples), gist["confidence"])
 
     def fitted(self, logits: np.ndarray, examples: Examples) -> tuple[Calibration, list[str]]:
-        """Each label's threshold serves its own F1."""
-        masked, gold = self.masked(logits), self.ideal_logits(examples) > 0
-        thresholds, lacking = {}, []
-        for number, name in self.names.items():
-            if not has_enough(gold[:, number]):
-                lacking.append(name)
-            elif threshold := best_threshold(masked[:, number], gold[:, number], f1):
-                thresholds[name] = float(sigmoid(threshold))
-        return replace(self.calibration, thresholds=thresholds), lacking
+        """The thresholds serve the kinds of F1 that are in the task's score, or else both."""
+        names, scored = list(self.names.values()), set(self.scored)
+        served = scored & {"f1", "macro_f1"}
+        if not served and "exact_match" in scored:  # a row is likeliest to be right with each label at a half
+            return self.calibration, []
+        masked, gold = (
+            each[:, list(self.names)] for each in (self.masked(logits), self.ideal_logits(examples))
+        )
+        if not has_enough(gold > 0):
+            return self.calibration, names
+        chosen = label_thresholds(masked, gold > 0, ("f1" in served) / len(served) if served else 0.5)
+        thresholds = {name: float(sigmoid(each)) for name, each in zip(names, chosen, strict=True) if each}
+        return replace(self.calibration, thresholds=thresholds), []
 
     def metrics(self, logits: np.ndarray, examples: Examples, names: Sequence[str]) -> dict[str, float]:
         gist = self.gist(logits)

@@ -120,6 +120,12 @@ class SpanQA(Kind):
             confidences.append(chances[first, 0] * chances[last, 1])
         return np.array(confidences, dtype=float)
 
+    def decided_by(self, other: Calibration, logits: np.ndarray, examples: Examples) -> np.ndarray:
+        """A higher threshold is the same as a lower score for each window's first token."""
+        higher_by, moved = other.no_answer_threshold - self.calibration.no_answer_threshold, logits.copy()
+        moved[examples.offsets[:-1], 0] -= higher_by * self.calibration.temperature
+        return moved
+
     def fitted(self, logits: np.ndarray, examples: Examples) -> tuple[Calibration, list[str]]:
         """The threshold for "no answer" serves F1."""
         unanswerable = np.array([truth == [""] for truth in self.truths(examples)])

@@ -52,6 +52,7 @@ class TaskSpec:
         """Decodes each row. A task that is calibrated for a precision also says whether it is sure."""
         answers = self.kind.predictions(logits, examples)
         if (least := self.calibration.least_confidence) is not None:
-            for answer, confidence in zip(answers, self.kind.confidences(logits, examples), strict=True):
+            confidences = self.calibration.mapped(self.kind.confidences(logits, examples))
+            for answer, confidence in zip(answers, confidences, strict=True):
                 answer |= {"confidence": float(confidence), "sure": float(confidence) >= least}
         return answers

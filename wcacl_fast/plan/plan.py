@@ -28,6 +28,7 @@ class Conventions(NamedTuple):
     keeps_earlier_dev: bool = True  # whether it holds out the rows that the run it starts from held out
     tidies: bool = True  # the default of a task's `tidy`
     keeps_trained_parts: bool = True  # whether it takes all of a model's layers, and copies a borrowed head
+    chooses_positive: bool = True  # whether the training rows say which of two classes is the positive one
 
     def applied_to(self, task: TaskConfig) -> TaskConfig:
         task = task if self.tidies or task.tidy else task.replace(tidy=False)

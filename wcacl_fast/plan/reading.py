@@ -24,6 +24,7 @@ from wcacl_fast.tasks import (
     resolved,
     warn_of_forgotten_prefixes,
 )
+from wcacl_fast.tasks.positive import with_positive
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def read_tasks(
     for warning in (*leaks_of_held_out(tasks), *leaks_from_earlier(tasks, base.earlier)):
         log.warning("%s", warning)
     warn_of_forgotten_prefixes([task.config for task in tasks], [task.config for task in base.earlier])
-    return tasks
+    return [with_positive(task, base.earlier) if conventions.chooses_positive else task for task in tasks]
 
 
 def trained_task(task: TaskRecord, settings: Experiment, base: Base) -> TaskSpec:

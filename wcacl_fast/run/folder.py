@@ -115,7 +115,7 @@ class Run:
         return self._record().get("inputs", {}).get(GIVEN, {})
 
     def calibrations(self) -> dict[str, dict[str, Any]]:
-        return _by_task(self.calibration_file)
+        return migrate.read_calibrations(self.calibration_file) if self.calibration_file.exists() else {}
 
     def diagnoses(self) -> dict[str, dict[str, Any]]:
         return _by_task(self.diagnosis_file)

@@ -18,7 +18,7 @@ Json = dict[str, Any]
 FORMATS = {
     "run.json": 6,
     "results.json": 1,
-    "calibration.json": 1,
+    "calibration.json": 2,
     "diagnosis.json": 1,
     "heads.json": 4,
     "checkpoint": 2,
@@ -94,7 +94,16 @@ def conventions_of(version: int) -> Json:
         conventions |= {"keeps_earlier_dev": False}
     if version < 6:
         conventions |= {"tidies": False, "keeps_trained_parts": False}
+        conventions |= {"chooses_positive": False}
     return conventions
+
+
+def read_calibrations(path: Path) -> Json:
+    """Reads calibration.json by task. Format 1 noted the precision that was asked only among the figures."""
+    tasks = read(path)["tasks"]
+    for entry in tasks.values():
+        entry.setdefault("precision", entry.get("figures", {}).get("sure", {}).get("wanted"))
+    return tasks
 
 
 def read_heads(path: Path, packed_family: str | None) -> Json:

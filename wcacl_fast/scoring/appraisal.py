@@ -12,22 +12,55 @@ from wcacl_fast.data.identity import units_of
 from wcacl_fast.scoring.baselines import baselines
 from wcacl_fast.scoring.measuring import Outputs, is_scored_in_percent
 
-APPRAISAL = ("interval", "baselines", "warnings")  # the keys that `appraised` adds
+# The keys that `appraised` may give besides those of any score. They hold only for the rows that it scored.
+APPRAISAL = ("interval", "baselines", "warnings", "chose_thresholds")
 
 _FOLDS = 20
 _ROWS = 1000  # about so many of each split tell its spread
 _SHUFFLES = 3
+_ROWS_TO_JUDGE, _LEAST_RECALL, _CLASSES_NAMED = 10, 50, 3
 _CORRELATIONS = {"matthews", "pearson", "spearman"}
 
 
-def appraised(outputs: Outputs) -> dict[str, Any]:
+def appraised(outputs: Outputs, known_baselines: Mapping[str, float] | None = None) -> dict[str, Any]:
     """Adds a 95% interval, the baselines' scores and any warnings to what is measured."""
-    task, measured, margin = outputs.task, outputs.measure(), _margin(outputs)
+    task, measured, outputs = outputs.task, outputs.measure(), outputs.cross_validated()
+    margin = _margin(outputs)
     low, high = measured["score"] - margin, measured["score"] + margin
     if is_scored_in_percent(task):
         low, high = max(low, -100 if _CORRELATIONS & measured["metrics"].keys() else 0), min(high, 100)
-    measured |= {"interval": [low, high], "baselines": baselines(task, outputs.splits)}
-    return measured | {"warnings": [f"task {task.name!r}: {text}" for text in _warnings(outputs, measured)]}
+    others = baselines(task, outputs.splits) if known_baselines is None else known_baselines
+    measured |= {"interval": [low, high], "baselines": others}
+    warnings = [f"task {task.name!r}: {text}" for text in _warnings(outputs, measured)]
+    return measured | {"warnings": warnings + class_warnings(task.name, measured)}
+
+
+def class_warnings(task: str, measured: Mapping[str, Any]) -> list[str]:
+    """Names the classes that a good score can hide: those hardly ever found, and those with too few rows."""
+    classes, warnings = measured.get("classes", {}), []
+    scarce = {label: each["examples"] for label, each in classes.items() if each["examples"] < _ROWS_TO_JUDGE}
+    missed = {
+        label: each["recall"]
+        for label, each in classes.items()
+        if label not in scarce and each["recall"] < _LEAST_RECALL
+    }
+    if missed:
+        warnings.append(
+            f"it misses most rows of {_lowest(missed, 'recall {:.0f}')}. Add rows of such a class, or set "
+            "`class_weights`."
+        )
+    if scarce:
+        warnings.append(
+            f"too few rows are scored to judge {_lowest(scarce, '{} row(s)')}. That takes {_ROWS_TO_JUDGE} "
+            "of a class: score more with `evaluate --data`."
+        )
+    return [f"task {task!r}: {text}" for text in warnings]
+
+
+def _lowest(figures: Mapping[str, float], form: str) -> str:
+    named = sorted(figures, key=figures.__getitem__)[:_CLASSES_NAMED]
+    more = f" and {len(figures) - len(named):,} more" if len(figures) > len(named) else ""
+    return ", ".join(f"{label!r} ({form.format(figures[label])})" for label in named) + more
 
 
 def _margin(outputs: Outputs) -> float:

@@ -6,7 +6,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.scoring.measuring import measure
+from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.scoring.calibration import calibrate
+from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks.task import Task
 
 # They keep the baselines to a few seconds a task.
@@ -25,10 +27,13 @@ def baselines(task: Task, splits: Mapping[str, Examples]) -> dict[str, float]:
     logits = {"constant": [np.broadcast_to(mean, (len(rows), len(mean))) for rows in splits.values()]}
     if len(train) <= affordable:
         logits["tfidf"] = _tfidf_logits(train, targets, list(splits.values()))
-    return {
-        name: measure(task, dict(zip(splits, by_split, strict=True)), splits)["score"]
-        for name, by_split in logits.items()
-    }
+    scores = {}
+    for name, by_split in logits.items():
+        outputs = Outputs(task, dict(zip(splits, by_split, strict=True)), splits).under(Calibration())
+        if name == "tfidf" and task.calibration.has_thresholds:  # then it gets its own, to keep the race fair
+            outputs = outputs.under(calibrate(outputs).calibration)
+        scores[name] = outputs.measure()["score"]
+    return scores
 
 
 def _tfidf_logits(train: Examples, targets: np.ndarray, scored: list[Examples]) -> list[np.ndarray]:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.data.examples import fixed_order
+from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.scoring.measuring import Outputs
 
-_BINS = 10
+_GROUPS = 10
 _MISTAKES = 10
 _CONFUSIONS = 2000  # pairs of classes
 _POINTS = 400
@@ -20,6 +21,7 @@ class Diagnosis:
         self._task, self._splits, kind = outputs.task, outputs.splits, outputs.task.kind
         self._truths = [truth for examples in self._splits.values() for truth in kind.truths(examples)]
         self._verdicts, self._is_numeric = outputs.verdicts(), kind.name == "regression"
+        self._uncalibrated = outputs.under(Calibration())
 
     def mistakes(self, most: int | None = None) -> Iterator[dict[str, Any]]:
         """Yields the most confident first, or of numbers the farthest off."""
@@ -37,7 +39,7 @@ class Diagnosis:
 
     def as_json(self) -> dict[str, Any]:
         """Gives what a report shows."""
-        answers, right, confidences = self._verdicts
+        answers = self._verdicts.answers
         shown: dict[str, Any] = {"mistakes": list(self.mistakes(_MISTAKES))}
         if self._is_numeric:
             sample = np.sort(fixed_order(len(answers))[:_POINTS]).tolist()
@@ -45,6 +47,7 @@ class Diagnosis:
         if self._task.kind.head_kind == "classification":
             pairs = Counter(zip(self._truths, answers, strict=True)).most_common(_CONFUSIONS)
             shown["confusion"] = [[*pair, count] for pair, count in pairs]
+        _, right, confidences = self._uncalibrated.verdicts()  # a calibration's own figures have its curve
         error = calibration_error(confidences, right)
         return shown | {"reliability": reliability(confidences, right), "calibration_error": error}
 
@@ -61,13 +64,19 @@ class Diagnosis:
         return found
 
 
-def reliability(confidences: np.ndarray, right: np.ndarray) -> list[list[float]]:
-    """Gives the mean confidence, the share of right answers and the rows of each tenth that has any."""
-    bins = np.minimum(np.nan_to_num(confidences) * _BINS, _BINS - 1).astype(int)
-    members = (bins == number for number in np.unique(bins))
+def reliability(confidences: np.ndarray, right: np.ndarray, groups: int = _GROUPS) -> list[list[float]]:
+    """Gives the mean confidence, the share of right answers and the rows of each group, from the least sure.
+
+    The groups are of equal size, since an overfitted model puts all its rows into a tenth of the range. Rows
+    of equal confidence share one.
+    """
+    confidences = np.nan_to_num(confidences)
+    borders = np.sort(confidences)[np.arange(1, groups) * len(confidences) // groups]
+    numbers = np.searchsorted(borders, confidences, side="right")
+    members = (numbers == number for number in np.unique(numbers))
     return [[float(confidences[rows].mean()), float(right[rows].mean()), int(rows.sum())] for rows in members]
 
 
 def calibration_error(confidences: np.ndarray, right: np.ndarray) -> float:
-    """Says how far confidence is from accuracy, on average over the tenths of its range."""
+    """Says how far confidence is from accuracy, on average over the groups."""
     return sum(abs(sure - share) * rows for sure, share, rows in reliability(confidences, right)) / len(right)

@@ -1,6 +1,7 @@
 """Scores of a model on tasks."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.inference.model import Model
-from wcacl_fast.scoring.measuring import Outputs
+from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.kinds.classes import ClassKind, is_gist
+from wcacl_fast.scoring.measuring import Outputs, fair_gist
 from wcacl_fast.tasks import Task
 
 Scores = dict[str, Any]  # `tasks`, `average` and `worst`, as in results.json
@@ -24,6 +27,14 @@ def outputs_of(model: Model, task: Task, rows: int | None = None) -> Outputs:
     return Outputs(task, logits, splits)
 
 
+def as_served(model: Model, outputs: Outputs, calibration: Calibration) -> Outputs:
+    """Puts outputs under a calibration. A gist cannot be, so the model is asked again for any thresholds."""
+    if not any(map(is_gist, outputs.logits.values())):
+        return outputs.under(calibration)
+    task = replace(outputs.task, calibration=calibration, dev=dict(outputs.splits))
+    return outputs_of(model, task) if calibration.has_thresholds else outputs
+
+
 def evaluate(model: Model, tasks: Sequence[Task], rows: int | None = None) -> Scores:
     return summarise({task.name: outputs_of(model, task, rows).measure() for task in tasks})
 
@@ -35,9 +46,9 @@ def rows_that_fit(task: Task, examples: Examples, logits: int) -> int:
 
 def _condensed(model: Model, task: Task, examples: Examples) -> np.ndarray:
     rows = max(rows_that_fit(task, examples, MOST_LOGITS), _LEAST_ROWS)
-    if examples.n_rows <= rows:
+    if examples.n_rows <= rows or not isinstance(task.kind, ClassKind):
         return model.logits(examples, task)
-    return np.concatenate([task.kind.gist(model.logits(part, task)) for part in examples.parts(rows)])
+    return np.concatenate([fair_gist(task, model.logits(part, task), part) for part in examples.parts(rows)])
 
 
 def sampled(splits: Mapping[str, Examples], rows: int | None) -> dict[str, Examples]:

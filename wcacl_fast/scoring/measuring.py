@@ -1,7 +1,7 @@
 """From a task's logits to its metrics and its score."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from statistics import fmean
@@ -11,10 +11,12 @@ import numpy as np
 
 from wcacl_fast.config.tasks import ERRORS
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.identity import Identities
+from wcacl_fast.data.lineage import keys_from_text
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.base import Tallies, Verdicts
 from wcacl_fast.kinds.calibration import Calibration
-from wcacl_fast.kinds.classes import class_scores
+from wcacl_fast.kinds.classes import class_scores, is_gist
 from wcacl_fast.tasks.task import Task, name_of
 
 
@@ -26,25 +28,60 @@ class Outputs(NamedTuple):
     splits: Mapping[str, Examples]
 
     def measure(self) -> dict[str, Any]:
-        return measure(*self)
+        """Scores the answers that `predict` gives, but cross-validates where these rows chose them."""
+        calibration = self.task.calibration
+        chose = sum(
+            int(rows.sum()) for split in self.splits.values() for _, rows in _folds(calibration, split)
+        )
+        return measure(*self.cross_validated()) | ({"chose_thresholds": chose} if chose else {})
+
+    def cross_validated(self) -> "Outputs":
+        """Decides each row that helped to choose the thresholds by thresholds that were chosen without it."""
+        if not self.task.calibration.folds:
+            return self
+        logits = {name: fair_gist(self.task, self.logits[name], rows) for name, rows in self.splits.items()}
+        return self._replace(logits=logits).under(replace(self.task.calibration, folds=[]))
 
     def verdicts(self) -> Verdicts:
-        """Judges the rows of all splits, one after another."""
+        """Judges the answers that `predict` gives to the rows of all splits, one after another."""
         splits = (self.task.kind.verdicts(self.logits[name], rows) for name, rows in self.splits.items())
         answers, right, confidences = zip(*splits, strict=True)
-        return Verdicts(list(chain(*answers)), np.concatenate(right), np.concatenate(confidences))
+        mapped = self.task.calibration.mapped(np.concatenate(confidences))
+        return Verdicts(list(chain(*answers)), np.concatenate(right), mapped)
 
     def only(self, kept: Mapping[str, np.ndarray]) -> "Outputs":
         """`kept` has a bool for each row of each split."""
         logits, splits = {}, {}
         for name, examples in self.splits.items():
-            repeats = examples.lengths if self.task.kind.per_token else 1
-            logits[name] = self.logits[name][np.repeat(kept[name][examples.rows], repeats)]
+            logits[name] = self.logits[name][_for_each_output(self.task, examples, kept[name])]
             splits[name] = examples.take_rows(np.flatnonzero(kept[name]))
         return Outputs(self.task, logits, splits)
 
     def under(self, calibration: Calibration) -> "Outputs":
         return self._replace(task=replace(self.task, calibration=calibration))
+
+
+def fair_gist(task: Task, logits: np.ndarray, examples: Examples) -> np.ndarray:
+    """Gives the gist in which no row is decided by a threshold that it helped to choose."""
+    if is_gist(logits):
+        return logits
+    gist = task.kind.gist(logits).copy()
+    for other, rows in _folds(task.calibration, examples):
+        places = _for_each_output(task, examples, rows)
+        gist[places] = task.kind.decided_by(other, logits[places], examples.take_rows(np.flatnonzero(rows)))
+    return gist
+
+
+def _folds(calibration: Calibration, examples: Examples) -> Iterator[tuple[Calibration, np.ndarray]]:
+    """Yields the calibration of each fold that has any of these rows, and a bool for each row."""
+    for fold in calibration.folds:
+        keys = keys_from_text(fold["rows"])
+        if keys is not None and (rows := np.isin(Identities.of(examples).inputs, keys)).any():
+            yield replace(calibration, **Calibration.from_json(fold).decisions), rows
+
+
+def _for_each_output(task: Task, examples: Examples, by_row: np.ndarray) -> np.ndarray:
+    return np.repeat(by_row[examples.rows], examples.lengths if task.kind.per_token else 1)
 
 
 def measure(task: Task, logits: Mapping[str, np.ndarray], examples: Mapping[str, Examples]) -> dict[str, Any]:

@@ -12,12 +12,13 @@ from wcacl_fast.data.locations import sources_of
 from wcacl_fast.data.memory import is_path
 from wcacl_fast.data.sources import HubSource
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.run.folder import Results
-from wcacl_fast.scoring.appraisal import APPRAISAL
+from wcacl_fast.scoring.appraisal import APPRAISAL, class_warnings
 from wcacl_fast.scoring.diagnosis import Diagnosis
 from wcacl_fast.scoring.evaluation import measured, outputs_of
 from wcacl_fast.scoring.measuring import Outputs
+from wcacl_fast.scoring.unknown_classes import Widened, with_any_classes
 from wcacl_fast.tasks import Task, leaks_of_held_out, load_for_evaluation, load_tasks
 from wcacl_fast.tasks.leaks import rows_trained_on
 from wcacl_fast.tasks.loading import load_with_training_rows
@@ -42,19 +43,26 @@ def evaluate(
             inputs = [Path(data)] if is_path(data) else []
             format = format_of(errors, "--errors")
             draft = stack.enter_context(file_at(errors, inputs + run.needed_files(), "--errors"))
-        if data is None:  # thresholds were fitted on the dev rows, and would flatter their scores
-            tasks = list(map(_without_thresholds, with_dev_rows(run, names)))
-            rows = run.experiment.train.eval_rows
-        else:
-            tasks, rows = with_data(run, names, data), None
-        outputs = [outputs_of(run.model, _with_metric(run, task, metrics or {}), rows) for task in tasks]
+        tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data, any_classes=True)
+        rows = run.experiment.train.eval_rows if data is None else None
+        model = Widened(run.model, run.base.known_heads)
+        outputs = [outputs_of(model, _with_metric(run, task, metrics or {}), rows) for task in tasks]
         if errors:
             write_rows(_mistakes(outputs), draft, format)
     trained = run.results["tasks"]
     scores = measured(outputs)
-    scores["tasks"] = {
-        name: _updated(trained.get(name, {}), new, data is None) for name, new in scores["tasks"].items()
-    }
+    for task in tasks:
+        new = scores["tasks"][task.name]
+        scores["tasks"][task.name] = updated = _updated(trained.get(task.name, {}), new, data is None)
+        warnings = class_warnings(task.name, new)
+        if data is None and task.calibration.has_thresholds and not task.calibration.folds:
+            warnings.append(
+                f"task {task.name!r}: an earlier release chose its thresholds, perhaps on these rows, which "
+                "flatters the score. `wcacl calibrate` mends that."
+            )
+        for warning in warnings:
+            log.warning("%s", warning)
+            updated["warnings"] = list(dict.fromkeys([*updated.get("warnings", ()), warning]))
     if data is None and "best_step" in run.results["train"]:
         scores["chosen_on"] = "dev"
     return {"format": run.results["format"], **scores, "train": run.results["train"]}
@@ -75,12 +83,14 @@ def with_dev_rows(run: FinishedRun, names: Names) -> list[Task]:
     return tasks
 
 
-def with_data(run: FinishedRun, names: Names, data: Any) -> list[Task]:
-    if is_path(data):
-        tasks = [load_for_evaluation(spec, run.sequencer, path=str(data)) for spec in run.tasks(names)]
-    else:
-        untested = (replace(spec, config=spec.config.replace(test=None)) for spec in run.tasks(names))
-        tasks = [load_for_evaluation(spec, run.sequencer, in_memory={"dev": data}) for spec in untested]
+def with_data(run: FinishedRun, names: Names, data: Any, any_classes: bool = False) -> list[Task]:
+    def load(spec: TaskSpec) -> Task:
+        if is_path(data):
+            return load_for_evaluation(spec, run.sequencer, path=str(data))
+        untested = replace(spec, config=spec.config.replace(test=None))
+        return load_for_evaluation(untested, run.sequencer, in_memory={"dev": data})
+
+    tasks = [with_any_classes(spec, load) if any_classes else load(spec) for spec in run.tasks(names)]
     for task in tasks:
         _warn_of_training_rows(run, task)
     return tasks
@@ -98,10 +108,6 @@ def _warn_of_training_rows(run: FinishedRun, task: Task) -> None:
                 "Give rows that it has not seen.",
                 *(task.name, f"{seen:,}"),
             )
-
-
-def _without_thresholds(task: Task) -> Task:
-    return replace(task, calibration=Calibration(task.calibration.temperature))
 
 
 def _with_metric(run: FinishedRun, task: Task, metrics: Mapping[str, Metric]) -> Task:

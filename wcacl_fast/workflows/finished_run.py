@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -136,8 +136,7 @@ class FinishedRun:
                 "with."
             )
         stored = self.folder.calibrations().get(name, {})
-        keys = [key.name for key in fields(Calibration)] if stored.get("blend") == self.blend else []
-        calibration = Calibration(**{key: stored[key] for key in keys if key in stored})
+        calibration = Calibration.from_json(stored if stored.get("blend") == self.blend else {})
         return replace(trained_task(record, self.experiment, self.base), calibration=calibration)
 
     def _load_model(self) -> Model:

@@ -33,5 +33,7 @@ def decoding_of(task: TaskSpec) -> dict[str, Any]:
     elif isinstance(kind, Tagging):
         meanings = {tag: list(meaning) for tag, meaning in kind.scheme.tags.items()}
         keys = {"tag_meanings": meanings, "characters": BY_CHARACTER.pattern}
-    least = calibration.least_confidence
-    return keys if least is None else keys | {"least_confidence": least}
+    if calibration.confidence_map:
+        keys["confidence_map"] = calibration.confidence_map
+    least = calibration.least_confidence  # given before the map, so that no decision needs that
+    return keys if least is None else keys | {"least_confidence": calibration.unmapped(least)}

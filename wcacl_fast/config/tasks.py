@@ -167,6 +167,9 @@ class TaskConfig(Section):
     which are pooled. The rest is cut off. Default: 1."""
     overlap: Natural | None = None
     """For `qa` and `tagging`: tokens shared by neighbouring windows. Default: a third of `max_length`."""
+    scheme: Literal["bio", "iob1", "bioes", "none"] | None = None
+    """For `tagging`: answers are the likeliest sequence of tags that this scheme allows. `bioes` also stands
+    for BILOU and BMES. Default: `none`, which gives each word its likeliest tag."""
     max_answer_length: Count | None = None
     """For `qa`: the most tokens of an answer. Default: the longest among the training answers, and at least
     30."""

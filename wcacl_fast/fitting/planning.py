@@ -151,9 +151,14 @@ def _require_alike(ranks: Ranks, encoder: str, base: Base, tasks: Sequence[Task]
 
 
 def _with_chosen_heads(tasks: Sequence[Task], settings: Experiment) -> list[Task]:
-    types = {task.name: task.head_type for task in settings.task if task.head_type in COMPARING_HEADS}
+    chosen: dict[str, dict] = {task.name: {"scheme": task.scheme} for task in settings.task if task.scheme}
+    chosen |= {
+        task.name: {"head_type": task.head_type}
+        for task in settings.task
+        if task.head_type in COMPARING_HEADS
+    }
     return [
-        replace(task, config=task.config.replace(head_type=types[task.name])) if task.name in types else task
+        replace(task, config=task.config.replace(**chosen[task.name])) if task.name in chosen else task
         for task in tasks
     ]
 

@@ -134,9 +134,13 @@ class Kind(ABC):
         """All that scoring needs of the logits, row for row. With many classes it is far smaller."""
         return logits
 
+    def gist_of_rows(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
+        """The `gist` of these examples' logits, which may be smaller still since their rows are known."""
+        return self.gist(logits)
+
     def decided_by(self, other: Calibration, logits: np.ndarray, examples: Examples) -> np.ndarray:
         """Gives what this kind scores as it would score the logits under the other's thresholds."""
-        return self.calibrated(other).gist(logits)
+        return self.calibrated(other).gist_of_rows(logits, examples)
 
     @property
     def chance(self) -> float:

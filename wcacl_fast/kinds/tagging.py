@@ -13,9 +13,12 @@ from wcacl_fast.data.examples import CLASSIFIER, Examples, Head
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.schemes import OUTSIDE, Entity, Scheme, scheme_of
 from wcacl_fast.kinds.base import FileLabels, Tallies, Verdicts
-from wcacl_fast.kinds.classes import ClassKind, entropy, f1_scores
+from wcacl_fast.kinds.classes import ClassKind, entropy, f1_scores, is_gist
 from wcacl_fast.kinds.logistic import softmax
+from wcacl_fast.kinds.paths import DEMANDS, Paths
 from wcacl_fast.kinds.readers.tagging import TaggingReader, first_tokens, tags_of
+
+_SLIPS = 0.02  # of the entities: so many may break a scheme that the others follow
 
 
 class _Sentence(NamedTuple):
@@ -35,7 +38,7 @@ class Tagging(ClassKind):
     name = head_kind = "tagging"
     reader = TaggingReader
     per_token = True
-    keys = ("label_map", "class_weights", "overlap", "layer")
+    keys = ("label_map", "class_weights", "overlap", "scheme", "layer")
     known_metrics = ("f1", "macro_f1", "accuracy")
     default_metrics = ("f1",)
     stock_class = "AutoModelForTokenClassification"
@@ -79,6 +82,22 @@ class Tagging(ClassKind):
     def scheme(self) -> Scheme:
         return scheme_of(tuple(self.names.values()))
 
+    @cached_property
+    def paths(self) -> Paths | None:
+        """Says which sequences an answer may have, of the tags in `names`. None allows all."""
+        return self._paths_under(self.config.scheme) if self.config.scheme in DEMANDS else None
+
+    def _paths_under(self, scheme: str) -> Paths:
+        return Paths([self.scheme.tags[name] for name in self.names.values()], scheme)
+
+    def scheme_followed_by(self, examples: Examples) -> str | None:
+        """Finds the strictest scheme that these labels keep to. Without a `B-` they tell of none."""
+        tags, starts = np.searchsorted(list(self.names), tags_of(examples)), _row_starts(examples)
+        roles = np.array([self.scheme.tags[name].role for name in self.names.values()])[tags]
+        allowed = _SLIPS * np.isin(roles, ["B", "S"]).sum()
+        followed = (name for name in DEMANDS if self._paths_under(name).broken(tags, starts).sum() <= allowed)
+        return next(followed, None) if "B" in roles else None
+
     def doubts(self) -> Iterator[str]:
         if misfits := self.scheme.misfits:
             yield (
@@ -94,6 +113,18 @@ class Tagging(ClassKind):
 
     def prior_loss(self, examples: Examples) -> float:
         return entropy(tags_of(examples), examples.token_extras["targets"][first_tokens(examples), 1])
+
+    def gist(self, logits: np.ndarray) -> np.ndarray:
+        """Under a scheme, nothing can be left out before it is known which words are neighbours."""
+        return logits if self.paths else super().gist(logits)
+
+    def gist_of_rows(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
+        if is_gist(logits) or not self.paths:
+            return self.gist(logits)
+        of_words = self._of_words(logits, examples)
+        gist = np.zeros(len(logits), of_words.dtype)
+        gist[first_tokens(examples)] = of_words
+        return gist
 
     def condensed(self, masked: np.ndarray) -> dict[str, np.ndarray]:
         probabilities = softmax(masked, axis=1)
@@ -162,13 +193,30 @@ class Tagging(ClassKind):
         return dict(sorted(tallies.items()))
 
     def _of_words(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
-        return self.gist(logits[first_tokens(examples)])
+        """A word's confidence is the probability of the tag that it gets, so it is low where it gave way."""
+        logits = logits[first_tokens(examples)]
+        gist = super().gist(logits)
+        if self.paths and not is_gist(logits):
+            outputs = np.array(list(self.names))
+            best = outputs[self.paths.best(logits[:, outputs], _row_starts(examples))]
+            changed = np.flatnonzero(best != gist["best"])
+            probabilities = softmax(self.masked(logits[changed]), axis=1)
+            gist["best"], gist["confidence"][changed] = (
+                best,
+                probabilities[range(len(changed)), best[changed]],
+            )
+        return gist
+
+
+def _row_starts(examples: Examples) -> np.ndarray:
+    """[rows + 1] where each row begins among the words."""
+    return np.searchsorted(first_tokens(examples), examples.offsets[[*examples.row_starts, len(examples)]])
 
 
 def _rows(examples: Examples) -> Iterator[slice]:
     """Each row's part of the words."""
-    starts = np.searchsorted(first_tokens(examples), examples.offsets[examples.row_starts]).tolist()
-    return map(slice, starts, [*starts[1:], None])
+    starts = _row_starts(examples).tolist()
+    return map(slice, starts, starts[1:])
 
 
 def _with_targets(examples: Examples, column: int, values: np.ndarray) -> Examples:

@@ -5,6 +5,7 @@ from wcacl_fast.config.tasks import ALIGNED, COMPARING_HEADS
 from wcacl_fast.data.presets import preset_of
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.kinds.settings import labels_one_text, labels_pairs
+from wcacl_fast.kinds.tagging import Tagging
 from wcacl_fast.plan import card
 from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.copies import with_copied_heads
@@ -130,6 +131,13 @@ def head_type(facts: DataFacts, config: TaskConfig) -> Choice | None:
     )
     reason = "the encoder was trained to compare texts, and there are few rows to teach it more"
     return Choice(ALIGNED, reason) if is_suited else None
+
+
+@HEADS.rule("task.scheme")
+def scheme(facts: DataFacts, config: TaskConfig) -> Choice | None:
+    task = next(task for task in facts.tasks if task.name == config.name)
+    followed = task.kind.scheme_followed_by(task.train) if isinstance(task.kind, Tagging) else None
+    return Choice(followed, "the training tags keep to it, and so will the answers") if followed else None
 
 
 @TRAINING.rule("train.share_rows")

@@ -65,7 +65,7 @@ def fair_gist(task: Task, logits: np.ndarray, examples: Examples) -> np.ndarray:
     """Gives the gist in which no row is decided by a threshold that it helped to choose."""
     if is_gist(logits):
         return logits
-    gist = task.kind.gist(logits).copy()
+    gist = task.kind.gist_of_rows(logits, examples).copy()
     for other, rows in _folds(task.calibration, examples):
         places = _for_each_output(task, examples, rows)
         gist[places] = task.kind.decided_by(other, logits[places], examples.take_rows(np.flatnonzero(rows)))
@@ -87,7 +87,7 @@ def _for_each_output(task: Task, examples: Examples, by_row: np.ndarray) -> np.n
 def measure(task: Task, logits: Mapping[str, np.ndarray], examples: Mapping[str, Examples]) -> dict[str, Any]:
     """With several splits, each metric is their mean, and is also given split by split."""
     kind = task.kind
-    logits = {split: kind.gist(logits[split]) for split in examples}
+    logits = {split: kind.gist_of_rows(logits[split], examples[split]) for split in examples}
     names = list(dict.fromkeys([*kind.usual_metrics, *kind.scored]))
     splits = {split: kind.metrics(logits[split], examples[split], names) for split in examples}
     if task.custom_metric:

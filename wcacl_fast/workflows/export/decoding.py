@@ -1,5 +1,6 @@
 """What whoever calls an export needs to know, to get from a row to the run's answer."""
 
+from itertools import compress
 from typing import Any
 
 from wcacl_fast.data.scripts import BY_CHARACTER
@@ -33,6 +34,12 @@ def decoding_of(task: TaskSpec) -> dict[str, Any]:
     elif isinstance(kind, Tagging):
         meanings = {tag: list(meaning) for tag, meaning in kind.scheme.tags.items()}
         keys = {"tag_meanings": meanings, "characters": BY_CHARACTER.pattern}
+        if paths := kind.paths:
+            keys |= {
+                "scheme": task.config.scheme,
+                "must_continue": list(compress(kind.names.values(), paths.must_continue)),
+                "must_be_continued": list(compress(kind.names.values(), paths.must_be_continued)),
+            }
     if calibration.confidence_map:
         keys["confidence_map"] = calibration.confidence_map
     least = calibration.least_confidence  # given before the map, so that no decision needs that

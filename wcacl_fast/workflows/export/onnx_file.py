@@ -32,7 +32,13 @@ from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 # A reader that ignores the keys it does not know still answers rightly, but for these. They raise the format.
-_FORMAT_BY_KEY = {"second_text_first": 2, "thresholds": 2, "no_answer_threshold": 2, "joined_by": 3}
+_FORMAT_BY_KEY = {
+    "second_text_first": 2,
+    "thresholds": 2,
+    "no_answer_threshold": 2,
+    "joined_by": 3,
+    "scheme": 3,
+}
 _OPSET = 18
 _LARGEST = 2**31 - 2**26  # bytes of weights: a protobuf ends at 2 GiB, and the graph needs room too
 

@@ -1,5 +1,7 @@
 """Rows from a notebook: every shape is read as it is meant, or refused with the right call."""
 
+from pathlib import Path
+
 import pandas as pd
 import pytest
 from toy_kinds import quick_run, write_tasks
@@ -69,3 +71,11 @@ def test_a_frame_alone_is_the_only_tasks_training_rows(tmp_path):
     two = experiment.replace(task=[*experiment.task, experiment.task[0].replace(name="other")])
     with pytest.raises(api.InputError, match="which task"):
         api.train(two, tmp_path / "two", data=frame)
+
+
+def test_a_frame_scores_as_its_file_does_though_pandas_has_parsed_its_labels(tmp_path):
+    cases = Path(__file__).with_name("cases")
+    run = api.load_run(quick_run(tmp_path, [{"name": "t", "train": str(cases / "frame-labels.csv")}]))
+    frame = pd.read_csv(new := cases / "frame-labels-new.csv")
+    assert frame["label"].dtype == bool
+    assert run.evaluate(data=frame) == run.evaluate(data=new)

@@ -35,6 +35,7 @@ from wcacl_fast.workflows.evaluate import evaluate
 from wcacl_fast.workflows.export import export
 from wcacl_fast.workflows.finished_run import FinishedRun, Names
 from wcacl_fast.workflows.predict import write_predictions
+from wcacl_fast.workflows.report import write_report
 
 __all__ = [
     "IN_MEMORY",
@@ -132,6 +133,10 @@ class Run:
     ) -> dict[str, Any]:
         """As `wcacl export`. The other format is "onnx", for which `quantize` may be "int8"."""
         return export(self._model, task, Path(out), format, quantize, max_loss)
+
+    def write_report(self, *, texts: bool = False) -> Path:
+        """As `wcacl report`. With `texts`, the page shows the texts of the mistakes."""
+        return write_report(self.path, texts)
 
     @property
     def _model(self) -> FinishedRun:

@@ -128,7 +128,7 @@ def test_errors_of_held_out_rows_name_their_lines(run, tmp_path):
         wcacl("evaluate", run.path, "--errors", tmp_path / "errors.csv", "--set", "train.eval_rows=1000") == 0
     )
     lines = (run.path.parent / "rows.jsonl").read_text().splitlines()
-    rows = [row for row in csv.DictReader((tmp_path / "errors.csv").open()) if row["place"]]
+    rows = [row for row in csv.DictReader((tmp_path / "errors.csv").open()) if row["text"]]
     assert rows and all(
         json.loads(lines[int(row["place"].split()[1]) - 1])["text"] == row["text"] for row in rows
     )

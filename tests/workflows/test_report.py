@@ -112,6 +112,7 @@ def test_every_kind_shows_where_it_goes_wrong_and_scripts_stay_text(tmp_path, op
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tasks.append({"name": "hundred", "train": "rows.jsonl", "dev": "rows.jsonl", "label": "hundred"})
     train(quick_run(tmp_path, tasks) / "experiment.toml", tmp_path / "whole", "train.eval_rows=600")
+    assert wcacl("report", tmp_path / "whole", "--texts") == 0
     page = opened(tmp_path / "whole")
     assert page.locator("img, script").count() == 0
     assert set(titles(page, "Worst mistakes")) == {task["name"] for task in tasks}

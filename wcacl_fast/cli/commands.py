@@ -63,7 +63,8 @@ def compare(arguments: Namespace) -> None:
 def report(arguments: Namespace) -> None:
     from wcacl_fast.workflows.report import write_report
 
-    _show(arguments, {"report": str(write_report(arguments.run))}, lambda written: print(written["report"]))
+    path = write_report(arguments.run, arguments.texts)
+    _show(arguments, {"report": str(path)}, lambda written: print(written["report"]))
 
 
 def check(arguments: Namespace) -> None:

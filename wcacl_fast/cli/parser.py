@@ -141,7 +141,10 @@ _COMMANDS: dict[str, list[Flag]] = {
         _above_zero("--jobs N", "runs at once, sharing cores or GPUs (1)", default=1),
         *_TRAINING,
     ],
-    "report: Write report.html again.": [_path("run RUN", "a finished run, comparison or transfer")],
+    "report: Write report.html again.": [
+        _path("run RUN", "a finished run, comparison or transfer"),
+        _switch("--texts", "show the texts of the mistakes"),
+    ],
     "info: Show versions, vector instructions, CUDA, precision and threads.": [],
     "doctor: Test this machine, or under a launcher this cluster, with random weights.": [
         _path(_DS_CONFIG, "test ZeRO with this configuration"),

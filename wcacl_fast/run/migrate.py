@@ -19,7 +19,7 @@ FORMATS = {
     "run.json": 6,
     "results.json": 1,
     "calibration.json": 2,
-    "diagnosis.json": 1,
+    "diagnosis.json": 2,  # the mistakes of 1 have their texts too
     "heads.json": 4,
     "checkpoint": 2,
     "gate": 1,

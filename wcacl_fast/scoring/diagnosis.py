@@ -1,12 +1,13 @@
 """Where a model is wrong: its mistakes one by one, which classes it confuses, and how sure it is."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from wcacl_fast.data.examples import fixed_order
+from wcacl_fast.data.sources import FileSource
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.scoring.measuring import Outputs
 
@@ -23,13 +24,17 @@ class Diagnosis:
         self._verdicts, self._is_numeric = outputs.verdicts(), kind.name == "regression"
         self._uncalibrated = outputs.under(Calibration())
 
-    def mistakes(self, most: int | None = None) -> Iterator[dict[str, Any]]:
+    def worst_mistakes(self) -> list[dict[str, Any]]:
+        """Gives those of a report, with their texts."""
+        return list(self.mistakes(_MISTAKES, names_files=True))
+
+    def mistakes(self, most: int | None = None, names_files: bool = False) -> Iterator[dict[str, Any]]:
         """Yields the most confident first, or of numbers the farthest off."""
         answers, right, confidences = self._verdicts
         gravity = np.abs(np.subtract(answers, self._truths)) if self._is_numeric else confidences
         order = np.argsort(-gravity, kind="stable")
         rows = order[~right[order]][:most].tolist()
-        inputs = self._inputs(rows)
+        inputs = self._inputs(rows, names_files)
         for row in rows:
             mistake = inputs[row] | {"truth": self._truths[row], "answer": answers[row]}
             if self._is_numeric:
@@ -38,9 +43,10 @@ class Diagnosis:
                 yield mistake | {"confidence": float(confidences[row])}
 
     def as_json(self) -> dict[str, Any]:
-        """Gives what a report shows."""
+        """Gives what a run stores for its report, which holds none of the user's texts."""
         answers = self._verdicts.answers
-        shown: dict[str, Any] = {"mistakes": list(self.mistakes(_MISTAKES))}
+        mistakes = [without_texts(mistake, self._task.kind.name) for mistake in self.worst_mistakes()]
+        shown: dict[str, Any] = {"mistakes": mistakes}
         if self._is_numeric:
             sample = np.sort(fixed_order(len(answers))[:_POINTS]).tolist()
             return shown | {"points": [[self._truths[row], answers[row]] for row in sample]}
@@ -51,7 +57,7 @@ class Diagnosis:
         error = calibration_error(confidences, right)
         return shown | {"reliability": reliability(confidences, right), "calibration_error": error}
 
-    def _inputs(self, rows: list[int]) -> dict[int, dict[str, Any]]:
+    def _inputs(self, rows: list[int], names_files: bool) -> dict[int, dict[str, Any]]:
         """Reads the texts of these rows, which are counted through all splits."""
         found: dict[int, dict[str, Any]] = {}
         first, wanted = 0, np.sort(np.array(rows, dtype=np.int64))
@@ -59,9 +65,20 @@ class Diagnosis:
             here = wanted[(first <= wanted) & (wanted < first + examples.n_rows)]
             if len(here):
                 inputs = self._task.inputs(name, examples.take_rows(here - first))
+                if names_files and isinstance(source := self._task.source_of(name), FileSource):
+                    inputs = [row | {"place": f"{source.path.name}, {row['place']}"} for row in inputs]
                 found |= dict(zip(here.tolist(), inputs, strict=True))
             first += examples.n_rows
         return found
+
+
+def without_texts(mistake: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    """A question's answers, and the words of an entity, are parts of the text too."""
+    labels = () if kind == "qa" else ("truth", "answer")
+    kept = {key: mistake[key] for key in ("place", *labels, "confidence", "error") if key in mistake}
+    for key in labels if kind == "tagging" else ():
+        kept[key] = [{part: entity[part] for part in ("label", "start", "end")} for entity in kept[key]]
+    return kept
 
 
 def reliability(confidences: np.ndarray, right: np.ndarray, groups: int = _GROUPS) -> list[list[float]]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.sources import Source
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.tasks.files import Files
 from wcacl_fast.tasks.split import DEV
@@ -43,7 +44,10 @@ class Task(TaskSpec):
 
     def inputs(self, split: str, examples: Examples) -> list[dict[str, Any]]:
         """Reads the texts of these rows of a split again, for people to see."""
-        return self.reader.inputs(self.files[split if split in self.files else "train"].source, examples)
+        return self.reader.inputs(self.source_of(split), examples)
+
+    def source_of(self, split: str) -> Source:
+        return self.files[split if split in self.files else "train"].source
 
     def with_fraction(self, fraction: float, seed: int) -> "Task":
         """With a random part of its training rows: at least one, and groups stay whole."""

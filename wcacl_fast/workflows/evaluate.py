@@ -43,15 +43,12 @@ def evaluate(
             inputs = [Path(data)] if is_path(data) else []
             format = format_of(errors, "--errors")
             draft = stack.enter_context(file_at(errors, inputs + run.needed_files(), "--errors"))
-        tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data, any_classes=True)
-        rows = run.experiment.train.eval_rows if data is None else None
-        model = Widened(run.model, run.base.known_heads)
-        outputs = [outputs_of(model, _with_metric(run, task, metrics or {}), rows) for task in tasks]
+        outputs = answered(run, names, data, metrics)
         if errors:
             write_rows(_mistakes(outputs), draft, format)
     trained = run.results["tasks"]
     scores = measured(outputs)
-    for task in tasks:
+    for task in (each.task for each in outputs):
         new = scores["tasks"][task.name]
         scores["tasks"][task.name] = updated = _updated(trained.get(task.name, {}), new, data is None)
         warnings = class_warnings(task.name, new)
@@ -66,6 +63,16 @@ def evaluate(
     if data is None and "best_step" in run.results["train"]:
         scores["chosen_on"] = "dev"
     return {"format": run.results["format"], **scores, "train": run.results["train"]}
+
+
+def answered(
+    run: FinishedRun, names: Names, data: Any = None, metrics: Mapping[str, Metric] | None = None
+) -> list[Outputs]:
+    """Gives each task's outputs on the run's dev rows, or on all of `data`."""
+    tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data, any_classes=True)
+    rows = run.experiment.train.eval_rows if data is None else None
+    model = Widened(run.model, run.base.known_heads)
+    return [outputs_of(model, _with_metric(run, task, metrics or {}), rows) for task in tasks]
 
 
 def with_dev_rows(run: FinishedRun, names: Names) -> list[Task]:

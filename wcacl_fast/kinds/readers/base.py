@@ -134,6 +134,10 @@ def without_rows(examples: Examples, rows: Sequence[int]) -> Examples:
     return examples.take_rows(np.setdiff1d(np.arange(examples.n_rows), rows)) if rows else examples
 
 
+def changed_in_use(source: Source) -> InputError:
+    return InputError(f"{source} has changed while it was in use. Try again.")
+
+
 def every_tenth(order: np.ndarray, total: int) -> np.ndarray:
     """A tenth of `total` items, spread evenly over `order`. No two are neighbours there."""
     count = min(max(round(total / 10), 1), len(order) // 2)

@@ -13,7 +13,7 @@ from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.sequencer import Sequencer, chunked
 from wcacl_fast.data.sources import Source
-from wcacl_fast.kinds.readers.base import Reader, every_tenth
+from wcacl_fast.kinds.readers.base import Reader, changed_in_use, every_tenth
 from wcacl_fast.kinds.readers.qa_windows import WindowCollector
 
 CHUNK_PASSAGES = 128
@@ -59,9 +59,12 @@ class QAReader(Reader):
         ]
         wanted = set(keys)
         asked = ((one, passage.context) for passage in read_passages(source) for one in passage.questions)
-        texts = {(one.id, context): one.text for one, context in asked if (one.id, context) in wanted}
+        found = {(one.id, context): one for one, context in asked if (one.id, context) in wanted}
+        if len(found) < len(wanted):
+            raise changed_in_use(source)
         return [
-            {"id": id_, "question": texts.get((id_, context)), "context": context} for id_, context in keys
+            {"place": found[key].place, "id": key[0], "question": found[key].text, "context": key[1]}
+            for key in keys
         ]
 
     def is_table(self, source: Source) -> bool:

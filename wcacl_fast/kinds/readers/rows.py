@@ -16,7 +16,7 @@ from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.sequencer import Collector, Sequencer, chunked
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, without_rows
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, changed_in_use, without_rows
 
 BETWEEN_COLUMNS = "\n"  # of one document
 
@@ -97,7 +97,7 @@ class RowReader(Reader):
                 found.append({"place": place, **dict(zip(keys, texts, strict=True))})
                 if len(found) == len(wanted):
                     return found
-        raise InputError(f"{source} has changed while it was in use. Try again.")
+        raise changed_in_use(source)
 
     def _labelled_rows(self, source: Source, notes: Notes) -> Iterator[Row]:
         columns, n_texts = source.columns, len(source.columns.text)

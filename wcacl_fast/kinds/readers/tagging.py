@@ -15,7 +15,7 @@ from wcacl_fast.data.schemes import OUTSIDE
 from wcacl_fast.data.sequencer import Sequencer, chunked
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, without_rows
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, changed_in_use, without_rows
 from wcacl_fast.kinds.readers.numbering import Numbering
 from wcacl_fast.kinds.readers.tagging_windows import WordCollector
 from wcacl_fast.kinds.readers.unreached import Unreached
@@ -81,7 +81,14 @@ class TaggingReader(Reader):
         return (sentence.text for sentence in read_sentences(source, labelled=True))
 
     def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
-        return [{"text": lookup(examples, "sentence", window)[0]} for window in examples.row_starts]
+        texts = [lookup(examples, "sentence", window)[0] for window in examples.row_starts]
+        wanted, places = set(texts), dict[str, str]()
+        for sentence in read_sentences(source, labelled=True):
+            if sentence.text in wanted and not sentence.left_out:
+                places.setdefault(sentence.text, sentence.place)
+            if len(places) == len(wanted):
+                return [{"place": places[text], "text": text} for text in texts]
+        raise changed_in_use(source)
 
     def is_table(self, source: Source) -> bool:
         return is_table(source)

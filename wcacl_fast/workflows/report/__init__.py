@@ -1,6 +1,7 @@
 """`report.html`: a finished folder's results as one page that needs no network and no script."""
 
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -9,6 +10,10 @@ from wcacl_fast.config.file import flatten
 from wcacl_fast.errors import InputError
 from wcacl_fast.files import write_text
 from wcacl_fast.run.folder import Results, Run
+from wcacl_fast.scoring.diagnosis import Diagnosis, without_texts
+from wcacl_fast.tasks import resolved
+from wcacl_fast.workflows.evaluate import answered
+from wcacl_fast.workflows.finished_run import FinishedRun
 from wcacl_fast.workflows.report.blocks import Page, Section
 from wcacl_fast.workflows.report.history import History
 from wcacl_fast.workflows.report.run import run_page
@@ -26,10 +31,10 @@ _TEMPLATES = Environment(
 )
 
 
-def write_report(folder: Path) -> Path:
-    """The same files always give the same bytes."""
+def write_report(folder: Path, texts: bool = False) -> Path:
+    """The same files always give the same bytes. With `texts`, the mistakes show theirs."""
     run = Run(folder)
-    page, experiment, path = _page(run), run.experiment(), run.report_file
+    page, experiment, path = _page(run, texts), run.experiment(), run.report_file
     sections = [part for part in page.sections if part.plots or any(table.rows for table in part.tables)]
     html = _TEMPLATES.get_template("page.html").render(
         page=page, sections=[*sections, _settings(experiment)], encoder=experiment.model.encoder
@@ -44,8 +49,10 @@ def write_report(folder: Path) -> Path:
     return path
 
 
-def _page(run: Run) -> Page:
+def _page(run: Run, texts: bool) -> Page:
     results = run.results()
+    if texts and not run.diagnosis_file.exists():
+        raise InputError(f"The report of {run.path} lists no mistakes. Leave out --texts.")
     try:
         if "systems" in results:
             return experts_page(results)
@@ -54,10 +61,25 @@ def _page(run: Run) -> Page:
         if "settings" in results:
             return transfer_page(results)
         return run_page(
-            results, History(run.metrics, list(results["tasks"])), run.diagnoses(), run.calibrations()
+            results, History(run.metrics, list(results["tasks"])), _diagnoses(run, texts), run.calibrations()
         )
     except KeyError as error:
         raise InputError(f"{run.results_file} lacks the key {error}. Restore it from a copy.") from error
+
+
+def _diagnoses(run: Run, texts: bool) -> dict[str, dict[str, Any]]:
+    """Texts are read again from the dev rows, unless an earlier release has stored them."""
+    diagnoses, lacking = run.diagnoses(), []
+    kinds = {task.config.name: resolved(task.config).kind for task in run.task_records()}
+    for name, diagnosis in diagnoses.items():
+        bare = [without_texts(mistake, kinds[name]) for mistake in diagnosis["mistakes"]]
+        if not texts:
+            diagnosis["mistakes"] = bare
+        elif bare and bare == diagnosis["mistakes"]:
+            lacking.append(name)
+    for outputs in answered(FinishedRun(run.path), lacking) if lacking else ():
+        diagnoses[outputs.task.name]["mistakes"] = Diagnosis(outputs).worst_mistakes()
+    return diagnoses
 
 
 def _histories(run: Run, results: Results) -> dict[str, list[History]]:

@@ -37,7 +37,7 @@ def diagnosis_sections(diagnoses: ByTask, calibrations: ByTask) -> list[Section]
         Section(
             "Worst mistakes",
             "The most confident ones, or for numbers the farthest off. They are often wrong labels. `wcacl "
-            "evaluate --errors` lists all.",
+            "evaluate --errors` lists all, and `wcacl report --texts` shows their texts here.",
             [_mistakes(name, mistakes) for name, mistakes in having("mistakes")],
         ),
         Section(
@@ -104,11 +104,13 @@ def _cell(value: Any) -> Cell:
     if isinstance(value, float):
         return Cell(number(value, ".4g"))
     if isinstance(value, list):
-        value = "; ".join(
-            "{label}: {text}".format(**item) if isinstance(item, dict) else item for item in value
-        )
+        value = "; ".join(_entity(item) if isinstance(item, dict) else item for item in value)
     text = value or "(none)"
     return Cell(text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…", words=True)
+
+
+def _entity(entity: Mapping[str, Any]) -> str:
+    return ("{label}: {text}" if "text" in entity else "{label} at {start} to {end}").format(**entity)
 
 
 def _scatter(task: str, points: np.ndarray) -> Plot:

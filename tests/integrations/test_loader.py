@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import weakref
 from itertools import count, islice
 
@@ -282,6 +283,17 @@ def test_a_refused_state_changes_nothing():
     assert train(loader, 30) == train(twin, 30)
 
 
+class Graphs:
+    def __init__(self, rows):
+        self.rows = torch.tensor(rows)
+
+    def __iter__(self):
+        return iter(self.rows)
+
+    def __repr__(self):
+        return f"Graphs({len(self.rows)})"
+
+
 def on_two_ranks(monkeypatch, data):
     """Gives each rank's first batches. `data(rank)` is its loader, and rank 1 compares itself with rank 0."""
     said, batches = [], []
@@ -302,6 +314,8 @@ def on_two_ranks(monkeypatch, data):
     [
         lambda rank: DataLoader(range(8), 2),
         lambda rank: DataLoader(range(8), 2, shuffle=True),
+        lambda rank: DataLoader(range(8), 2, collate_fn=lambda rows: [*rows, random.random()]),
+        lambda rank: DataLoader(range(8), 2, collate_fn=Graphs),
         lambda rank: [[0, 1], [2, 3]],
         lambda rank: (torch.tensor([number]) for number in count()),
     ],
@@ -316,6 +330,8 @@ def test_the_same_batches_on_every_rank_are_refused(monkeypatch, data):
     [
         lambda rank: DataLoader(range(8), 2, sampler=DistributedSampler(range(8), 2, rank)),
         lambda rank: DataLoader(range(rank, 8, 2), 2, shuffle=True),
+        lambda rank: DataLoader(range(rank, 8, 2), 2, collate_fn=Graphs),
+        lambda rank: DataLoader(range(rank, 8, 2), 2, collate_fn=iter),
         lambda rank: ([number, number + 1] for number in count(2 * rank, 4)),
     ],
 )

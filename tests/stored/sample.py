@@ -150,12 +150,28 @@ def write_aligned_run(folder):
     train(folder / "aligned.toml", folder / "aligned")
 
 
+def write_layered_run(folder):
+    """What format 4 of heads.json added: a sentence encoder's own layers, and its prompt."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    bare, width = write_encoder(folder / "bare", **SIZES), SIZES["hidden_size"]
+    parts = [modules.Transformer(str(bare)), modules.Pooling(width), modules.Dense(width, width + 2)]
+    model = SentenceTransformer(
+        modules=parts, device="cpu", prompts={"usual": "q: "}, default_prompt_name="usual"
+    )
+    model.save(str(folder / "sentences"), create_model_card=False)
+    keys = "model.pooling=auto", "train.recipe=auto", "train.steps=2", "train.checkpoint_every=0"
+    train(folder / "aligned.toml", folder / "layered", f"model.encoder={folder / 'sentences'}", *keys)
+
+
 def write_sample(folder):
     write_runs(folder)
     write_pooled_run(folder)
     write_added_run(folder)
     write_aligned_run(folder)
-    runs = "finished", "experts", "pooled", "added", "pals", "aligned"
+    write_layered_run(folder)
+    runs = "finished", "experts", "pooled", "added", "pals", "aligned", "layered"
     expected = {run: answers(folder / run) for run in runs} | {"samplers": {}}
     for name in ("curriculum", *STRATEGIES):
         choices(own := sampler(name), seed=0)

@@ -60,6 +60,11 @@ def test_heads_that_compare_texts_answer_as_they_did(stored, expected):
     assert sample.answers(stored / "aligned") == nearly(expected["aligned"])
 
 
+@pytest.mark.parametrize("stored", SAMPLES[5:], ids=lambda path: path.stem, indirect=True)
+def test_a_sentence_encoders_layers_and_prompt_answer_as_they_did(stored, expected):
+    assert sample.answers(stored / "layered") == nearly(expected["layered"])
+
+
 def test_a_run_keeps_the_recipe_that_it_had(stored):
     assert Run(stored / "finished").experiment().train.recipe == "paper"
 

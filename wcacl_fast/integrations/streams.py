@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -205,20 +206,41 @@ class _ShuffledAlike(Loader):
     def _randomness(self) -> tuple[int, ...]:
         return self._key
 
+    def read(self, number: int) -> Any:
+        """Augmentation that draws from Python's or NumPy's generator would hide that rows are equal."""
+        pythons, numpys = random.getstate(), np.random.get_state()
+        try:
+            random.seed(0)
+            np.random.seed(0)
+            return super().read(number)
+        finally:
+            random.setstate(pythons)
+            np.random.set_state(numpys)
 
-def _digest(batch: Any) -> str:
-    """An object that does not show its content shows its address, and so is taken to differ."""
 
-    def content(part: Any) -> Any:
-        if isinstance(part, Mapping):
-            return [content(value) for value in part.values()]
-        if isinstance(part, list | tuple):
-            return [content(value) for value in part]
-        if isinstance(part, torch.Tensor):
-            return part.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
-        return part.tolist() if isinstance(part, np.ndarray) else part
+def _digest(batch: Any) -> str | None:
+    """A batch with a part whose content cannot be seen has none."""
+    try:
+        return hashlib.sha256(ascii(_content(batch)).encode()).hexdigest()
+    except (TypeError, RuntimeError):  # the latter for a cycle, or a tensor that is not dense
+        return None
 
-    return hashlib.sha256(ascii(content(batch)).encode()).hexdigest()
+
+def _content(part: Any) -> Any:
+    """An object's `repr` would not do, since it may show only its shapes."""
+    if isinstance(part, str | bytes | int | float | None):
+        return part
+    if isinstance(part, torch.Tensor):
+        return hashlib.sha256(
+            part.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
+        ).digest()
+    if isinstance(part, np.ndarray | np.generic):
+        return _content(part.tolist())
+    if isinstance(part, Mapping | list | tuple):
+        return [_content(value) for value in (part.values() if isinstance(part, Mapping) else part)]
+    if not vars(part):
+        raise TypeError(f"a {type(part).__name__} has no attributes")
+    return _content(vars(part))
 
 
 def _length(data: Any) -> int | None:

@@ -36,7 +36,7 @@ class SentenceModules:
     def layers(self, pooling: Pooling, is_chosen: bool) -> tuple[tuple[Layer, ...], Weights]:
         """A last Normalize is left out, since it only shrinks what the heads read.
 
-        A user who has `is_chosen` the pooling gets the bare encoder where the layers cannot be used.
+        Layers that cannot be used are refused, unless the pooling `is_chosen` by the user.
         """
         modules = self._modules[:]
         while modules and modules[-1][0] in _WITHOUT_WEIGHTS:

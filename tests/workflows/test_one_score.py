@@ -15,6 +15,7 @@ from scipy.special import expit
 from sklearn.metrics import average_precision_score, f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 from toy_data import load, question, squad, table
+from toy_kinds import quick_run
 from toy_run import in_format, planned, results, signal_after, train, wcacl, write_experiment
 
 from wcacl_fast import api
@@ -263,6 +264,16 @@ def test_an_unknown_label_among_several_is_missed(marks):
     assert scores["classes"]["w"] == {"precision": 0, "recall": 0, "f1": 0, "examples": 1}
 
 
+def test_an_unknown_entity_is_missed_and_changes_no_answer(tmp_path):
+    (tmp_path / "a.conll").write_text("".join(f"in O\nP{n} B-LOC\nx I-LOC\n\n" for n in range(30)))
+    task = {"name": "tags", "kind": "tagging", "train": "a.conll", "scheme": "bio"}
+    run, found = api.load_run(quick_run(tmp_path, [task])), []
+    for tags in ("O", "O"), ("B-PER", "I-PER"):
+        (tmp_path / "new.conll").write_text("at O\nq B-LOC\nx I-LOC\nj {}\nk {}\n".format(*tags))
+        found.append(run.evaluate(data=tmp_path / "new.conll")["tasks"]["tags"]["classes"])
+    assert found[1] == found[0] | {"PER": {"precision": 0, "recall": 0, "f1": 0, "examples": 1}}
+
+
 def test_of_many_classes_only_the_worst_are_named(tmp_path):
     labels = np.repeat(np.arange(77), np.where(np.arange(77) < 40, 12, 3))
     answers = np.where(labels < 6, 76, labels)
@@ -279,7 +290,7 @@ def test_the_rarer_class_is_the_positive_one_and_a_stored_run_keeps_its_own(tmp_
     with in_format(5), signal_after(2):
         assert wcacl("train", toy, "--out", tmp_path / "old") != 0
     train(toy, tmp_path / "old", resume=True)
-    rows = [{"text": f"{n:b} {n} q", "label": ["ok", "ok", "fraud"][n % 3]} for n in range(30)]
+    rows = [{"text": f"{n:b} {n} q", "label": ["ok", "unknown", "fraud"][n % 3]} for n in range(30)]
     for name, positive in ("run", "fraud"), ("old", "ok"):
         run = api.load_run(tmp_path / name)
         scores = [answer["probabilities"][positive] for answer in run.predict(rows)]

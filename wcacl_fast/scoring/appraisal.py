@@ -12,8 +12,7 @@ from wcacl_fast.data.identity import units_of
 from wcacl_fast.scoring.baselines import baselines
 from wcacl_fast.scoring.measuring import Outputs, is_scored_in_percent
 
-# The keys that `appraised` may give besides those of any score. They hold only for the rows that it scored.
-APPRAISAL = ("interval", "baselines", "warnings", "chose_thresholds")
+APPRAISAL = ("interval", "baselines", "warnings", "chose_thresholds")  # keys that not every score has
 
 _FOLDS = 20
 _ROWS = 1000  # about so many of each split tell its spread
@@ -33,6 +32,11 @@ def appraised(outputs: Outputs, known_baselines: Mapping[str, float] | None = No
     measured |= {"interval": [low, high], "baselines": others}
     warnings = [f"task {task.name!r}: {text}" for text in _warnings(outputs, measured)]
     return measured | {"warnings": warnings + class_warnings(task.name, measured)}
+
+
+def without_appraisal(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out of a task's results what a new score does not replace, and would make wrong."""
+    return {key: value for key, value in scores.items() if key not in APPRAISAL}
 
 
 def class_warnings(task: str, measured: Mapping[str, Any]) -> list[str]:

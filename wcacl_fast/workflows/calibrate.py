@@ -7,7 +7,7 @@ from typing import Any
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.run.folder import Results
-from wcacl_fast.scoring.appraisal import APPRAISAL, appraised
+from wcacl_fast.scoring.appraisal import appraised, without_appraisal
 from wcacl_fast.scoring.calibration import calibrations, has_probabilities
 from wcacl_fast.scoring.diagnosis import Diagnosis
 from wcacl_fast.scoring.evaluation import outputs_of, summarise
@@ -94,5 +94,5 @@ def _score_again(
     tested = [(results["test"], outputs_of(run.model, replace(task, dev=task.test)))] if task.test else []
     for scores, outputs in (results, dev), *tested:
         old = scores["tasks"][name]
-        kept = {key: value for key, value in old.items() if key not in APPRAISAL}
-        scores |= summarise(scores["tasks"] | {name: kept | appraised(outputs, old.get("baselines", {}))})
+        new = without_appraisal(old) | appraised(outputs, old.get("baselines", {}))
+        scores |= summarise(scores["tasks"] | {name: new})

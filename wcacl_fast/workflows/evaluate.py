@@ -14,7 +14,7 @@ from wcacl_fast.data.sources import HubSource
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.run.folder import Results
-from wcacl_fast.scoring.appraisal import APPRAISAL, class_warnings
+from wcacl_fast.scoring.appraisal import class_warnings, without_appraisal
 from wcacl_fast.scoring.diagnosis import Diagnosis
 from wcacl_fast.scoring.evaluation import measured, outputs_of
 from wcacl_fast.scoring.measuring import Outputs
@@ -50,16 +50,9 @@ def evaluate(
     scores = measured(outputs)
     for task in (each.task for each in outputs):
         new = scores["tasks"][task.name]
-        scores["tasks"][task.name] = updated = _updated(trained.get(task.name, {}), new, data is None)
-        warnings = class_warnings(task.name, new)
-        if data is None and task.calibration.has_thresholds and not task.calibration.folds:
-            warnings.append(
-                f"task {task.name!r}: an earlier release chose its thresholds, perhaps on these rows, which "
-                "flatters the score. `wcacl calibrate` mends that."
-            )
-        for warning in warnings:
+        for warning in (warnings := _warnings(task, new, data is None)):
             log.warning("%s", warning)
-            updated["warnings"] = list(dict.fromkeys([*updated.get("warnings", ()), warning]))
+        scores["tasks"][task.name] = _updated(trained.get(task.name, {}), new, warnings, data is None)
     if data is None and "best_step" in run.results["train"]:
         scores["chosen_on"] = "dev"
     return {"format": run.results["format"], **scores, "train": run.results["train"]}
@@ -149,9 +142,21 @@ def _warn_of_guessed_splits(run: FinishedRun, guessed: Sequence[Task]) -> None:
         log.warning("%s", warning)
 
 
-def _updated(stored: Results, new: Results, is_on_dev_rows: bool) -> Results:
+def _warnings(task: Task, measured: Results, is_on_dev_rows: bool) -> list[str]:
+    warnings = class_warnings(task.name, measured)
+    if is_on_dev_rows and task.calibration.has_thresholds and not task.calibration.folds:
+        warnings.append(
+            f"task {task.name!r}: an earlier release chose its thresholds, perhaps on these rows, which "
+            "flatters the score. `wcacl calibrate` mends that."
+        )
+    return warnings
+
+
+def _updated(stored: Results, new: Results, warnings: list[str], is_on_dev_rows: bool) -> Results:
     """Puts a new score into a task's results. An interval and baselines hold only for the old one."""
     same = is_on_dev_rows and all(
         isclose(stored.get(key, nan), new[key], abs_tol=0.01) for key in ("score", "examples")
     )
-    return {key: value for key, value in stored.items() if same or key not in APPRAISAL} | new
+    if same:
+        return stored | new
+    return without_appraisal(stored) | new | ({"warnings": warnings} if warnings else {})

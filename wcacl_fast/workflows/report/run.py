@@ -40,6 +40,8 @@ def run_page(results: Results, history: History, diagnoses: ByTask, calibrations
     if "best_step" in train:
         headlines["Step kept"] = number(train["best_step"], ",")
         kept = f"Of the model that was kept, from step {train['best_step']:,}. It was chosen on these rows."
+    if any("chose_thresholds" in task for task in results["tasks"].values()):
+        kept = f"{kept} Where these rows chose a task's thresholds, its score is cross-validated.".strip()
     if train.get("tokens") and train.get("seconds"):
         headlines["Tokens a second"] = number(train["tokens"] / train["seconds"], ",.0f")
     sections = [

@@ -23,7 +23,8 @@ _FREE_KEYS = (
     "tensorboard",
     "calibrate",
 )
-_PATH_KEYS = ("path", "train", "dev", "test", "class_names")  # what they lead to is compared instead
+# What these lead to is compared instead.
+_PATH_KEYS = ("path", "train", "dev", "test", "class_names", "tidy")
 
 
 def record_of(plan: Plan, **more_inputs: Any) -> Record:

@@ -1,5 +1,6 @@
 """Settings of `malloc`, the garbage collector and threads. They hold for the whole process, for good."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -18,6 +19,8 @@ _owns_the_process = False
 def own_the_process() -> None:
     """For the command line and its workers. Elsewhere we are a guest, and leave `malloc` as it is."""
     global _owns_the_process
+    if not _owns_the_process:
+        atexit.register(gc.freeze)  # or Python would take a second to collect the imports before it ends
     _owns_the_process = True
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it drops

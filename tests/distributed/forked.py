@@ -9,13 +9,14 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
-from tests.distributed.launched import IMPORT_PATH, PATIENCE, Launched, environment, free_port, serve
+from tests.distributed.launched import PATIENCE, ROOT, Launched, environment, free_port, serve
 
 
 def start_server():
     """DeepSpeed chooses its device when it is imported, and these ranks stay on the CPU."""
     forkserver.set_forkserver_preload(["tests.distributed.preloaded"])
-    with mock.patch.dict(os.environ, environment() | IMPORT_PATH):
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    with mock.patch.dict(os.environ, environment(), PYTHONPATH=path):
         forkserver.ensure_running()
 
 

@@ -21,7 +21,6 @@ import psutil
 from bench.harness import device_flag
 
 ROOT = Path(__file__).parents[2]
-IMPORT_PATH = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
 PATIENCE = 300  # seconds: only a hang takes this long
 
 
@@ -90,8 +89,9 @@ class Launched:
             self.pipes = [Connection(server.accept()[0].detach()) for _ in range(self.size)]
 
     def _serving(self, address):
+        paths = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
         command = [*launcher(self.size, self.gpu), __file__, address]
-        return process_tree(command, env=environment(self.gpu) | IMPORT_PATH)
+        return process_tree(command, env=environment(self.gpu) | paths)
 
     def stop(self):
         self.running.close()

@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= auto
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 
@@ -18,7 +19,8 @@ demo: install
 
 # One thread a worker, or they would spin for each other's cores. Tests of threading set their own number.
 # A GPU is hidden: these tests compare runs bit for bit, and it adds in no fixed order.
-PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest \
+	--numprocesses $(WORKERS) --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test: install test-cpp
 	$(PYTEST) --ignore tests/rehearsal

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -9,6 +10,18 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
+
+# A worker takes a whole file. If one of these came last, the other workers would stand idle.
+SLOW = ("tests/test_docs.py", "tests/test_gpu_command.py", "tests/workflows/")
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the imports
 
 
 def pytest_make_parametrize_id(val, argname):

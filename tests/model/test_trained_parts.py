@@ -155,6 +155,13 @@ def test_a_classifier_that_does_not_say_it_is_multilabel_serves_such_a_task(tmp_
     torch.testing.assert_close(logits, model(batch.tokens.long()[None]).logits.flip(1))
 
 
+def test_a_prompt_that_is_pooled_otherwise_is_named(tmp_path, caplog):
+    sentence_model(tmp_path, [])
+    assert load_base(folder := str(tmp_path / "sentences")).prefix == "p q: " and "leaves" not in caplog.text
+    (tmp_path / "sentences" / "1_Pooling" / "config.json").write_text('{"include_prompt": false}')
+    assert load_base(folder).prefix == "p q: " and "leaves its prompt out" in caplog.text
+
+
 def test_a_head_that_the_configuration_hides_is_named(tmp_path, caplog):
     load_base(save(random_model("bert", "AutoModelForMultipleChoice"), tmp_path))
     assert "has a trained head (classifier.bias) that is not used" in caplog.text

@@ -57,12 +57,8 @@ def test_adapters_inherited_tasks_and_a_calibration_answer_as_they_did(stored, e
 
 @pytest.mark.parametrize("stored", SAMPLES[3:], ids=lambda path: path.stem, indirect=True)
 def test_heads_that_compare_texts_answer_as_they_did(stored, expected):
-    assert sample.answers(stored / "aligned") == nearly(expected["aligned"])
-
-
-@pytest.mark.parametrize("stored", SAMPLES[5:], ids=lambda path: path.stem, indirect=True)
-def test_a_sentence_encoders_layers_and_prompt_answer_as_they_did(stored, expected):
-    assert sample.answers(stored / "layered") == nearly(expected["layered"])
+    for run in ["aligned", *expected.keys() & {"layered"}]:  # the latter since 0.6.0
+        assert sample.answers(stored / run) == nearly(expected[run])
 
 
 def test_a_run_keeps_the_recipe_that_it_had(stored):

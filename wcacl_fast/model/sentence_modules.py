@@ -31,7 +31,13 @@ class SentenceModules:
 
     def default_prompt(self) -> str | None:
         config = (self._modules and self._optional("config_sentence_transformers.json")) or {}
-        return config.get("prompts", {}).get(config.get("default_prompt_name"))
+        prompt = config.get("prompts", {}).get(config.get("default_prompt_name"))
+        pooling = (prompt and self._optional(f"{dict(self._modules).get('Pooling')}/config.json")) or {}
+        if not pooling.get("include_prompt", True):
+            log.warning(
+                "%s leaves its prompt out of the pooling. Here the heads learn with it in.", self._name
+            )
+        return prompt
 
     def layers(self, pooling: Pooling, is_chosen: bool) -> tuple[tuple[Layer, ...], Weights]:
         """A last Normalize is left out, since it only shrinks what the heads read.

@@ -1,8 +1,10 @@
 """Passes replayed from graphs change no result, and a pass that cannot be replayed is computed instead."""
 
+import tomllib
 from unittest import mock
 
 import pytest
+import tomli_w
 import torch
 import torch.nn.functional as F
 import toy_run
@@ -48,6 +50,16 @@ def test_replays_give_the_very_same_weights(on_cards, tmp_path, name):
     assert replayed.replays > 2 and not computed.replays and not replayed.fallbacks
     assert computed.moved
     toy_run.assert_same_run(replayed.path, computed.path)
+
+
+def test_windows_are_pooled_in_replays_on_two_cards_as_on_the_cpu(on_cards, tmp_path):
+    toy = runs.write_toy(tmp_path, ("colours",), model={"max_length": 8}, train={"steps": 6})
+    experiment = tomllib.loads(toy.read_text())
+    experiment["task"][0]["windows"] = 2
+    toy.write_text(tomli_w.dumps(experiment))
+    outcome = runs.on(on_cards, 2, toy, tmp_path / "cards")
+    assert outcome.replays > 2 and not outcome.fallbacks
+    assert outcome.error_from(runs.train(ALONE, toy, tmp_path / "cpu")) < runs.TOLERANCES["fp32"]
 
 
 @pytest.fixture(scope="module")

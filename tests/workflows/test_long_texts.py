@@ -1,7 +1,8 @@
 """All of a long text is read: by the recipe, in training, in answers and in an ONNX export."""
 
+import gzip
 import json
-import random
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -16,6 +17,7 @@ from toy_run import PAIR, planned, train, write_experiment, write_pairs
 from wcacl_fast import api
 from wcacl_fast.errors import InputError
 
+CASES = Path(__file__).parents[1] / "cases"
 FILLER = "a b c d e f "
 TEXTS = [
     FILLER * 9 + "x",
@@ -53,18 +55,37 @@ def test_a_pair_has_no_windows(tmp_path):
         planned(write_pairs(tmp_path), "task.joint.windows=2")
 
 
-def test_the_end_of_a_long_text_is_learnt_and_what_is_cut_is_counted(tmp_path, capsys):
-    toy = write_experiment(
-        tmp_path, ("moods",), model={"pooling": "mean"}, train={"optimizer": "adamw", "steps": 30}
-    )
-    rng = random.Random(0)
-    for split in ("train", "dev"):
-        rows = (f"{' '.join(rng.choices('abc', k=60))} {f'{end} ' * 20},{end}\n" for end in "xy" * 20)
-        (tmp_path / f"moods-{split}.csv").write_text("text,label\n" + "".join(rows))
-    assert train(toy, tmp_path / "whole", "task.moods.windows=3")["average"] > 95
-    assert "truncated" not in capsys.readouterr().err
-    assert train(toy, tmp_path / "cut", "task.moods.windows=2")["average"] < 75
-    assert "80 of 80 rows are truncated to fit 2 windows of 32 tokens" in capsys.readouterr().err
+def test_a_window_is_no_longer_than_the_encoder_was_trained_on_unless_that_cuts_a_pair(tmp_path):
+    write_pairs(tmp_path)
+    modules = [
+        {"type": f"models.{kind}", "path": path} for kind, path in (("Transformer", ""), ("Pooling", "1"))
+    ]
+    (tmp_path / "encoder/modules.json").write_text(json.dumps(modules))
+    (tmp_path / "encoder/sentence_bert_config.json").write_text('{"max_seq_length": 20}')
+    task = PAIR | {"name": "toy", "label": "late"}
+    experiment = {"model": {"encoder": "encoder", "pooling": "mean"}, "task": [task]}
+    (tmp_path / "toy.toml").write_text(tomli_w.dumps(experiment))
+    plans = [planned(tmp_path / "toy.toml", f"task.toy.texts={texts}") for texts in ("joined", "pair")]
+    assert [plan.tasks[0].config.max_length for plan in plans] == [20, 64]
+
+
+def test_the_last_sentence_of_600_words_is_learnt_with_nothing_set(tmp_path):
+    header, *rows = gzip.decompress((CASES / "last-sentence.csv.gz").read_bytes()).splitlines(keepends=True)
+    (tmp_path / "train.csv").write_bytes(b"".join([header, *rows[:96]]))
+    (tmp_path / "dev.csv").write_bytes(b"".join([header, *rows[96:]]))
+    task = {"name": "team", "train": "train.csv", "dev": "dev.csv", "label": "team"}
+    experiment = {"model": {"encoder": "google/bert_uncased_L-2_H-128_A-2"}, "task": [task]}
+    (tmp_path / "toy.toml").write_text(tomli_w.dumps(experiment))
+    result = train(tmp_path / "toy.toml", tmp_path / "run")["tasks"]["team"]
+    assert result["score"] >= 85 and result["examples"] == 24
+
+
+def test_training_says_of_a_single_row_that_it_is_beyond_the_last_window(tmp_path, capsys):
+    toy = write_experiment(tmp_path, ("moods",), train={"steps": 2})
+    with (tmp_path / "moods-train.csv").open("a") as file:
+        file.write(f"{'j ' * 60},sad\n{'k ' * 61},sad\n")
+    train(toy, tmp_path / "run", "task.moods.windows=2")
+    assert "1 of 48 rows are truncated to fit 2 windows of 32 tokens" in capsys.readouterr().err
 
 
 def test_an_onnx_graph_makes_the_windows_itself(tmp_path, caplog):

@@ -41,6 +41,7 @@ class Base:
     classifier: tuple[Head, OwnWeights] | None = None  # a hub model's, which has no task's name
     is_a_run: bool = False
     embeds_sentences: bool = False  # by the mean. Only `pooling = "auto"` finds that out
+    trained_length: int | None = None  # the most tokens that a sentence encoder is meant for
     earlier: Sequence[TaskRecord] = ()  # the tasks of the run that it is the model of
 
     def copy(self) -> "Base":

@@ -80,6 +80,7 @@ def load_base(
     base = _from_stock(source, stock, encoder, pooler_name, pooling)
     if keeps_trained_parts:
         modules = SentenceModules(source)
+        base = replace(base, trained_length=modules.trained_length())
         if prefix := base.prefix or modules.default_prompt() or ("query: " if _E5.search(name) else None):
             encoder.config.text_prefix = prefix
         if random_seed is None and not base.known_heads:

@@ -39,6 +39,10 @@ class SentenceModules:
             )
         return prompt
 
+    def trained_length(self) -> int | None:
+        config = (self._modules and self._optional("sentence_bert_config.json")) or {}
+        return config.get("max_seq_length")
+
     def layers(self, pooling: Pooling, is_chosen: bool) -> tuple[tuple[Layer, ...], Weights]:
         """A last Normalize is left out, since it only shrinks what the heads read.
 

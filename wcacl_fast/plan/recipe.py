@@ -4,6 +4,7 @@ from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import ALIGNED, COMPARING_HEADS
 from wcacl_fast.data.presets import preset_of
 from wcacl_fast.data.sequencer import Sequencer
+from wcacl_fast.kinds import Kind
 from wcacl_fast.kinds.settings import labels_one_text, labels_pairs
 from wcacl_fast.kinds.tagging import Tagging
 from wcacl_fast.plan import card
@@ -80,10 +81,23 @@ def windows(facts: BaseFacts, task: TaskConfig) -> Choice | None:
 
 @READING.rule("model.max_length")
 def max_length(facts: BaseFacts) -> Choice | None:
-    """Only long texts pay for a high limit, since nothing is padded."""
-    if facts.machine.on_gpu or any(resolved(task).kind == "qa" for task in facts.settings.tasks):
+    """Only long texts pay for a high limit, since nothing is padded. A low one cuts no text in windows."""
+    base, tasks = facts.base, list(map(resolved, facts.settings.tasks))
+    if any(task.kind == "qa" for task in tasks):
         return None
-    return Choice(min(_LENGTH_ON_A_CPU, facts.base.encoder.max_length), "longer texts are slow on a CPU")
+    usual = min(
+        Kind.default_max_length if facts.machine.on_gpu else _LENGTH_ON_A_CPU, base.encoder.max_length
+    )
+    trained = next(
+        (task.config.max_length for task in base.earlier if task.config.windows), base.trained_length
+    )
+    if (
+        trained
+        and trained < usual
+        and all((task.windows or 1) > 1 or task.kind == "tagging" for task in tasks)
+    ):
+        return Choice(trained, "the encoder was trained on no longer texts")
+    return None if facts.machine.on_gpu else Choice(usual, "longer texts are slow on a CPU")
 
 
 @READING.rule("task.prefix")

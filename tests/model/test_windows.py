@@ -11,7 +11,7 @@ from toy_models import CPU, HEADS, adapted, assert_same, network, random_items, 
 from wcacl_fast.batching import packing
 from wcacl_fast.batching.packing import Wanted, pack, pack_all, round_shape
 from wcacl_fast.batching.windows import padded_windows
-from wcacl_fast.data.windows import Window
+from wcacl_fast.data.examples import Window
 from wcacl_fast.inference.packer import Packer
 from wcacl_fast.training.ranks import Ranks
 

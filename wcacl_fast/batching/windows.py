@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from wcacl_fast.data.windows import Window
+from wcacl_fast.data.examples import Window
 
 
 def padded_windows(mask: Tensor, window: Window) -> tuple[Tensor, Tensor, Tensor]:

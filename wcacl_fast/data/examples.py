@@ -4,10 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
-
-from wcacl_fast.data.windows import Window
 
 CLASSIFIER = "classifier"  # the name of the head that a hub model comes with
 Index = slice | np.ndarray
@@ -30,6 +29,35 @@ class Head:
     @property
     def width(self) -> int:
         return len(self.labels)
+
+
+class Window(NamedTuple):
+    """A longer sequence is read in even windows, each between copies of its first and its last tokens."""
+
+    size: int
+    lead: int  # the special tokens before the text, and the prefix
+    tail: int  # the special tokens after it
+
+    @property
+    def frame(self) -> int:
+        return self.lead + self.tail
+
+    @property
+    def room(self) -> int:
+        return self.size - self.frame
+
+    def needed_for(self, length: int) -> int:
+        return max(-(-(length - self.frame) // self.room), 1)
+
+    def longest_in(self, count: int) -> int:
+        """Gives the length of a sequence that fills so many windows."""
+        return self.frame + count * self.room
+
+    def places(self, length: int, number: int) -> np.ndarray:
+        """Finds the tokens of one window in a sequence of this length."""
+        text, count = length - self.frame, self.needed_for(length)
+        start, stop = (self.lead + text * border // count for border in (number, number + 1))
+        return np.r_[: self.lead, start:stop, length - self.tail : length]
 
 
 @dataclass(frozen=True, eq=False)

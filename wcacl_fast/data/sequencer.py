@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from wcacl_fast.data.examples import Examples, offsets_of
-from wcacl_fast.data.windows import Window
+from wcacl_fast.data.examples import Examples, Window, offsets_of
 from wcacl_fast.errors import InputError
 
 T = TypeVar("T")

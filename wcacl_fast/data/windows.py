@@ -1,42 +1,12 @@
-"""Long texts as windows: even ones that are pooled, or overlapping ones with answers as positions."""
+"""Long texts as overlapping windows, and answers as positions in them."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from wcacl_fast.errors import InputError
 
 NEARBY = 16  # characters by which an answer may be misplaced
-
-
-class Window(NamedTuple):
-    """A longer sequence is read in even windows, each between copies of its first and its last tokens."""
-
-    size: int
-    lead: int  # the special tokens before the text, and the prefix
-    tail: int  # the special tokens after it
-
-    @property
-    def frame(self) -> int:
-        return self.lead + self.tail
-
-    @property
-    def room(self) -> int:
-        return self.size - self.frame
-
-    def needed_for(self, length: int) -> int:
-        return max(-(-(length - self.frame) // self.room), 1)
-
-    def longest_in(self, count: int) -> int:
-        """Gives the length of a sequence that fills so many windows."""
-        return self.frame + count * self.room
-
-    def places(self, length: int, number: int) -> np.ndarray:
-        """Finds the tokens of one window in a sequence of this length."""
-        text, count = length - self.frame, self.needed_for(length)
-        start, stop = (self.lead + text * border // count for border in (number, number + 1))
-        return np.r_[: self.lead, start:stop, length - self.tail : length]
 
 
 def checked_overlap(overlap: int | None, max_length: int, most: int) -> int:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from wcacl_fast.batching.packing import Batch, Item, Wanted
-from wcacl_fast.data.examples import Examples, Head, offsets_of
-from wcacl_fast.data.windows import Window
+from wcacl_fast.data.examples import Examples, Head, Window, offsets_of
 from wcacl_fast.hardware import TOKENS_A_PASS
 from wcacl_fast.hardware.ranks import Ranks
 from wcacl_fast.inference.model import Answer, Model

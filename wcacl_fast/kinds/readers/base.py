@@ -9,13 +9,12 @@ import numpy as np
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.config.tasks import COMPARING_HEADS, SAN
-from wcacl_fast.data.examples import Examples, fixed_order
+from wcacl_fast.data.examples import Examples, Window, fixed_order
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.presets import preset_of
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
 from wcacl_fast.data.spellings import usual_spellings, usual_tags
-from wcacl_fast.data.windows import Window
 from wcacl_fast.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -17,8 +17,8 @@ from transformers import AutoModel
 from wcacl_fast.batching.pairs import padded_halves
 from wcacl_fast.batching.windows import padded_windows
 from wcacl_fast.config.tasks import SAN
+from wcacl_fast.data.examples import Window
 from wcacl_fast.data.sequencer import Sequencer
-from wcacl_fast.data.windows import Window
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.onnx import OnnxModel, output_of
 from wcacl_fast.kinds import TaskSpec

@@ -93,7 +93,7 @@ class Run:
         """An answer for each row, in order; for a list of tasks, by name. Several threads may call it at
         once.
 
-        `data` is the path of a file; a list or a generator of texts, of pairs or of dicts; a DataFrame; or a
+        `data` is the path of a file; a list or a generator of texts, of tuples or of dicts; a DataFrame; or a
         `datasets.Dataset`. The columns in `copy` are copied into the answers.
         """
         return self._model.predict(task, data, listed(copy))

@@ -72,7 +72,9 @@ def test_the_demos_files_give_the_demos_tasks(tmp_path, init):
     shutil.copytree(DEMO.parent, tmp_path / "data", ignore=others)
     guessed = init(*sorted((tmp_path / "data").iterdir()), out="data/guessed.toml")
     expected = [
-        {"kind": "classification", "text": "text", "label": "label"} | task
+        {"kind": "classification", "text": "text", "label": "label"}
+        | task
+        | ({"texts": "pair"} if "text" in task else {})
         for task in tomllib.loads(DEMO.read_text())["task"]
     ]
     assert {name: task for name, task in guessed.items() if name} == {
@@ -189,6 +191,7 @@ def test_flags_settle_it(tmp_path, init):
         "kind": "regression",
         "train": "t.csv",
         "text": ["c", "a"],
+        "texts": "pair",
         "label": "n",
         "encoding": "cp1252",
     }

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 def init(arguments: Namespace) -> None:
     from wcacl_fast.workflows.init import Hints, init
 
-    hints = Hints(arguments.text, arguments.label, arguments.kind, arguments.encoding, arguments.sheet)
+    columns = arguments.text, arguments.label, arguments.kind
+    hints = Hints(*columns, arguments.encoding, arguments.sheet, arguments.texts, arguments.decimal)
     _show(arguments, init(arguments.files, arguments.out, hints), tables.guesses)
 
 

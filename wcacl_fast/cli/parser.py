@@ -80,11 +80,15 @@ _TRAINING = [
 
 _COMMANDS: dict[str, list[Flag]] = {
     "init: Write an experiment for these files, guessing their columns and kinds.": [
-        _path("files FILE", "with `dev` or `test` in its name if it is one", nargs="+"),
+        _path(
+            "files FILE", "or a folder of classes; with `dev` or `test` in its name if it is one", nargs="+"
+        ),
         _path("--out EXPERIMENT", "(experiment.toml)", default=Path("experiment.toml")),
-        _repeated("--text COLUMN", "the text; twice for a pair"),
+        _repeated("--text COLUMN", "the text; repeat it for more columns"),
+        _flag("--texts", "whether those are one document, or two to compare", choices=("joined", "pair")),
         _repeated("--label COLUMN", "a task's label; repeat it for more tasks"),
         _repeated("--kind [COLUMN=]KIND", "such as stars=regression; with no column, of every task"),
+        _flag("--decimal MARK", "`.` or `,`, where 1.200 could mean either", choices=(".", ",")),
         _flag("--encoding NAME", "of text files (utf-8)", default="utf-8"),
         _flag("--sheet NAME", "of a workbook that has several"),
     ],

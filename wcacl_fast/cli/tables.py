@@ -130,6 +130,9 @@ def guesses(results: Results) -> None:
     keys = "kind", "text", "label", "train", "dev", "test"
     rows = [(task["name"], [_joined(task.get(key, "")) for key in keys]) for task in results["tasks"]]
     _print(Table(("task", *keys), rows))
+    for name, example in results["examples"].items():
+        texts = " | ".join(repr(text if len(text) <= 80 else f"{text[:77]}...") for text in example["texts"])
+        print(printable(f"The first row of {name!r}: {texts} -> {str(example['label'])[:200]}"))
     for note in results["notes"]:
         print(printable(note))
     print(printable(f"Next: wcacl train {shlex.quote(results['experiment'])}"))

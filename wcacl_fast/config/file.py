@@ -84,10 +84,17 @@ def _tasks(table: Table) -> list[Table]:
 
 def _anchor_paths(table: Table, base: Path) -> None:
     def anchor(section: object, key: str, may_be_hub_name: bool = False) -> None:
-        if isinstance(section, dict) and isinstance(value := section.get(key), str) and value:
+        def anchored(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return list(map(anchored, value))
+            if not (isinstance(value, str) and value):
+                return value
             path = base / Path(value).expanduser()
-            if not may_be_hub_name or path.exists() or value.startswith((".", "~")):
-                section[key] = str(path.resolve())
+            is_a_path = not may_be_hub_name or path.exists() or value.startswith((".", "~"))
+            return str(path.resolve()) if is_a_path else value
+
+        if isinstance(section, dict) and key in section:
+            section[key] = anchored(section[key])
 
     anchor(table.get("model"), "encoder", may_be_hub_name=True)
     anchor(table.get("glue"), "path")

@@ -51,6 +51,14 @@ def _columns(value: Any) -> Any:
     return names[0] if len(names) == 1 else names
 
 
+def _places(value: Any) -> Any:
+    names = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not (names and all(isinstance(name, str) and name for name in names)):
+        raise ValueError("write the name of a file, in quotes, or a list of them")
+    return names if len(names) > 1 else names[0]
+
+
+Places = Annotated[Name | tuple[Name, ...], BeforeValidator(_places)]
 Column = Name | Count
 Label = Annotated[Name, BeforeValidator(_spelt)]
 ClassWeights = Annotated[Literal["balanced"] | dict[Name, float] | None, BeforeValidator(_weights)]
@@ -85,13 +93,14 @@ class TaskConfig(Section):
     """Names the task and its head."""
     kind: Literal["classification", "multilabel", "regression", "ranking", "qa", "tagging"] = "classification"
     """What the label is. A preset knows its own kind."""
-    train: Name | None = None
-    """The training file; with `dataset`, the name of a split (default `train`)."""
-    dev: Name | None = None
+    train: Places | None = None
+    """The training file, a list of files, a pattern such as `"2026-*.csv"`, or a folder with a folder for
+    each class. With `dataset`, the name of a split (default `train`)."""
+    dev: Places | None = None
     """The evaluation file or split. Default: a tenth of `train`, held out."""
     split_by: Name | None = None
     """A column of `train`. Rows that share its value are held out together, by all tasks that name it."""
-    test: Name | None = None
+    test: Places | None = None
     """A file or split that is scored once, at the end, and never used to choose a model."""
     text: Annotated[list[Column], BeforeValidator(_texts), Field(min_length=1)] = ["text"]
     """The column that holds the text, or several. A whole number names a column by its position, from 1, in
@@ -99,12 +108,15 @@ class TaskConfig(Section):
     texts: Literal["joined", "pair"] | None = None
     """Whether several `text` columns are one document, or two texts to compare. Default: `pair` for two
     columns, and `joined` for more."""
+    words: bool | None = None
+    """Whether a `text` column lists words, which are then joined by spaces. `tagging` needs no such key."""
     prefix: str | None = None
     """Put before each text, as some encoders expect: `"query: "` for E5. For `qa`, before the question."""
     label: Annotated[Column | list[Column], BeforeValidator(_columns)] = "label"
     """The column that holds the label. For `multilabel` also a list of columns, each of 1 and 0."""
     group: Name | None = None
-    """For `ranking`: the column whose value the candidates of one query share."""
+    """For `ranking`: the column whose value the candidates of one query share. For `tagging`, in a table with
+    a row for each word: the one that the words of a sentence share."""
     separator: Name | None = None
     """For `multilabel`: what stands between the labels in a cell. Default: a comma."""
     flags: bool | None = None

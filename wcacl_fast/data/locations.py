@@ -1,14 +1,24 @@
 """Where a task's settings say that its splits are."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from wcacl_fast.config import TaskConfig
+from wcacl_fast.config.section import listed
+from wcacl_fast.data.files import matching, subfolders
 from wcacl_fast.data.formats.delimited import Layout
 from wcacl_fast.data.memory import ItemSource, is_dataset, items_of
 from wcacl_fast.data.presets import preset_of
-from wcacl_fast.data.sources import Columns, DatasetSource, FileSource, HubSource, Source
+from wcacl_fast.data.sources import (
+    Columns,
+    DatasetSource,
+    FileSource,
+    FolderSource,
+    HubSource,
+    JoinedSource,
+    Source,
+)
 from wcacl_fast.errors import InputError, suggest
 
 IN_MEMORY = "<memory>"  # stands in a task's settings for a split that a program hands over
@@ -22,9 +32,11 @@ def sources_of(config: TaskConfig, in_memory: Mapping[str, Any] | None) -> dict[
     sources = preset.sources(config.path, config.encoding) if preset else {}
     if config.dataset:
         for split, name in ({"train": "train"} | places).items():
-            sources[split] = HubSource(columns, name, config.dataset, config.subset)
+            sources[split] = HubSource(
+                columns, name if isinstance(name, str) else "+".join(name), config.dataset, config.subset
+            )
     else:
-        sources |= {split: file_source(config, path) for split, path in places.items()}
+        sources |= {split: _in_files(config, paths) for split, paths in _files_of(places).items()}
     for split, dataset in (in_memory or {}).items():
         if split not in SPLITS:
             raise InputError(f"task {config.name!r}: there is no split {split!r}. {suggest(split, SPLITS)}")
@@ -35,11 +47,40 @@ def sources_of(config: TaskConfig, in_memory: Mapping[str, Any] | None) -> dict[
 def file_source(config: TaskConfig, path: str) -> Source:
     if preset := preset_of(config):
         return preset.file(Path(path), config.encoding)
-    headerless = _is_by_position(config)
+    if config.kind in ("classification", "multilabel") and (classes := subfolders(Path(path))):
+        folders = dict(zip(classes, classes, strict=True))
+        return FolderSource(_columns(config), Path(path), config.encoding, folders, "**/[!.]*")
+    return _file(config, Path(path))
+
+
+def _file(config: TaskConfig, path: Path) -> FileSource:
+    columns = _columns(config)
     layout = Layout(
-        sheet=config.sheet, headerless=headerless, class_names=_wants_class_names(config), tidy=config.tidies
+        sheet=config.sheet,
+        headerless=_is_by_position(config),
+        class_names=_wants_class_names(config),
+        repeatable=columns.labels if config.kind == "multilabel" else (),
+        tidy=config.tidies,
     )
-    return FileSource(_columns(config), Path(path), config.encoding, layout)
+    return FileSource(columns, path, config.encoding, layout)
+
+
+def _in_files(config: TaskConfig, paths: Sequence[Path]) -> Source:
+    if len(paths) == 1:
+        return file_source(config, str(paths[0]))
+    return JoinedSource(_columns(config), [_file(config, path) for path in paths])
+
+
+def _files_of(places: Mapping[str, str | Sequence[str]]) -> dict[str, list[Path]]:
+    """A pattern for the training files passes over those that are scored."""
+    found = {
+        split: list(dict.fromkeys(path for one in listed(place) for path in matching(Path(one))))
+        for split, place in places.items()
+    }
+    scored = {path for split, paths in found.items() if split != "train" for path in paths}
+    if "train" in found:
+        found["train"] = [path for path in found["train"] if path not in scored] or found["train"]
+    return found
 
 
 def _wants_class_names(config: TaskConfig) -> bool:
@@ -62,7 +103,14 @@ def memory_source(config: TaskConfig, data: Any, split: str, first: int = 1) -> 
     texts = ("question", "context") if kind == "qa" else columns.text
     fields = texts + (("answers",) if kind == "qa" else columns.labels)
     return ItemSource(
-        columns, name, items, fields, len(texts), kind == "tagging", first, _is_by_position(config)
+        columns,
+        name,
+        items,
+        fields,
+        len(texts),
+        kind == "tagging" or columns.has_words,
+        first,
+        _is_by_position(config),
     )
 
 
@@ -77,9 +125,14 @@ def require_present(config: TaskConfig, source: Source) -> None:
 def _columns(config: TaskConfig) -> Columns:
     if preset := preset_of(config):
         return preset.columns
-    text, labels = tuple(map(str, config.text)), (*filter(None, [config.group]), *map(str, _labels(config)))
+    group, sentence = (None, config.group) if config.kind == "tagging" else (config.group, None)
     return Columns(
-        text, labels, tuple(config.not_labels or ()), n_joined=len(text) if config.joins_texts else 1
+        tuple(map(str, config.text)),
+        (*filter(None, [group]), *map(str, _labels(config))),
+        tuple(config.not_labels or ()),
+        n_joined=len(config.text) if config.joins_texts else 1,
+        has_words=bool(config.words) and config.kind != "tagging",
+        sentence=sentence,
     )
 
 

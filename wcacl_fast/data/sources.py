@@ -1,18 +1,21 @@
 """Where one split of a task comes from: a local file, a data set on the hub, or one in memory."""
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
 from wcacl_fast.data import limits
 from wcacl_fast.data.files import BYTE_ORDER_MARK, file_digest, read_lines
 from wcacl_fast.data.formats.annotations import flattened
-from wcacl_fast.data.formats.columns import LeftOut, MissingColumn, Row, find_column, wrong_type
+from wcacl_fast.data.formats.columns import LeftOut, MissingColumn, Row, changed, find_column, wrong_type
 from wcacl_fast.data.formats.delimited import Layout
+from wcacl_fast.data.formats.lists import cell_list
 from wcacl_fast.data.formats.tables import (
     BATCH_ROWS,
     arrow_records,
@@ -25,6 +28,8 @@ from wcacl_fast.data.formats.tables import (
 )
 from wcacl_fast.errors import InputError
 
+_WINDOWS_FILES = ("Thumbs.db", "desktop.ini")
+
 
 @dataclass(frozen=True)
 class Columns:
@@ -33,6 +38,8 @@ class Columns:
     unlabelled: tuple[str, ...] = ()  # what stands for "no label", besides an empty cell
     escapes: tuple[tuple[str, str], ...] = ()  # markup in the text, and what it stands for
     n_joined: int = 1  # how many of the first columns are one text
+    has_words: bool = False  # whether a list in a text column is the words of one text
+    sentence: str | None = None  # the column that says whose word a row is, if a file has a word per row
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,9 @@ class Source(ABC):
         """The cells are the texts, then the labels if they are asked for."""
         n_texts, escapes = len(self.columns.text), self.columns.escapes
         names = self.columns.text + self.columns.labels if labelled else self.columns.text
-        for row in self._rows(names):
+        for row in self._sentences(names, labelled) if self.has_a_word_per_row else self._rows(names):
+            if self.columns.has_words:
+                row = changed(row, cells=[*map(_as_text, row.cells[:n_texts]), *row.cells[n_texts:]])
             for name, cell in zip(names, row.cells, strict=False):
                 if isinstance(cell, list) and not lists:
                     raise wrong_type(cell, name, f"{self}, {row.place}")
@@ -68,6 +77,28 @@ class Source(ABC):
                 labels = [cell[1:] if cell[:1] == BYTE_ORDER_MARK else cell for cell in row.cells[n_texts:]]
                 row = Row(row.place, [*row.cells[:n_texts], *labels])
             yield row
+
+    @property
+    def has_a_word_per_row(self) -> bool:
+        try:
+            return bool(self.columns.sentence and next(self._rows([self.columns.sentence]), None))
+        except MissingColumn:
+            return False
+
+    def _sentences(self, names: Sequence[str], labelled: bool) -> Iterator[Row]:
+        """Lists the words and the tags of neighbouring rows. Only a sentence's first row needs its id."""
+        latest = ""
+
+        def sentence_of(row: Row) -> str:
+            nonlocal latest
+            return (latest := row.cells[-1].strip() or latest)
+
+        for _, grouped in groupby(self._rows([*names, self.columns.sentence or ""]), sentence_of):
+            rows = list(grouped)
+            *cells, _ = rows[0].cells
+            for column in {0, -1} if labelled else {0}:
+                cells[column] = [row.cells[:-1][column] for row in rows]
+            yield Row(rows[0].place, cells)
 
     def with_columns(self, **changes: Any) -> Self:
         return replace(self, columns=replace(self.columns, **changes))
@@ -99,6 +130,10 @@ class Source(ABC):
     @abstractmethod
     def identity(self) -> object:
         """Its `repr` changes if the rows may have. It holds the content's digest, and no path."""
+
+
+def _as_text(cell: str | list[str]) -> str:
+    return str(cell) if (words := cell_list(cell)) is None else " ".join(words)
 
 
 def _picked(records: Iterator[tuple[str, Any]], names: Sequence[str], source: str) -> Iterator[list[Any]]:
@@ -136,6 +171,30 @@ class FileSource(Source):
 
 
 @dataclass(frozen=True)
+class JoinedSource(Source):
+    """Several files, one after the other. It goes by their folder, and a place names its file."""
+
+    files: Sequence[FileSource]
+
+    def __str__(self) -> str:
+        return os.path.commonpath([file.path.absolute() for file in self.files])
+
+    @property
+    def parts(self) -> Sequence[FileSource]:
+        return [replace(file, columns=self.columns) for file in self.files]
+
+    def named_parts(self) -> Iterator[tuple[str, FileSource]]:
+        return ((os.path.relpath(part.path, str(self)), part) for part in self.parts)
+
+    def _rows(self, names: Sequence[str]) -> Iterator[Row]:
+        for name, part in self.named_parts():
+            yield from (changed(row, place=f"{name}, {row.place}") for row in part._rows(names))
+
+    def identity(self) -> object:
+        return [(name, part.identity()) for name, part in self.named_parts()]
+
+
+@dataclass(frozen=True)
 class LinesSource(FileSource):
     """Texts to answer, one on each line."""
 
@@ -148,25 +207,30 @@ class LinesSource(FileSource):
 
 @dataclass(frozen=True)
 class FolderSource(Source):
-    """A folder per label, with a .txt file per row."""
+    """A folder per label, with a text file per row."""
 
     path: Path
     encoding: str
     folders: Mapping[str, str]  # name -> label
+    pattern: str = "[!.]*.txt"  # of the files within a label's folder
 
     def __str__(self) -> str:
         return str(self.path)
 
     def _files(self) -> Iterator[tuple[Path, str]]:
         for name, label in self.folders.items():
-            if not (files := sorted((self.path / name).glob("[!.]*.txt"))):
-                raise InputError(f"{self.path / name}: there are no .txt files. Unpack the data set again.")
+            found = sorted((self.path / name).glob(self.pattern))
+            if not (files := [file for file in found if file.is_file() and file.name not in _WINDOWS_FILES]):
+                raise InputError(
+                    f"{self.path / name}: there are no text files. Add some, or remove the folder."
+                )
             yield from ((file, label) for file in files)
 
     def _rows(self, names: Sequence[str]) -> Iterator[Row]:
+        indices = [find_column(name, [self.columns.text[0], self.label], str(self)) for name in names]
         for file, label in self._files():
             cells = "".join(read_lines(file, self.encoding)), label
-            yield Row(str(file.relative_to(self.path)), cells[: len(names)])
+            yield Row(str(file.relative_to(self.path)), [cells[index] for index in indices])
 
     def identity(self) -> object:
         return [(file_digest(file), label) for file, label in self._files()], self.encoding, self.columns

@@ -122,5 +122,5 @@ def load_in_step(
 
 def _way_of_reading(task: TaskSpec) -> object:
     config = task.config
-    source = config.preset, tuple(config.text), config.encoding, config.sheet
+    source = config.preset, tuple(config.text), config.encoding, config.sheet, config.words, config.group
     return type(task.reader).stream, source, task.reader.settings

@@ -38,7 +38,7 @@ class Tagging(ClassKind):
     name = head_kind = "tagging"
     reader = TaggingReader
     per_token = True
-    keys = ("label_map", "class_weights", "overlap", "scheme", "layer")
+    keys = ("label_map", "class_weights", "overlap", "scheme", "layer", "group")
     known_metrics = ("f1", "macro_f1", "accuracy")
     default_metrics = ("f1",)
     stock_class = "AutoModelForTokenClassification"

@@ -119,7 +119,7 @@ class FinishedRun:
         return [
             *self.folder.entries(),
             *(self.folder.path / entry for entry in (GATE_FILE, *parts)),
-            *(source.path for source in sources if isinstance(source, FileSource)),
+            *(part.path for source in sources for part in source.parts if isinstance(part, FileSource)),
         ]
 
     def save_calibrations(self, tasks: dict[str, Any]) -> None:

@@ -48,6 +48,12 @@ class Flagged(list[str]):
         return cls(filter(flags.get, flags)) if flags and None not in flags.values() else None
 
 
+def changed(row: Row, **fields: Any) -> Row:
+    """Keeps what its labeller has said of it."""
+    new = row._replace(**fields)
+    return LeftOut.of(new, row.reason) if isinstance(row, LeftOut) else new
+
+
 def plain(name: str) -> str:
     return " ".join(name.split()).casefold()
 
@@ -67,6 +73,35 @@ def find_column(column: str, header: Sequence[str], where: str) -> int:
     if not matches:
         raise MissingColumn(column, header, where)
     return matches[0]
+
+
+def find_columns(
+    columns: Sequence[str], header: Sequence[str], where: str, repeatable: Sequence[str]
+) -> list[int | list[int]]:
+    """Gives each one's index, or for a `repeatable` name that the header repeats, all of them."""
+    repeats = {
+        column: [index for index, name in enumerate(header) if name.strip() == column.strip()]
+        for column in repeatable
+    }
+    return [
+        repeats[column] if len(repeats.get(column, ())) > 1 else find_column(column, header, where)
+        for column in columns
+    ]
+
+
+def picked(fields: Sequence[Any], indices: Sequence[int | list[int]]) -> list[Any]:
+    """Columns of one name give a list of what they hold, as Jira exports labels."""
+    return [
+        fields[at] if isinstance(at, int) else [fields[one].strip() for one in at if fields[one].strip()]
+        for at in indices
+    ]
+
+
+def is_title(names: Sequence[str], following: Sequence[Sequence[str]]) -> bool:
+    """Whether a line is too narrow or too empty to be the header of the rows that follow it."""
+    filled = [sum(bool(cell.strip()) for cell in row) for row in (names, *following)]
+    is_narrow = all(len(row) > len(names) for row in following[1:])
+    return len(following) > 2 and (is_narrow or 2 * filled[0] <= min(filled[2:]))
 
 
 def positions(width: int) -> list[str]:

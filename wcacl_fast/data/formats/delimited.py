@@ -5,17 +5,28 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from statistics import mode
 from typing import Any
 
 from wcacl_fast.data import limits
 from wcacl_fast.data.files import BYTE_ORDER_MARK, read_lines
-from wcacl_fast.data.formats.columns import HEADER_WITHIN, Row, by_position, find_column, n_named, positions
+from wcacl_fast.data.formats.columns import (
+    HEADER_WITHIN,
+    Row,
+    by_position,
+    find_columns,
+    is_title,
+    n_named,
+    picked,
+    positions,
+)
 from wcacl_fast.errors import InputError
 
 SEPARATORS = "\t;,|"  # by priority: a comma may well be part of a column's name, a tab never is
+
+_MOSTLY = 0.9
 
 
 def _private_csv() -> Any:
@@ -42,6 +53,7 @@ class Layout:
     headerless: bool = False  # its columns are called "1", "2" and so on
     may_repeat_header: bool = False  # while it is not known whether the first line is one
     class_names: bool = False  # whether Parquet's numbers of classes are read as their names
+    repeatable: tuple[str, ...] = ()  # names that several columns may have, whose cells are then a list
     tidy: bool = True  # the task's key
 
 
@@ -101,6 +113,9 @@ class _Table:
         ends_alike = len(fields) > 1 and fields[-1] == self.header[-1]
         return ends_alike and [fields[0].removeprefix(BYTE_ORDER_MARK), *fields[1:]] == self.header
 
+    def is_a_title(self) -> bool:
+        return is_title(self.header, [fields or [] for _, fields in islice(self.records(), 6)])
+
     def soundness(self) -> tuple[bool, int]:
         """Whether every row fits the header, and how many do before the first that does not."""
         count = 0
@@ -116,7 +131,7 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
     if layout.headerless:
         columns = by_position(columns, len(table.header), layout.keeps_empty_rows)
     where = f"{path}, line {table.header_line}" if table.header_line else str(path)
-    indices = [find_column(column, table.header, where) for column in columns]
+    indices = find_columns(columns, table.header, where, layout.repeatable)
     if table.separator == "\t":
         verbatim = layout.verbatim and not _is_saved_anew(table)
         table = replace(table, quoted=False, newline="\n") if verbatim else _settle_quoting(table)
@@ -131,7 +146,7 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
                 raise InputError(f"{path}, line {number}: the header is repeated here. Remove this line.")
             fields = list(table.header)
         if len(fields) == len(table.header):
-            yield Row(f"line {number}", [fields[index] for index in indices])
+            yield Row(f"line {number}", picked(fields, indices))
         elif layout.has_broken_rows:
             yield Row(f"line {number}", ())
         else:
@@ -142,35 +157,44 @@ def read_delimited(path: Path, columns: Sequence[str], encoding: str, layout: La
             )
 
 
-def delimited_header(path: Path, encoding: str, layout: Layout) -> list[str]:
-    """With no column known, it is the first line that has several fields."""
-    return list(_table(path, (), encoding, layout).header)
+def delimited_header(path: Path, encoding: str, layout: Layout, known: Sequence[str] = ()) -> list[str]:
+    """With no column known, it is the first line that has several fields and is no title."""
+    return list(_table(path, known, encoding, layout).header)
 
 
 def _table(path: Path, columns: Sequence[str], encoding: str, layout: Layout) -> _Table:
     """Its header is the first line that holds all the columns, or the likeliest, for an error to name."""
     if layout.headerless:
-        return _by_position(path, encoding)
+        return _by_position(path, encoding, layout.tidy)
     candidates = [
         _as_header(path, encoding, opening, number, columns) for opening, number in _openings(path, encoding)
     ]
     first = candidates[0]
+    if not columns:
+        candidates = list(dropwhile(_Table.is_a_title, candidates)) or candidates
     if layout.header and n_named(columns, first.header) < len(set(columns)):
         return _Table(path, encoding, layout.header, 0, _usual_separator(path))
     return max(candidates, key=lambda table: (n_named(columns, table.header), any(table.header[1:])))
 
 
-def _by_position(path: Path, encoding: str) -> _Table:
-    """Any mark may stand in its first row, so the separator is one that all rows have as often."""
+def _by_position(path: Path, encoding: str, tidy: bool) -> _Table:
+    """Any mark may stand in its first row, so the separator is one that all rows have as often.
+
+    If none is, the one that most rows have as often lets the error name the odd row.
+    """
     opening, _ = _openings(path, encoding)[0]
 
-    def table(separator: str) -> _Table:
+    def reading(separator: str) -> tuple[tuple[bool, bool, float], _Table]:
         widths = [len(fields) for fields in _parsed(opening, separator) if fields][:-1]
         width = mode(widths) if widths else opening[0].count(separator) + 1
-        return _Table(path, encoding, positions(width), 0, separator)
+        table = _Table(path, encoding, positions(width), 0, separator)
+        is_sound = width > 1 and (separator == "\t" or table.soundness()[0])
+        is_prose = tidy and all(line.count(separator) == line.count(f"{separator} ") for line in opening)
+        evenness = 0 if is_sound or width == 1 else widths.count(width) / max(len(widths), 1)
+        return (is_sound, is_sound and not is_prose, evenness * (evenness > _MOSTLY)), table
 
-    tables = [table(separator) for separator in (_usual_separator(path), *"\t;")]
-    return max(tables, key=lambda one: len(one.header) > 1 and (one.separator == "\t" or one.soundness()[0]))
+    separators = _usual_separator(path), *("\t;|," if tidy else "\t;")
+    return max(map(reading, separators), key=lambda pair: pair[0])[1]
 
 
 def _openings(path: Path, encoding: str) -> list[tuple[list[str], int]]:

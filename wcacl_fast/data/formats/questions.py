@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from wcacl_fast.data import limits
 from wcacl_fast.data.files import read_lines
 from wcacl_fast.data.formats.tables import json_records, table_format
-from wcacl_fast.data.sources import FileSource, Source
+from wcacl_fast.data.sources import FileSource, JoinedSource, Source
 from wcacl_fast.errors import InputError
 
 FORMATS = "A `qa` task reads SQuAD's JSON or MRQA's JSON Lines: correct the file, or name another."
@@ -126,10 +126,18 @@ M = TypeVar("M", bound=_Model)
 
 
 def read_passages(source: Source) -> Iterator[Passage]:
+    if isinstance(source, JoinedSource):
+        return (_within(name, one) for name, part in source.named_parts() for one in read_passages(part))
     if not isinstance(source, FileSource) or (format := table_format(source.path)) == "parquet":
         records = source.records() or ()
         return (_record(json.dumps(record, default=str), True, source, place) for place, record in records)
     return _unanswered(source) if format == "xlsx" or _is_delimited(source) else _json(source)
+
+
+def _within(file: str, passage: Passage) -> Passage:
+    return passage._replace(
+        questions=[one._replace(place=f"{file}, {one.place}") for one in passage.questions]
+    )
 
 
 def has_a_row_per_question(source: Source) -> bool:

@@ -10,7 +10,7 @@ from wcacl_fast.data.formats.columns import LeftOut, Reviewed, n_named
 from wcacl_fast.data.formats.conll import Conll
 from wcacl_fast.data.formats.lists import cell_items, cell_list
 from wcacl_fast.data.formats.tables import table_format
-from wcacl_fast.data.sources import FileSource, Source
+from wcacl_fast.data.sources import FileSource, JoinedSource, Source
 from wcacl_fast.errors import InputError
 
 
@@ -25,7 +25,13 @@ class Sentence(NamedTuple):
 
 
 def read_sentences(source: Source, labelled: bool) -> Iterator[Sentence]:
-    if not isinstance(source, FileSource) or is_table(source):
+    if isinstance(source, JoinedSource):
+        sentences: Iterator[Sentence] = (
+            sentence._replace(place=f"{name}, {sentence.place}")
+            for name, part in source.named_parts()
+            for sentence in read_sentences(part, labelled)
+        )
+    elif not isinstance(source, FileSource) or is_table(source):
         sentences = _labelled_rows(source) if labelled else _untagged_rows(source)
     elif (conll := Conll(source)).is_one or labelled:
         sentences = (
@@ -42,12 +48,13 @@ def read_sentences(source: Source, labelled: bool) -> Iterator[Sentence]:
 
 
 def doubts_about(source: Source) -> list[str]:
-    return Conll(source).doubts() if isinstance(source, FileSource) and not is_table(source) else []
+    files = (part for part in source.parts if isinstance(part, FileSource) and not is_table(part))
+    return [doubt for file in files for doubt in Conll(file).doubts()]
 
 
 def is_table(source: Source) -> bool:
     """CoNLL files go by any name, .tsv too, so there only a header above whole sentences makes a table."""
-    if not isinstance(source, FileSource) or table_format(source.path) != "tsv":
+    if not isinstance(source, FileSource) or table_format(source.path) != "tsv" or source.has_a_word_per_row:
         return True
     if ".tsv" not in source.path.name.lower() or source.layout.headerless:
         return False
@@ -93,8 +100,8 @@ def _rows_with_tags(source: Source) -> Iterator[Sentence]:
         yield Sentence(place, " ".join(words), words, tags, left_out=left_out)
     if longest == 1:
         raise InputError(
-            f"{source}: every row holds one word, but a row of a table is a whole sentence. Save a word per "
-            "line as a .conll file, with no header and a blank line after each sentence."
+            f"{source}: every row holds one word, but a row of a table is a whole sentence. Name the "
+            "column that says which sentence a word belongs to as the task's `group`."
         )
 
 

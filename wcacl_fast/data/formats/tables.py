@@ -7,11 +7,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from wcacl_fast.data import limits
 from wcacl_fast.data.files import read_lines, reading
 from wcacl_fast.data.formats import fasttext
 from wcacl_fast.data.formats.annotations import flattened, is_flat_header, with_verdicts
 from wcacl_fast.data.formats.columns import LeftOut, MissingColumn, Reviewed, Row, find_column, plain, spell
 from wcacl_fast.data.formats.delimited import Layout, delimited_header, read_delimited
+from wcacl_fast.data.formats.documents import rows_in
 from wcacl_fast.data.formats.workbooks import read_workbook, workbook_header
 from wcacl_fast.errors import InputError
 
@@ -52,8 +54,8 @@ def read_table(
             return read_delimited(path, columns, encoding, layout)
 
 
-def read_header(path: Path, encoding: str, layout: Layout) -> list[str]:
-    """The names of the columns that could be read: not those of nested objects."""
+def read_header(path: Path, encoding: str, layout: Layout, known: Sequence[str] = ()) -> list[str]:
+    """The names of the columns that could be read: not those of nested objects. Some may be `known`."""
     match table_format(path):
         case "json":
             opening = islice(json_records(path, encoding), BATCH_ROWS)
@@ -62,11 +64,11 @@ def read_header(path: Path, encoding: str, layout: Layout) -> list[str]:
             with open_parquet(path) as table:
                 records = next((batch.to_pylist() for batch in table.iter_batches(BATCH_ROWS)), [])
         case "xlsx":
-            return workbook_header(path, layout)
+            return workbook_header(path, layout, known)
         case _ if fasttext.is_fasttext(path, encoding):
             return list(fasttext.HEADER)
         case _:
-            return delimited_header(path, encoding, layout)
+            return delimited_header(path, encoding, layout, known)
     names = dict.fromkeys(name for record in records for name in record)
     for record in records:
         for name, value in record.items():
@@ -98,7 +100,10 @@ def open_parquet(path: Path) -> Iterator[Any]:
 
     with reading(path), path.open("rb") as file:
         try:
-            yield pyarrow.parquet.ParquetFile(file, pre_buffer=False)  # else it keeps all that it has read
+            table = pyarrow.parquet.ParquetFile(file, pre_buffer=False)  # else it keeps all that it has read
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            limits.require_modest_growth(path, (group.total_byte_size for group in groups))
+            yield table
         except pyarrow.ArrowException as error:
             raise InputError(
                 f"{path}: this is not a sound Parquet file ({error}). Export it again."
@@ -174,7 +179,7 @@ def record_rows(
 
 
 def json_records(path: Path, encoding: str, as_written: bool = True) -> Iterator[tuple[str, Any]]:
-    """JSON Lines is streamed. An array, which is one document, has to be held whole.
+    """JSON Lines is streamed. One document, an array or an object around the rows, has to be held whole.
 
     `as_written` gives numbers as text, which keeps their spelling.
     """
@@ -182,9 +187,12 @@ def json_records(path: Path, encoding: str, as_written: bool = True) -> Iterator
     lines, number = read_lines(path, encoding), 0
     try:
         for count, (number, line) in enumerate(each for each in enumerate(lines, 1) if each[1].strip()):
-            if count == 0 and line.lstrip().startswith("["):
-                records = decoder.decode(line + "".join(lines))
-                yield from ((f"record {index}", record) for index, record in enumerate(records, 1))
+            if count == 0 and _opens_a_document(path, line, encoding):
+                document = decoder.decode(line + "".join(lines))
+                records = rows_in(document, str(path)) if isinstance(document, dict) else document
+                if records is None:
+                    yield f"line {number}", document
+                yield from ((f"record {index}", record) for index, record in enumerate(records or (), 1))
             else:
                 yield f"line {number}", decoder.decode(line.rstrip())
     except json.JSONDecodeError as error:
@@ -194,6 +202,15 @@ def json_records(path: Path, encoding: str, as_written: bool = True) -> Iterator
         raise InputError(
             f"{path}, line {number}: its brackets are nested too deeply. {_JSON_FORMS}"
         ) from None
+
+
+def _opens_a_document(path: Path, line: str, encoding: str) -> bool:
+    """An object is one if its first line leaves it open, or if it is all that a .json file has."""
+    if (text := line.strip()).startswith("[") or (text.startswith("{") and text.endswith(("{", "[", ","))):
+        return True
+    is_named_so = text.startswith("{") and ".json" in map(str.lower, path.suffixes)
+    filled = (other for other in read_lines(path, encoding) if other.strip())
+    return is_named_so and not any(islice(filled, 1, 2))
 
 
 def _json_key(column: str, record: Mapping[str, Any], where: str) -> str | None:

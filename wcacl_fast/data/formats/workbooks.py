@@ -3,16 +3,21 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
+from zipfile import ZipFile
 
+from wcacl_fast.data import limits
 from wcacl_fast.data.files import reading
 from wcacl_fast.data.formats.columns import (
     HEADER_WITHIN,
     Row,
     by_position,
-    find_column,
+    find_columns,
+    is_title,
     n_named,
+    picked,
     positions,
     spell,
 )
@@ -30,14 +35,14 @@ class _Header(NamedTuple):
 
 def read_workbook(path: Path, columns: Sequence[str], layout: Layout) -> Iterator[Row]:
     with _opened(path) as book:
-        header = _find_header(path, book, () if layout.headerless else columns, layout.sheet)
+        header = _find_header(path, book, () if layout.headerless else columns, layout)
         if layout.headerless:
             header = _Header(header.sheet, 0, positions(len(header.names)))
             columns = by_position(columns, len(header.names), layout.keeps_empty_rows)
         yield from _rows(path, header, columns, layout)
 
 
-def workbook_header(path: Path, layout: Layout) -> list[str]:
+def workbook_header(path: Path, layout: Layout, known: Sequence[str]) -> list[str]:
     with _opened(path) as book:
         filled = [
             sheet.title
@@ -46,7 +51,7 @@ def workbook_header(path: Path, layout: Layout) -> list[str]:
         ]
         if layout.sheet is None and len(filled) > 1:
             raise InputError(f"{path} has the sheets {filled}. Choose one with --sheet.")
-        names = _find_header(path, book, (), layout.sheet).names
+        names = _find_header(path, book, known, layout).names
         return positions(len(names)) if layout.headerless else names
 
 
@@ -56,6 +61,8 @@ def _opened(path: Path) -> Iterator[Any]:
 
     with reading(path), path.open("rb") as file:
         try:
+            with ZipFile(file) as archive:  # which unpacks no part beyond its stated size
+                limits.require_modest_growth(path, (part.file_size for part in archive.infolist()))
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
                 yield book
         except InputError:
@@ -66,8 +73,8 @@ def _opened(path: Path) -> Iterator[Any]:
             ) from None
 
 
-def _find_header(path: Path, book: Any, columns: Sequence[str], name: str | None) -> _Header:
-    sheets = {sheet.title: sheet for sheet in book.worksheets}
+def _find_header(path: Path, book: Any, columns: Sequence[str], layout: Layout) -> _Header:
+    sheets, name = {sheet.title: sheet for sheet in book.worksheets}, layout.sheet
     if name is not None and name not in sheets:
         raise InputError(f"{path}: there is no sheet {name!r}. {suggest(name, sheets)}")
     candidates = []
@@ -83,13 +90,20 @@ def _find_header(path: Path, book: Any, columns: Sequence[str], name: str | None
     whole = sorted({h.sheet.title for h in candidates if n_named(columns, h.names) == len(set(columns))})
     if len(whole) > 1:
         raise InputError(f"{path}: the sheets {whole} all hold the columns. Choose one with `sheet`.")
+    if not (columns or layout.headerless):
+        rows = [header.names for header in candidates]
+        padded = [names + [""] * (max(map(len, rows)) - len(names)) for names in rows]
+        first = next(n for n in range(len(rows)) if not is_title(padded[n], padded[n + 1 : n + 7]))
+        candidates = [one._replace(names=names) for one, names in zip(candidates, padded, strict=True)][
+            first:
+        ]
     return max(candidates, key=lambda header: (n_named(columns, header.names), any(header.names[1:])))
 
 
 def _rows(path: Path, header: _Header, columns: Sequence[str], layout: Layout) -> Iterator[Row]:
     sheet = f"sheet {header.sheet.title!r}"
     where = f"{path}, {sheet}, row {header.number}"
-    indices = [find_column(column, header.names, where) for column in columns]
+    indices = find_columns(columns, header.names, where, layout.repeatable)
     first = unread = header.number + 1
     checks_header = header.number and not layout.may_repeat_header
     for number, cells in enumerate(header.sheet.iter_rows(first, max_col=len(header.names)), first):
@@ -101,6 +115,10 @@ def _rows(path: Path, header: _Header, columns: Sequence[str], layout: Layout) -
         where = f"{path}, {place}"
         if [str(cell.value or "") for cell in cells] == header.names and len(cells) > 1 and checks_header:
             raise InputError(f"{where}: the header is repeated here. Remove this row.")
-        chosen = [cells[index] for index in indices]
-        texts = (spell(cell.value, name, where) for cell, name in zip(chosen, columns, strict=True))
-        yield Row(place, [_CARRIAGE_RETURN.sub("\n", text) for text in texts])
+        texts = [_text(cell.value, name, where) for cell, name in zip(cells, header.names, strict=True)]
+        yield Row(place, picked(texts, indices))
+
+
+def _text(value: Any, column: str, where: str) -> str:
+    text = str(value) if isinstance(value, timedelta) else spell(value, column, where)
+    return _CARRIAGE_RETURN.sub("\n", text)

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,12 @@ from wcacl_fast.errors import InputError
 log = logging.getLogger(__name__)
 
 CHUNK_ROWS = 1024  # tokenised at once. Readers of the same table give it in the same chunks
+
+
+class Survey(NamedTuple):
+    notes: Notes
+    texts: Sequence[str] = ()  # of the first example, if there is one
+    label: Any = None  # and its label, as it was understood
 
 
 class Reader(ABC):
@@ -69,7 +75,7 @@ class Reader(ABC):
         """All labelled rows, as they are cached. Labels are numbered in the order of the notes."""
 
     @abstractmethod
-    def survey(self, source: Source, training: bool) -> Notes:
+    def survey(self, source: Source, training: bool) -> Survey:
         """Refuses the labels that `read` would refuse, but needs no tokeniser."""
 
     @abstractmethod

@@ -23,6 +23,9 @@ class ClassificationReader(RowReader):
         classes = np.fromiter((number(row.cells[-1], row.place) for row in rows), np.int64)
         return Labels(classes.astype(np.float32)[:, None])
 
+    def first_label(self, labels: Labels, notes: Notes) -> str:
+        return next(iter(notes.labels))
+
     def require_no_second_header(self, source: Source, notes: Notes) -> None:
         config, first = self.config, next(iter(notes.labels), "")
         is_a_sheet = isinstance(source, FileSource) and table_format(source.path) in ("csv", "tsv", "xlsx")

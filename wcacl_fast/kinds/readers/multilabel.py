@@ -33,6 +33,9 @@ class MultilabelReader(RowReader):
         targets = paired(np.repeat(np.arange(len(counts)), counts), np.asarray(classes), len(counts))
         return Labels(targets, left_out=unreached.rows(notes) if self.config.tidies else ())
 
+    def first_label(self, labels: Labels, notes: Notes) -> list[str]:
+        return list(notes.labels)[: np.count_nonzero(labels.targets[0, 1::2])]
+
     def _way_to_read(self, source: Source) -> Callable[[Row, Source], list[str]]:
         if len(source.columns.labels) > 1:
             return self._listed if self.config.flags is False else _flagged

@@ -13,7 +13,7 @@ from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.sequencer import Sequencer, chunked
 from wcacl_fast.data.sources import Source
-from wcacl_fast.kinds.readers.base import Reader, changed_in_use, every_tenth
+from wcacl_fast.kinds.readers.base import Reader, Survey, changed_in_use, every_tenth
 from wcacl_fast.kinds.readers.qa_windows import WindowCollector
 
 CHUNK_PASSAGES = 128
@@ -36,9 +36,12 @@ class QAReader(Reader):
             collector.add(passages, keep)
         return _identified(collector.examples()), notes
 
-    def survey(self, source: Source, training: bool) -> Notes:
-        deque(read_passages(source), maxlen=0)
-        return Notes()
+    def survey(self, source: Source, training: bool) -> Survey:
+        asked = ((one, passage.context) for passage in read_passages(source) for one in passage.questions)
+        examples = (Survey(Notes(), [one.text, text], one.answers[0]) for one, text in asked if one.answers)
+        first = next(examples, Survey(Notes()))
+        deque(examples, maxlen=0)
+        return first
 
     def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         # Known before the first chunk, so that no question's answer depends on where it stands in the file.

@@ -50,6 +50,9 @@ class RegressionReader(RowReader):
             notes.skip("a total", place)
         return Labels(numbers[:, None], {"value": numbers}, totals)
 
+    def first_label(self, labels: Labels, notes: Notes) -> float:
+        return float(labels.targets[0, 0])
+
     def held_out(self, examples: Examples) -> np.ndarray:
         order = fixed_order(len(examples))
         return every_tenth(order[np.argsort(examples.targets[order, 0], kind="stable")], len(examples))

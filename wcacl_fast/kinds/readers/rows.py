@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.sequencer import Collector, Sequencer, chunked
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, changed_in_use, without_rows
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, Survey, changed_in_use, without_rows
 
 BETWEEN_COLUMNS = "\n"  # of one document
 
@@ -58,13 +59,20 @@ class RowReader(Reader):
         examples = collector.examples(targets, **extras).read_in(self.window(sequencer))
         return without_rows(identities.attached_to(examples), left_out), notes
 
-    def survey(self, source: Source, training: bool) -> Notes:
+    def survey(self, source: Source, training: bool) -> Survey:
         notes, n_texts = Notes(), len(source.columns.text)
-        rows = (type(row)(row.place, row.cells[n_texts:]) for row in self._labelled_rows(source, notes))
-        self.parse_labels(rows, source, notes)
+        rows = self._labelled_rows(source, notes)
+        if (first := next(rows, None)) is None:
+            return Survey(notes)
+        unread = (type(row)(row.place, row.cells[n_texts:]) for row in chain([first], rows))
+        labels = self.parse_labels(unread, source, notes)
         if training:
             self.require_no_second_header(source, notes)
-        return notes
+        return Survey(notes, self._as_read(first.cells[:n_texts]), self.first_label(labels, notes))
+
+    @abstractmethod
+    def first_label(self, labels: Labels, notes: Notes) -> Any:
+        """Gives the first row's label in the file's own terms."""
 
     def require_no_second_header(self, source: Source, notes: Notes) -> None:
         """Asks about a first training row whose label looks like the name of its column."""

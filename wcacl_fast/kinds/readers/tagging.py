@@ -15,7 +15,7 @@ from wcacl_fast.data.schemes import OUTSIDE
 from wcacl_fast.data.sequencer import Sequencer, chunked
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, changed_in_use, without_rows
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, Survey, changed_in_use, without_rows
 from wcacl_fast.kinds.readers.numbering import Numbering
 from wcacl_fast.kinds.readers.tagging_windows import WordCollector
 from wcacl_fast.kinds.readers.unreached import Unreached
@@ -47,12 +47,16 @@ class TaggingReader(Reader):
         left_out = unreached.rows(notes) if self.config.tidies else ()
         return without_rows(identities.attached_to(collector.examples()), left_out), notes
 
-    def survey(self, source: Source, training: bool) -> Notes:
-        number = Numbering(source, notes := Notes())
+    def survey(self, source: Source, training: bool) -> Survey:
+        number, first = Numbering(source, notes := Notes()), None
         for sentence in self._labelled(source, notes, Unreached()):
-            for tag in sentence.tags or [OUTSIDE, *(f"B-{span.label}" for span in sentence.spans or ())]:
+            spans = sentence.spans or ()
+            for tag in sentence.tags or [OUTSIDE, *(f"B-{span.label}" for span in spans)]:
                 number(tag, sentence.place)
-        return notes
+            if not (first and first.label):
+                entities = [(sentence.text[span.start : span.end], span.label) for span in spans]
+                first = Survey(notes, [sentence.text], sentence.tags or entities)
+        return first or Survey(notes)
 
     def _labelled(self, source: Source, notes: Notes, unreached: Unreached) -> Iterator[Sentence]:
         """Gives the sentences to learn from, with the spans of the task's layer."""
@@ -91,9 +95,11 @@ class TaggingReader(Reader):
         raise changed_in_use(source)
 
     def is_table(self, source: Source) -> bool:
-        return is_table(source)
+        return is_table(source) and not source.has_a_word_per_row
 
     def reads_as(self, source: Source) -> str:
+        if source.has_a_word_per_row:
+            return "a word on each row"
         return super().reads_as(source) if is_table(source) else "text without a header"
 
     @staticmethod

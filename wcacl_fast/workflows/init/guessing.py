@@ -1,239 +1,281 @@
 """From a data set's files to its tasks."""
 
-import re
 from collections.abc import Iterator, Sequence
-from itertools import islice, permutations
-from operator import eq
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any
 
-from wcacl_fast.config import TaskConfig
-from wcacl_fast.data.files import read_lines
 from wcacl_fast.data.formats.columns import plain
-from wcacl_fast.data.formats.conll import Conll
-from wcacl_fast.data.formats.delimited import Layout
-from wcacl_fast.data.formats.fasttext import HEADER, is_fasttext, read_fasttext
-from wcacl_fast.data.formats.tables import read_header, read_table, table_format
-from wcacl_fast.data.sources import Columns, FileSource
-from wcacl_fast.errors import InputError, suggest
-from wcacl_fast.workflows.init.columns import Column
-from wcacl_fast.workflows.init.pairing import DataSet
+from wcacl_fast.data.formats.tables import table_format
+from wcacl_fast.data.schemes import is_tag
+from wcacl_fast.errors import InputError
+from wcacl_fast.workflows.init import names
+from wcacl_fast.workflows.init.hints import Hints
+from wcacl_fast.workflows.init.labels import Keys, label_columns, label_keys, with_gathered_labels
+from wcacl_fast.workflows.init.pairing import DataSet, are_parts_of_a_series
+from wcacl_fast.workflows.init.profile import FEW, LABELS, Column, Holds
+from wcacl_fast.workflows.init.sampling import Table, sampled
+from wcacl_fast.workflows.init.texts import (
+    best_to_split_by,
+    prose_in,
+    repeated_ids,
+    unfit_texts,
+    way_to_combine,
+)
+from wcacl_fast.workflows.init.untabled import keys_of_format
 
-_KINDS = [kind for kind in get_args(TaskConfig.model_fields["kind"].annotation) if kind != "ranking"]
-_SAMPLE = 5000  # rows, and up to twice as many
-_QUESTIONS = re.compile(r'"(paragraphs|qas|answer_start)"\s*:')  # SQuAD's, MRQA's or the hub's layout
+_OF_ANY_TASK = {"yes", "no", "true", "false", "y", "n", "pos", "neg", "positive", "negative", "neutral"}
+
+Content = Table | Keys  # a sample of a table, or the keys that another format implies
 
 
-class Hints(NamedTuple):
-    """What the user has said. A column applies to the files that have it."""
-
-    texts: Sequence[str] = ()
-    labels: Sequence[str] = ()
-    kinds: Sequence[str] = ()  # KIND, or COLUMN=KIND
-    encoding: str = "utf-8"
-    sheet: str | None = None
-
-
-class Guess(NamedTuple):
+@dataclass(frozen=True)
+class Guess:
     data_set: DataSet
-    files: dict[str, Path]
-    keys: dict[str, Any]  # of its [[task]], besides the name and the files
-    comments: list[str]
+    files: dict[str, list[Path]]  # by split
+    keys: Keys  # of its [[task]], besides the name and the files
+    comments: list[str] = field(default_factory=list)
 
 
 class Guesser:
     def __init__(self, hints: Hints) -> None:
         self.notes: list[str] = []  # what was guessed or left out, and the flag that says otherwise
-        self._hints, self._seen = hints, dict[str, None]()
-        self._is_headerless = False  # the data set at hand
-        self._kinds = {
-            plain(column): kind for column, _, kind in (hint.rpartition("=") for hint in hints.kinds)
-        }
-        for kind in self._kinds.values():
-            if kind not in _KINDS:
-                raise InputError(f"--kind: `init` knows no kind {kind!r}. {suggest(kind, _KINDS)}")
+        self._hints = hints
 
-    def tasks_of(self, data_set: DataSet) -> list[Guess]:
-        path, hints = data_set.files["train"], self._hints
-        reading = {"encoding": hints.encoding} if hints.encoding != "utf-8" else {}
-        if hints.sheet and table_format(path) == "xlsx":
-            reading["sheet"] = hints.sheet
-        if whole := self._keys_of_whole_file(path):
-            return [Guess(data_set, data_set.files, whole | reading, [])]
-        self._is_headerless = self._starts_with_a_row(path)
-        columns = self._columns(path, self._is_headerless)
-        if self._is_headerless:
-            self.notes.append(
-                f"{path}: its first line looks like a row, so columns are named by their positions."
-            )
-        texts = self._texts(path, columns)
-        labels = self._labels(path, [column for column in columns if column not in texts])
-        self._note_what_is_left(path, [column for column in columns if column not in (*texts, *labels)])
-        names = [_key(column.name, self._is_headerless) for column in texts]
+    def tasks_of(self, data_sets: Sequence[DataSet]) -> list[Guess]:
+        contents = self._contents(data_sets)
+        self._hints.require_all_among(
+            [name for content in contents.values() for name in _columns_in(content)]
+        )
         guesses = []
-        for label in labels:
-            keys = {"text": names if names[1:] else names[0], "label": _key(label.name, self._is_headerless)}
-            keys |= self._kind(path, label, texts) | reading
-            files = dict(self._labelled_files(data_set, label))
-            guesses.append(Guess(data_set, files, keys, list(_comments(keys, label, columns, files))))
+        for data_set, content in contents.items():
+            reading = {"encoding": self._hints.encoding} if self._hints.encoding != "utf-8" else {}
+            if self._hints.sheet and table_format(data_set.files["train"][0]) == "xlsx":
+                reading["sheet"] = self._hints.sheet
+            if isinstance(content, Table):
+                found = list(self._of_table(data_set, content))
+            else:
+                found = [Guess(data_set, data_set.files, content)]
+            guesses += [replace(guess, keys=guess.keys | reading) for guess in found]
         return guesses
 
-    def require_all_hints_used(self) -> None:
-        seen = set(map(plain, self._seen))
-        for name in (*self._hints.texts, *self._hints.labels, *filter(None, self._kinds)):
-            if plain(name) not in seen:
-                raise InputError(f"no file has a column {name!r}. {suggest(name, self._seen)}")
+    def _contents(self, data_sets: Sequence[DataSet]) -> dict[DataSet, Content]:
+        """Data sets that continue each other, such as monthly exports, become one."""
+        contents: dict[DataSet, Content] = {}
+        for data_set in data_sets:
+            path = data_set.files["train"][0]
+            content = keys_of_format(path, self._hints) or sampled(path, self._hints)
+            earlier = next(
+                (one for one in contents if _continues(one, contents[one], data_set, content)), None
+            )
+            if earlier:
+                self.notes.append(f"{path} is like {earlier.files['train'][0]}, so they train the same task.")
+                data_set, before = earlier.joined(data_set), contents.pop(earlier)
+                if isinstance(before, Table) and isinstance(content, Table):
+                    content = before.joined(content)
+            contents[data_set] = content
+        return contents
 
-    def _keys_of_whole_file(self, path: Path) -> dict[str, Any] | None:
-        """For the files that are no tables."""
-        encoding = self._hints.encoding
-        if self._kinds.get("") == "qa":
-            return {"kind": "qa"}
-        if table_format(path) == "json":
-            opening = islice(read_lines(path, encoding), 200)
-            return {"kind": "qa"} if any(map(_QUESTIONS.search, opening)) else None
-        if table_format(path) != "tsv":
-            return None
-        if is_fasttext(path, encoding):
-            has_sets = any(len(row.cells[1]) > 1 for row in read_fasttext(path, HEADER, encoding))
-            return {"kind": self._kinds.get("") or ("multilabel" if has_sets else "classification")}
-        conll = Conll(FileSource(Columns((), ()), path, encoding))
-        if not conll.is_one:
-            return None
-        hints = {"text": self._hints.texts, "label": self._hints.labels}
-        hinted = {key: names[0] for key, names in hints.items() if names}
-        self._seen |= dict.fromkeys(hinted.values())
-        return {"kind": "tagging"} | conll.guessed_keys() | {key: _key(hinted[key], True) for key in hinted}
+    def _of_table(self, data_set: DataSet, table: Table) -> Iterator[Guess]:
+        where, columns = str(table.path), with_gathered_labels(table.columns())
+        if table.is_headerless:
+            self.notes.append(
+                f"{where}: its first line looks like a row, so columns are named by their positions."
+            )
+        if table.more_headers:
+            self.notes.append(f"{where}: its header goes on for {len(table.more_headers)} more line(s).")
+        if by_word := self._keys_of_a_word_per_row(table, columns):
+            yield from (Guess(data_set, data_set.files, keys) for keys in by_word)
+            return
+        texts, labels = self._roles(where, columns)
+        words = texts[0] if len(texts) == 1 else None
+        tasks = {label: label_keys(label, words, self._hints, where) for label in labels}
+        ids = repeated_ids([one for one in columns if one not in (*texts, *labels)], texts)
+        split_by = best_to_split_by(ids, labels) if "dev" not in data_set.files else None
+        scored = self._scored_files(data_set, table)
+        for label, keys in tasks.items():
+            keys = self._text_keys(table, texts, labels, keys["kind"]) | {"label": _key(label, table)} | keys
+            if split_by and keys["kind"] != "tagging":
+                keys["split_by"] = split_by.name
+            if headings := _headings_of(label, table):
+                keys["not_labels"] = [*headings, *keys.get("not_labels", ())]
+            files = {"train": data_set.files["train"]} | self._labelled_files(scored, texts, label)
+            self._note_a_close_call(where, label, keys["kind"])
+            yield Guess(data_set, files, keys, list(_comments(keys, label, ids, files)))
 
-    def _columns(self, path: Path, headerless: bool) -> list[Column]:
-        """From all over the file, since files are often sorted by their label."""
-        layout = Layout(sheet=self._hints.sheet, headerless=headerless, class_names=True)
-        header = read_header(path, self._hints.encoding, layout)
-        self._seen |= dict.fromkeys(header)
-        names = _distinct_names(header)
-        rows, stride = [], 1
-        for number, row in enumerate(read_table(path, names, self._hints.encoding, layout) if names else ()):
-            if number % stride == 0:
-                rows.append(row.cells)
-            if len(rows) == 2 * _SAMPLE:
-                rows, stride = rows[::2], 2 * stride
-        if not rows:
-            raise InputError(f"{path}: there are no rows. It needs a header, and a row per example.")
-        return [Column(name, cells) for name, cells in zip(names, zip(*rows, strict=True), strict=True)]
-
-    def _starts_with_a_row(self, path: Path) -> bool:
-        """A hint that is no position says that there is a header."""
-        hints = [*self._hints.texts, *self._hints.labels]
-        if table_format(path) in ("json", "parquet") or not all(map(str.isdecimal, hints)):
-            return False
-        encoding, layout = self._hints.encoding, Layout(sheet=self._hints.sheet, may_repeat_header=True)
-        first = _distinct_names(read_header(path, encoding, layout))
-        if hints:
-            return not set(hints) <= set(first)
-        rows = islice(read_table(path, first, encoding, layout), _SAMPLE) if first else ()
-        others = (row.cells for row in rows if list(row.cells) != first)
-        has_a_sentence = any(len(name.split()) > 6 for name in first)
-        return has_a_sentence or any(any(map(eq, first, cells)) for cells in others)
-
-    def _texts(self, path: Path, columns: Sequence[Column]) -> list[Column]:
-        labels = _named(columns, self._hints.labels)
-        texts = _named(columns, self._hints.texts)
+    def _roles(self, where: str, columns: Sequence[Column]) -> tuple[list[Column], list[Column]]:
+        """Finds the texts and the labels, and notes why each other column is neither."""
+        hinted_texts, labels = _named(columns, self._hints.texts), _named(columns, self._hints.labels)
+        texts = hinted_texts or prose_in([column for column in columns if column not in labels])
         if not texts:
-            texts = [one for one in columns if one.is_text and not one.uselessness and one not in labels]
-            classes = [one for one in columns if not (one.is_text or one.uselessness)]
-            texts = [one for one in texts if not any(map(one.spells_out, classes))]  # it would be the answer
-            for words, tags in permutations(texts[:3], 2):  # a sentence's tags look like a text too
-                if tags.tags(words) and words.vocabulary > 2 * tags.vocabulary:
-                    texts = [one for one in texts if one is not tags]
-        if len(texts) not in (1, 2):
-            found = f"{_listed(texts)} could all be the text" if texts else "no column looks like a text"
-            raise InputError(
-                f"{path}: {found}. Name it with --text COLUMN, or a pair with two of them. The columns are "
-                f"{_listed(columns)}."
-            )
-        return texts
-
-    def _labels(self, path: Path, others: Sequence[Column]) -> list[Column]:
-        usable = [column for column in others if not column.uselessness and column.as_label()]
-        prodigys = [one for one in _named(others, ["answer"]) if {"accept", "reject"} <= set(one.values)]
-        usable = [column for column in usable if column.has_spans] or usable or prodigys
-        named = _named(others, self._hints.labels) or [one for one in usable if one.is_named_as_label]
-        labels = named or usable
+            raise _no_text("no column looks like a text", where, columns)
+        others = [column for column in columns if column not in texts]
+        labels = [one for one in labels if one in others] or label_columns(
+            others, None if texts[1:] else texts[0]
+        )
         if not labels:
+            found = ", ".join(f"{one.name[:40]!r} ({one.holds.value})" for one in columns[:30])
             raise InputError(
-                f"{path}: no column looks like a label. Name one with --label COLUMN. Besides the text there "
-                f"is {_listed(others) or 'none'}."
+                f"{where}: no column looks like a label. Name one with --label COLUMN. There are {found}."
             )
-        return labels
+        unfit = {} if hinted_texts else unfit_texts(texts, labels, where)
+        texts = [text for text in texts if text not in unfit]
+        if left := [column for column in columns if column not in (*texts, *labels)]:
+            reasons = ", ".join(f"{one.name!r} ({unfit.get(one) or _why_unused(one)})" for one in left)
+            self.notes.append(
+                f"{where}: left out {reasons}. To use one of them, name it with --label or --text."
+            )
+        return texts, labels
 
-    def _kind(self, path: Path, label: Column, texts: Sequence[Column]) -> dict[str, Any]:
-        guessed = label.as_label() or {"kind": "classification"}
-        if label.has_spans or (len(texts) == 1 and label.tags(texts[0])):
-            guessed = {"kind": "tagging"}
-        if kind := self._kinds.get(plain(label.name)) or self._kinds.get(""):
-            return guessed if kind == guessed["kind"] else {"kind": kind}
-        if guessed["kind"] == "multilabel" and label.is_multi_hot:
+    def _text_keys(self, table: Table, texts: Sequence[Column], labels: Sequence[Column], kind: str) -> Keys:
+        has_words = kind != "tagging" and any(text.is_bracketed for text in texts)
+        words = {"words": True} if has_words else {}
+        if len(texts) == 1:
+            return {"text": _key(texts[0], table)} | words
+        way = self._hints.combining or way_to_combine(texts, labels)
+        if not way and _named(texts, self._hints.texts):
+            way = "pair" if len(texts) == 2 else "joined"
+        if not way and len(texts) > 2:
+            raise _no_text(f"{_listed(texts)} could all be the text", str(table.path), table.columns())
+        if not way:
             raise InputError(
-                f"{path}: {label.name!r} has a 1 or 0 for each class. List the names of the classes that "
-                "apply instead, or give each class a column."
+                f"{table.path}: {_listed(texts)} could be parts of one document, or two texts to compare. "
+                "Give --texts joined or --texts pair, or name only one with --text COLUMN."
             )
-        if guessed["kind"] == "regression" and (others := label.non_numbers):
-            self.notes.append(
-                f"{path}: {label.name!r} also holds {others[:3]}. Empty those cells, or `train` will stop."
+        return {"text": [_key(text, table) for text in texts], "texts": way} | words
+
+    def _keys_of_a_word_per_row(self, table: Table, columns: Sequence[Column]) -> list[Keys]:
+        """Such a table has tags, single words, and an id that stays the same for a few rows on end."""
+        tags = [one for one in columns if one.distinct > 1 and one.mostly(is_tag) and not one.numbers]
+        tags = [one for one in tags if one.counts.keys() & set("Oo0")]
+        tags = (
+            _named(columns, self._hints.labels) if self._hints.kind_of() == "tagging" and not tags else tags
+        )
+        ids = [one for one in columns if one not in tags and _parts_sentences(one)]
+        others = [one for one in columns if one not in (*tags, *ids) and not one.numbers and one.values]
+        if not (tags and ids and others) or any(one.length > 2 and one.distinct > FEW for one in others):
+            return []
+        sentence = max(
+            ids, key=lambda one: (bool(names.SENTENCE & set(names.words_of(one.name))), one.distinct)
+        )
+        word = next(iter(_named(others, self._hints.texts)), max(others, key=lambda one: one.distinct))
+        return [
+            {"kind": "tagging", "text": _key(word, table), "label": _key(one, table), "group": sentence.name}
+            for one in _named(columns, self._hints.labels) or tags
+        ]
+
+    def _scored_files(self, data_set: DataSet, train: Table) -> list[tuple[str, Table]]:
+        splits = (
+            (split, path) for split, paths in data_set.files.items() if split != "train" for path in paths
+        )
+        return [(split, sampled(path, self._hints, train.is_headerless)) for split, path in splits]
+
+    def _labelled_files(
+        self, scored: Sequence[tuple[str, Table]], texts: Sequence[Column], label: Column
+    ) -> dict[str, list[Path]]:
+        """A competition's test file comes without labels, or with one such as -1 on every row."""
+        files: dict[str, list[Path]] = {}
+        for split, table in scored:
+            columns = table.columns()
+            values = {text for column in _named(columns, [label.name]) for text in column.counts}
+            has_texts = not table.is_headerless or len(_named(columns, [one.name for one in texts])) == len(
+                texts
             )
-        if label.may_be_either:
-            taken, other = "classes", "regression"
-            if guessed["kind"] == other:
-                taken, other = "a scale", "classification"
+            if has_texts and (len(values) > 1 or values & label.counts.keys()):
+                files.setdefault(split, []).append(table.path)
+            else:
+                self.notes.append(f"{table.path} has no labels in {label.name!r}, so it is left out.")
+        return files
+
+    def _note_a_close_call(self, where: str, label: Column, kind: str) -> None:
+        """A few whole numbers may name classes, or be a scale."""
+        numbers = set(label.numbers.values if label.numbers else ())
+        is_open = kind in ("classification", "regression") and not self._hints.kind_of(label.name)
+        if is_open and 2 < len(numbers) <= FEW and all(number.is_integer() for number in numbers):
+            taken, other = (
+                ("a scale", "classification") if kind == "regression" else ("classes", "regression")
+            )
             self.notes.append(
-                f"{path}: the {label.distinct} numbers in {label.name!r} are taken as {taken}. If they are "
+                f"{where}: the {len(numbers)} numbers in {label.name!r} are taken as {taken}. If they are "
                 f'not, set kind = "{other}".'
             )
-        return guessed
 
-    def _labelled_files(self, data_set: DataSet, label: Column) -> Iterator[tuple[str, Path]]:
-        """A competition's test file comes without labels, or with one such as -1 on every row."""
-        for split, path in data_set.files.items():
-            columns = [label] if split == "train" else self._columns(path, self._is_headerless)
-            values = {text for column in _named(columns, [label.name]) for text in column.values}
-            if len(values) > 1 or values & set(label.values):
-                yield split, path
-            else:
-                self.notes.append(f"{path} has no labels in {label.name!r}, so it is left out.")
 
-    def _note_what_is_left(self, path: Path, columns: Sequence[Column]) -> None:
-        if columns:
-            reasons = ", ".join(
-                f"{one.name!r} ({one.uselessness or 'not named as the label'})" for one in columns
-            )
-            self.notes.append(f"{path}: left out {reasons}. To learn one of them, use --label.")
+def _continues(earlier: DataSet, before: Content, later: DataSet, content: Content) -> bool:
+    """Classes such as 0 and 1 suit any task, so then the files' names have to say it."""
+    is_a_series = are_parts_of_a_series(earlier, later)
+    if not (isinstance(before, Table) and isinstance(content, Table)):
+        return is_a_series and before == content and later.files["train"][0].is_file()
+    if sorted(map(plain, before.header)) != sorted(map(plain, content.header)):
+        return False
+    others, shared = {plain(column.name): column for column in content.columns()}, set[str]()
+    columns = before.columns()
+    for label in label_columns([one for one in columns if one.holds is not Holds.PROSE], None):
+        if label.as_label in (Holds.CLASSES, Holds.LISTS):
+            first, second = label.classes.keys(), others[plain(label.name)].classes.keys()
+            if len(first & second) < min(len(first), len(second)) / 2:
+                return False
+            shared |= first & second
+    return is_a_series or bool(shared - _OF_ANY_TASK)
+
+
+def _parts_sentences(column: Column) -> bool:
+    runs = [text for text, _ in groupby(column.values)]
+    is_counted = column.mostly(lambda text: any(map(str.isdecimal, text)))
+    return is_counted and 1 < len(runs) <= len(column.cells) / 2 and len(runs) < 1.1 * column.distinct
+
+
+def _headings_of(label: Column, table: Table) -> list[str]:
+    cells = (line[table.header.index(label.name)] for line in table.more_headers)
+    return list(dict.fromkeys(str(cell).strip() for cell in cells if cell))
 
 
 def _comments(
-    keys: dict[str, Any], label: Column, columns: Sequence[Column], files: dict[str, Path]
+    keys: Keys, label: Column, ids: Sequence[Column], files: dict[str, list[Path]]
 ) -> Iterator[str]:
     if keys["kind"] == "classification":
-        some = ", ".join(repr(text[:30]) for text in sorted(set(label.values))[:3])
-        yield f"{label.distinct} classes, such as {some}."
-    if "dev" not in files:
-        yield "With no `dev` file, a tenth of the rows is held out."
-        for column in columns if keys["kind"] != "tagging" else ():
-            if column.is_named_as_id and 1 < column.distinct < len(column.values):
-                yield f"If rows that share this id are alike, add: split_by = {column.name!r}"
+        some = [text for text in sorted(label.counts) if text not in keys.get("not_labels", ())]
+        yield f"Classes such as {', '.join(repr(text[:30]) for text in some[:3])}."
+    if keys.get("flags"):
+        yield "Each class is named by its position in the cell, from 0."
+    if "split_by" in keys:
+        yield f"Rows that share their {keys['split_by']!r} are held out together."
+    elif ids and "dev" not in files:
+        yield f"If rows that share this id are alike, add: split_by = {ids[0].name!r}"
 
 
-def _key(name: str, is_headerless: bool) -> str | int:
-    return int(name) if is_headerless and name.isdecimal() else name
+def _why_unused(column: Column) -> str:
+    if column.holds is Holds.PROSE:
+        return "not named as the text"
+    return "not named as the label" if column.holds in LABELS else column.holds.value
 
 
-def _named(columns: Sequence[Column], names: Sequence[str]) -> list[Column]:
-    wanted = dict.fromkeys(map(plain, names))
-    return [column for name in wanted for column in columns if plain(column.name) == name]
+def _no_text(problem: str, where: str, columns: Sequence[Column]) -> InputError:
+    return InputError(
+        f"{where}: {problem}. Name it with --text COLUMN, once for each column to read. The columns are "
+        f"{_listed(columns)}."
+    )
+
+
+def _columns_in(content: Content) -> Sequence[str]:
+    if isinstance(content, Table):
+        return content.header
+    return [str(content[key]) for key in ("text", "label") if key in content]
+
+
+def _key(column: Column, table: Table) -> Any:
+    return int(column.name) if table.is_headerless else list(column.parts) or column.name
+
+
+def _named(columns: Sequence[Column], wanted: Sequence[str]) -> list[Column]:
+    return [
+        column
+        for name in dict.fromkeys(map(plain, wanted))
+        for column in columns
+        if plain(column.name) == name
+    ]
 
 
 def _listed(columns: Sequence[Column]) -> str:
     return ", ".join(repr(column.name[:40]) for column in columns[:30])
-
-
-def _distinct_names(header: Sequence[str]) -> list[str]:
-    return [name for name in header if name.strip() and header.count(name) == 1]

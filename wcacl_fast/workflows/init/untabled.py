@@ -1,0 +1,50 @@
+"""Files that are no tables, and folders: their format alone says what the task is."""
+
+import re
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from wcacl_fast.data.files import read_lines, subfolders
+from wcacl_fast.data.formats.conll import Conll
+from wcacl_fast.data.formats.fasttext import HEADER, is_fasttext, read_fasttext
+from wcacl_fast.data.formats.tables import table_format
+from wcacl_fast.data.sources import Columns, FileSource
+from wcacl_fast.workflows.init import names
+from wcacl_fast.workflows.init.hints import Hints
+
+_QUESTIONS = re.compile(r'"(paragraphs|qas|answer_start)"\s*:')  # SQuAD's, MRQA's or the hub's layout
+_OPENING = 200  # lines
+
+
+def keys_of_format(path: Path, hints: Hints) -> dict[str, Any] | None:
+    """A table gives None."""
+    if subfolders(path):
+        return {"kind": "classification"}
+    if hints.kind_of() == "qa":
+        return {"kind": "qa"}
+    if table_format(path) not in ("json", "tsv"):
+        return None
+    opening = list(islice(read_lines(path, hints.encoding), _OPENING))
+    if table_format(path) == "json" or "".join(opening[:1]).startswith("{"):
+        if any(map(_QUESTIONS.search, opening)):
+            return {"kind": "qa"}
+        if table_format(path) == "json":
+            return None
+    if is_fasttext(path, hints.encoding):
+        has_sets = any(len(row.cells[1]) > 1 for row in read_fasttext(path, HEADER, hints.encoding))
+        return {"kind": hints.kind_of() or ("multilabel" if has_sets else "classification")}
+    conll = Conll(FileSource(Columns((), ()), path, hints.encoding))
+    if not conll.is_one or _is_a_table(opening):
+        return None
+    hinted = {key: given[0] for key, given in (("text", hints.texts), ("label", hints.labels)) if given}
+    columns = {key: int(name) if name.isdecimal() else name for key, name in hinted.items()}
+    return {"kind": "tagging"} | conll.guessed_keys() | columns
+
+
+def _is_a_table(opening: list[str]) -> bool:
+    """A CoNLL file has no prose between its tabs, and parts its sentences by blank lines, not by an id."""
+    rows = [line.split("\t") for line in opening if "\t" in line and not line.startswith("#")]
+    has_prose = sum(any(len(cell.split()) > 4 for cell in row) for row in rows) > len(rows) / 2
+    has_ids = any(names.SENTENCE & set(names.words_of(name)) for row in rows[:1] for name in row)
+    return has_prose or (has_ids and all(map(str.strip, opening[:-1])))

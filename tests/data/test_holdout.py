@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from toy_data import LETTERS, question, squad, texts
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.data.identity import keys_of
+from wcacl_fast.data.identity import Identities, keys_of
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import leaks_between, leaks_of_held_out, load_tasks
 
@@ -131,11 +131,12 @@ def test_a_duplicate_that_leaked_nothing_changes_no_split(tmp_path):
     assert dev(load({"train": write(tmp_path / "rows.csv", rows)})[0]) == dev(old)
 
 
-def test_a_task_with_one_text_a_class_still_trains_and_is_warned_of(tmp_path):
+def test_a_task_with_one_text_a_class_trains_on_every_row_and_has_no_score(tmp_path):
     [task] = load(
         {"train": write(tmp_path / "rows.csv", [{"text": text, "label": text} for text in "ab" * 20])}
     )
-    assert task.train.n_rows == 36 and "4 of 4 held-out rows" in next(leaks_of_held_out([task]))
+    assert (task.summary()["train"], task.summary()["dev"], task.has_score) == (40, 0, False)
+    assert "too few rows to score" in task.notices[0]
 
 
 def test_other_kinds_of_file_give_a_text_away_too(tmp_path):
@@ -178,6 +179,59 @@ def test_a_text_that_every_group_has_neither_leaks_nor_merges_them(tmp_path):
     assert_apart([task])
 
 
+def tagged(number, who):
+    return {"text": [f"{number}", "here"], "label": ["B-X", "O"], "who": who}
+
+
+def asked(number, who):
+    answers = {"text": ["here"], "answer_start": [len(f"{number} ")]}
+    return {"context": f"{number} here", "question": "?", "answers": answers, "who": who}
+
+
+def articles(rows):
+    paragraphs = {row["who"]: [] for row in rows}
+    for row in rows:
+        qas = [question("?", ("here", row["context"].index("here")))]
+        paragraphs[row["who"]].append({"context": row["context"], "qas": qas})
+    return json.dumps({"data": [{"title": who, "paragraphs": each} for who, each in paragraphs.items()]})
+
+
+def a_word_a_row(rows):
+    words = (
+        {"text": word, "label": tag, "sentence": n, "who": row["who"]}
+        for n, row in enumerate(rows)
+        for word, tag in zip(row["text"], row["label"], strict=True)
+    )
+    return lines(words)
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "form", "column"),
+    [
+        ("tagging", tagged, lines, "who"),
+        ("tagging", tagged, a_word_a_row, "who"),
+        ("qa", asked, lines, "who"),
+        ("qa", asked, articles, "title"),
+    ],
+)
+def test_split_by_keeps_sentences_and_passages_together(tmp_path, kind, row, form, column):
+    (tmp_path / "rows.json").write_text(form([row(n, f"user {n % 40}") for n in range(200)]))
+    config = {"train": str(tmp_path / "rows.json"), "kind": kind}
+    config |= {"group": "sentence"} if form is a_word_a_row else {}
+    [task] = load(config | {"split_by": column})
+    held, trained = (
+        {int("".join(filter(str.isdigit, text))) % 40 for text in side}
+        for side in (dev(task), texts(task.train))
+    )
+    assert (len(held), len(dev(task)), len(trained)) == (4, 20, 36)
+    with pytest.raises(InputError, match="no column 'absent'"):
+        load(config | {"split_by": "absent"})
+
+
 def test_rankings_stay_whole_under_split_by(tmp_path):
     rows = coins(range(240), query=lambda n: n // 4, site=lambda n: "" if n < 40 else n // 12)
     file = write(tmp_path / "rows.csv", rows)
@@ -203,7 +257,6 @@ def test_a_label_that_another_task_would_take_stays_in_training(tmp_path):
     [
         ({"split_by": "one"}, "no row can be spared.*values of `split_by`"),
         ({"split_by": "absent"}, "there is no column 'absent'"),
-        ({"split_by": "one", "kind": "qa"}, "`split_by` is for the kinds"),
     ],
 )
 def test_a_split_that_cannot_be_made_is_refused(tmp_path, task, message):
@@ -215,9 +268,8 @@ def test_given_dev_rows_that_another_task_trains_on_are_kept_and_named(tmp_path)
     first, second, third = (write(tmp_path / f"{n}.csv", coins(range(n, n + 20))) for n in (0, 17, 50))
     tasks = load({"train": third, "dev": first}, {"train": second, "dev": first, "test": third})
     assert [task.train.n_rows for task in tasks] == [20, 20]
-    one, other = leaks_between(tasks)
-    assert "'t0': 3 of 20 dev rows are training rows of 't1'" in one
-    assert "'t1': 20 of 20 test rows are training rows of 't0'" in other
+    assert "'t0': 3 of 20 dev rows are training rows of 't1'" in "".join(leaks_between(tasks))
+    assert tasks[1].seen == {"test"} and "training score" in tasks[1].notices[0]
 
 
 def test_the_keys_that_runs_store_never_change(tmp_path):
@@ -226,3 +278,4 @@ def test_the_keys_that_runs_store_never_change(tmp_path):
     )
     [task] = load({"train": str(tmp_path / "rows.jsonl"), "text": ["a", "b"], "split_by": "c"})
     assert keys_of(task.train)[0] == 9850469913792711445
+    assert Identities.by_letters(task.train).inputs[0] == 1417127216294491399

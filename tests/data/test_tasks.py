@@ -86,8 +86,11 @@ def test_unusable_tasks_are_refused(tmp_path, train, dev, message):
 
 def test_leaks_and_heavy_truncation_are_warned_of(tmp_path):
     task = load(tmp_path, table("abab"), "text,label\n1,b\nx,a\nabcdefgh,a\n", test=table("ab"), max_length=8)
-    truncation, dev, test = task.warnings()
-    assert "1 of 3 dev rows" in dev and "2 of 2 test rows" in test
+    truncation, dev = task.warnings()
+    assert (
+        "1 of 3 dev rows" in dev
+        and "all its test rows, so their score is a training score" in task.notices[0]
+    )
     assert "1 of 9 rows are truncated to fit 8 tokens" in truncation
     assert load(tmp_path, table("ab" * 10)).warnings() == []
 

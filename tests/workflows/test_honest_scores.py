@@ -113,23 +113,18 @@ def test_a_run_from_a_run_holds_out_what_that_one_has_not_seen(tmp_path, memoris
     assert "flatter" not in caplog.text
 
 
-def test_rows_added_since_the_earlier_run_are_all_trained(tmp_path, memorised, caplog):
-    rows = ROWS + NEW_ROWS + [(f"{text} too", label) for text, label in NEW_ROWS]
-    task = going_on(memorised[0], tmp_path, rows, {})["t0"]
-    assert (task["examples"], task["score"]) == (53, pytest.approx(memorised[1]["average"], abs=4))
-    assert "flatter" not in caplog.text
+def test_a_tenth_of_the_rows_added_since_the_earlier_run_is_held_out(tmp_path, memorised):
+    assert going_on(memorised[0], tmp_path, ROWS + NEW_ROWS, {})["t0"]["examples"] == 53 + 53
 
 
 @pytest.mark.parametrize(
-    ("rows", "task", "warns"),
-    [(ROWS, {"split_by": "who"}, True), (ROWS[:60] + NEW_ROWS, {}, True), (NEW_ROWS, {}, False)],
-    ids=["other groups", "a few of its rows", "none of its rows"],
+    ("rows", "task"),
+    [(ROWS, {"split_by": "who"}), (ROWS[:300] + NEW_ROWS[:200], {})],
+    ids=["other groups", "some of its rows"],
 )
-def test_a_new_tenth_warns_if_the_earlier_run_may_have_seen_it(
-    tmp_path, memorised, caplog, rows, task, warns
-):
-    assert going_on(memorised[0], tmp_path, rows, task)["t0"]["examples"] >= 53
-    assert ("the earlier run's 't0' may have trained on" in caplog.text) == warns
+def test_no_new_tenth_has_rows_that_the_earlier_run_has_seen(tmp_path, memorised, caplog, rows, task):
+    scored = going_on(memorised[0], tmp_path, rows, task)["t0"]
+    assert scored["score"] < CHANCE and scored["examples"] >= 40 and "flatter" not in caplog.text
 
 
 def test_a_run_from_a_run_that_an_old_release_began_keeps_its_tenth(tmp_path, caplog):
@@ -166,4 +161,4 @@ def test_check_warns_of_a_dev_file_that_another_task_trains_on(tmp_path, capsys)
     toy = experiment(tmp_path, files, {"dev": "c.csv"}, {"train": "b.csv", "dev": "a.csv"})
     assert wcacl("check", toy, "--json") == 0
     first, second = json.loads(capsys.readouterr().out)["warnings"]
-    assert "5 of 50 dev rows are training rows of 't1'" in first and "50 of 50" in second
+    assert "training score" in first and "5 of 50 dev rows are training rows of 't1'" in second

@@ -99,7 +99,8 @@ class TaskConfig(Section):
     dev: Places | None = None
     """The evaluation file or split. Default: a tenth of `train`, held out."""
     split_by: Name | None = None
-    """A column of `train`. Rows that share its value are held out together, by all tasks that name it."""
+    """A column of `train`, and of `dev` and `test` if they have it. Rows that share its value are never both
+    trained on and scored, by any task that names it."""
     test: Places | None = None
     """A file or split that is scored once, at the end, and never used to choose a model."""
     text: Annotated[list[Column], BeforeValidator(_texts), Field(min_length=1)] = ["text"]

@@ -64,6 +64,9 @@ class TrainConfig(Section):
     """Examples per batch. A batch comes from one task."""
     accumulation: Count = 4
     """Batches per step, over all ranks together."""
+    replay: bool = False
+    """From an earlier run: whenever the encoder or an old head trains, the rows that it was trained on train
+    too, so that it keeps what it knew."""
     share_rows: bool = False
     """Tasks that label the same rows of one table train together, in one pass through the encoder."""
     optimizer: Literal["adamax", "adamw", "sgd"] = "adamax"

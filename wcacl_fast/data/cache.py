@@ -23,7 +23,7 @@ from wcacl_fast.errors import InputError
 
 log = logging.getLogger(__name__)
 
-FORMAT = 7  # part of every key: raise it when the layout changes, or when a file would be read differently
+FORMAT = 8  # part of every key: raise it when the layout changes, or when a file would be read differently
 
 MAPPED_FROM = 2**20  # bytes. A mapping keeps its file open, which many small tasks could not afford
 
@@ -101,7 +101,7 @@ def _digest(arrays: Mapping[str, np.ndarray]) -> str:
 
 def _digests(arrays: Mapping[str, np.ndarray], notes: Notes) -> tuple[str, str]:
     """The entry's digest, and a seal over all of it."""
-    identities = {name: array for name, array in arrays.items() if name.endswith(f".{IDENTITY}")}
+    identities = {name: array for name, array in arrays.items() if f".{IDENTITY}" in name}
     digest = _digest({name: array for name, array in arrays.items() if name not in identities})
     return digest, hashlib.sha256(f"{digest} {_digest(identities)} {notes}".encode()).hexdigest()
 

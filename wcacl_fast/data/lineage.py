@@ -1,32 +1,52 @@
 """What a run remembers of a task besides its head, and hands on to the runs that start from it."""
 
 from base64 import b64decode, b64encode
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from wcacl_fast.config import TaskConfig
+from wcacl_fast.data.identity import RowSet
 
 _KEY = np.dtype("<u8")
+
+
+class KnownRows(NamedTuple):
+    """The rows of one task, in a run and in all its ancestors, by the letters of their texts."""
+
+    trained: RowSet  # in the last run that trained it. Empty if that is not known
+    retired: RowSet  # trained before that, and no longer
+    scored: RowSet  # its dev and test rows, of which it has trained none
 
 
 class TaskRecord(NamedTuple):
     config: TaskConfig
     held_out: np.ndarray | None  # the keys of its dev rows, if they came from its training file and are known
     fingerprint: str | None  # of its data, when it was trained
+    replayed: tuple[TaskConfig, ...] = ()  # each names a file of an earlier run, which it trained on too
+    rows: KnownRows | None = None  # unless they are not loaded, or an earlier release did not record them
 
     def as_json(self) -> dict[str, Any]:
         return {
             "config": self.config.model_dump(exclude_none=True),
             "held_out": keys_as_text(self.held_out),
             "data": self.fingerprint,
+            "replayed": configs_as_json(self.replayed),
         }
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "TaskRecord":
-        return cls(
-            TaskConfig.model_validate(entry["config"]), keys_from_text(entry["held_out"]), entry["data"]
-        )
+        config, held_out = TaskConfig.model_validate(entry["config"]), keys_from_text(entry["held_out"])
+        return cls(config, held_out, entry["data"], configs_from_json(entry.get("replayed", ())))
+
+
+def configs_as_json(configs: Iterable[TaskConfig]) -> list[dict[str, Any]]:
+    return [config.model_dump(exclude_none=True) for config in configs]
+
+
+def configs_from_json(entries: Iterable[dict[str, Any]]) -> tuple[TaskConfig, ...]:
+    return tuple(map(TaskConfig.model_validate, entries))
 
 
 def keys_as_text(keys: np.ndarray | None) -> str:

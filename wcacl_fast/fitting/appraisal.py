@@ -8,27 +8,24 @@ from typing import Any, NamedTuple
 import torch
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.fitting.inherited import AtRisk, before_and_after
 from wcacl_fast.inference.model import Model
 from wcacl_fast.inference.network import NetworkModel, Poll
 from wcacl_fast.inference.precision import answering
 from wcacl_fast.kinds.calibration import NEVER_SURE, Calibration
 from wcacl_fast.model.network import Network
 from wcacl_fast.plan.plan import Plan
-from wcacl_fast.plan.reading import trained_task
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.scoring.appraisal import appraised
 from wcacl_fast.scoring.calibration import as_entry, calibrations, uncalibrated
 from wcacl_fast.scoring.diagnosis import Diagnosis
-from wcacl_fast.scoring.evaluation import Scores, as_served, evaluate, measured
+from wcacl_fast.scoring.evaluation import Scores, as_served, measured, reported
 from wcacl_fast.scoring.measuring import Outputs
-from wcacl_fast.tasks import Task, head_name, load_for_evaluation
+from wcacl_fast.scoring.unknown_classes import Widened
+from wcacl_fast.tasks import Task
 from wcacl_fast.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
-
-_NOTABLE_LOSS = 1.0  # points of a score
-
-AtRisk = Mapping[str, Task | None]  # None if its dev rows can no longer be read
 
 
 class Appraisal(NamedTuple):
@@ -41,26 +38,6 @@ def final_model(plan: Plan, network: Network, ranks: Ranks, poll: Poll | None = 
     """Computes as `predict` will under `auto`. Other precisions change the weights, so they get fp32."""
     precision = "auto" if plan.settings.predict.precision == "auto" else "fp32"
     return answering(network, plan.base.tokenizer, precision, ranks, plan.settings.train.max_tokens, poll)
-
-
-def tasks_at_risk(plan: Plan) -> AtRisk:
-    """Finds the inherited tasks whose answers can change. Its warnings are of use only before training."""
-    base, settings, changing = plan.base, plan.settings, {task.head.name for task in plan.tasks}
-    at_risk: dict[str, Task | None] = {}
-    for task in base.inherited_by(settings):
-        if settings.model.frozen and head_name(task.config, base.known_heads) not in changing:
-            continue
-        trained = trained_task(task, settings, base)
-        try:
-            at_risk[trained.name] = load_for_evaluation(trained, base.tokenizer)
-        except InputError as error:
-            at_risk[trained.name] = None
-            log.warning(
-                "Training may harm the earlier task %r, and that cannot be measured: %s "
-                "To keep it as it is, %s.",
-                *(trained.name, error, _remedy(plan)),
-            )
-    return at_risk
 
 
 def appraise(
@@ -79,14 +56,15 @@ def appraise(
         return as_served(final, outputs, Calibration.from_json(calibrated.get(outputs.task.name, {})))
 
     dev = list(map(served, dev))
-    scores = measured(dev, appraised)
+    scores = reported(dev, appraised)
     if test:
         scores["test"] = measured(list(map(served, test)), appraised)
-    if earlier := [task for task in at_risk.values() if task]:
-        first = final_model(plan, plan.base.copy().network(), Ranks(device))
-        then, now = (_under(entries, earlier) for entries in (_earlier_calibrations(plan), calibrated))
-        scores["earlier"] = _before_and_after(plan, (first, then), (final, now))
-    return Appraisal(scores, calibrated, _diagnoses(dev))
+    if earlier := [sides for sides in at_risk.values() if sides]:
+        first = Widened(final_model(plan, plan.base.copy().network(), Ranks(device)), plan.base.known_heads)
+        then = _under(_earlier_calibrations(plan), [sides.then for sides in earlier])
+        now = _under(calibrated, [sides.now for sides in earlier])
+        scores["earlier"] = before_and_after(plan, (first, then), (final, now))
+    return Appraisal(scores, calibrated, _diagnoses([each for each in dev if each.task.has_score]))
 
 
 def _earlier_calibrations(plan: Plan) -> dict[str, Any]:
@@ -102,7 +80,10 @@ def _calibrations(plan: Plan, final: Model, dev: Sequence[Outputs], at_risk: AtR
     train, earlier = plan.settings.train, _earlier_calibrations(plan)
     precisions = {name: entry["precision"] for name, entry in earlier.items()}
     tasks = [task for task in plan.tasks if train.calibrate or precisions.get(task.name)]
-    tasks += [task for name, task in at_risk.items() if task and name in earlier]
+    at_risk = {
+        name: sides for name, sides in at_risk.items() if all(name != task.name for task in plan.tasks)
+    }
+    tasks += [sides.now for name, sides in at_risk.items() if sides and name in earlier]
     fitted = calibrations(final, tasks, train.eval_rows, precisions, known=dev)
     for name in at_risk.keys() - fitted.keys():
         if precision := precisions.get(name):
@@ -113,28 +94,6 @@ def _calibrations(plan: Plan, final: Model, dev: Sequence[Outputs], at_risk: AtR
             log.log(level, "Calibrating task %r: %s", name, warning)
     unchanged = {task.config.name for task in plan.base.inherited_by(plan.settings)} - at_risk.keys()
     return {name: entry for name, entry in earlier.items() if name in unchanged} | fitted
-
-
-def _before_and_after(plan: Plan, *sides: tuple[Model, Sequence[Task]]) -> dict[str, Any]:
-    then, now = (evaluate(model, tasks, plan.settings.train.eval_rows)["tasks"] for model, tasks in sides)
-    scores = {}
-    for name in now:
-        before, after = then[name]["score"], now[name]["score"]
-        scores[name] = {"before": before, "after": after}
-        if after < before - _NOTABLE_LOSS:
-            log.warning(
-                "The earlier task %r fell from %.1f to %.1f. List it again, or %s.",
-                *(name, before, after, _remedy(plan)),
-            )
-    return scores
-
-
-def _remedy(plan: Plan) -> str:
-    return (
-        "give the new task its own name as `head`"
-        if plan.settings.model.frozen
-        else "set model.frozen = true"
-    )
 
 
 def _diagnoses(dev: Sequence[Outputs]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from wcacl_fast.plan.copies import with_copied_heads
 from wcacl_fast.plan.exclusions import require_consistent, require_runnable_here
 from wcacl_fast.plan.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.plan.plan import Conventions, Decisions, Plan
-from wcacl_fast.plan.reading import read_tasks
+from wcacl_fast.plan.reading import read_tasks, with_inherited_tasks, with_known_rows
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Known, Stage, is_open
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.tasks import InMemory, Task
@@ -76,7 +76,10 @@ def make_plan(
                 to_read, base = with_copied_heads(
                     loaded.settings, base, begun.conventions.keeps_trained_parts
                 )
-                loaded = replace(loaded, base=base)
+                to_read = with_inherited_tasks(to_read, base)
+                added = to_read.task[len(loaded.settings.task) :]
+                listed = loaded.settings.replace(task=[*loaded.settings.task, *added])
+                loaded = replace(loaded, settings=listed, base=base)
                 tasks = read_tasks(to_read, base, begun.conventions, base.known_heads, in_memory)
     _require_alike(ranks, loaded.settings.model.encoder, base, tasks)
     has_optimizer = bool(deepspeed and deepspeed.optimizer)
@@ -130,7 +133,7 @@ def _with_lineage(base: Base, settings: Experiment) -> Base:
             source.path,
         )
     elif source.experiment_file.is_file() and source.finished:
-        return replace(base, earlier=source.task_records())
+        return replace(base, earlier=with_known_rows(source.with_rows(source.task_records()), settings, base))
     elif lost := sorted(base.known_heads.keys() - {task.head or task.name for task in settings.tasks}):
         log.warning(
             "%s has the heads %s, but lacks the files of its run, so this run will not answer their tasks. "

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from wcacl_fast import hardware
 from wcacl_fast.errors import TrainingError
-from wcacl_fast.fitting.appraisal import appraise, final_model, tasks_at_risk
+from wcacl_fast.fitting.appraisal import appraise, final_model
 from wcacl_fast.fitting.heads import SolvedHeads, solve_heads
+from wcacl_fast.fitting.inherited import tasks_at_risk
 from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.network import Network
 from wcacl_fast.plan import card

@@ -29,7 +29,7 @@ class Classification(ClassKind):
 
     name = head_kind = "classification"
     reader = ClassificationReader
-    keys: ClassVar[tuple[str, ...]] = ("label_map", "class_weights", "positive", "split_by")
+    keys: ClassVar[tuple[str, ...]] = ("label_map", "class_weights", "positive")
     known_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1", "f1", "matthews", *RANKING_METRICS)
     default_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1")
     problem_type = "single_label_classification"

@@ -18,7 +18,7 @@ class Regression(Kind):
 
     name = head_kind = "regression"
     reader = RegressionReader
-    keys = ("label_map", "split_by", "standardise", "decimal", "unit")
+    keys = ("label_map", "standardise", "decimal", "unit")
     known_metrics = ("pearson", "spearman", *sorted(ERRORS))
     default_metrics = ("pearson", "spearman")
     problem_type = "regression"

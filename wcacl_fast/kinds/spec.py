@@ -24,6 +24,7 @@ class TaskSpec:
     calibration: Calibration = field(default_factory=Calibration)
     fingerprint: str = ""  # of its tokenised rows, wherever their files lie
     held_out: np.ndarray | None = None  # the keys of the dev rows in its training file, if keys tell them
+    replayed: tuple[TaskConfig, ...] = ()  # each names a file of an earlier run, which it trains on too
 
     @classmethod
     def of(cls, config: TaskConfig, head: Head, **fields: Any) -> Self:

@@ -62,5 +62,9 @@ def require_runnable_here(plan: Plan) -> None:
 
 
 def require_fit_for_several_runs(plan: Plan) -> None:
+    if unscored := [task.name for task in plan.tasks if not task.has_score]:
+        raise InputError(
+            f"task {unscored[0]!r} has too few rows to score. Add other texts, or give it a `dev`."
+        )
     if plan.settings.train.is_timed:
         raise InputError("train.minutes is only for `wcacl train`. Remove it. `compare` has --seconds.")

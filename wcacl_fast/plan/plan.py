@@ -29,6 +29,7 @@ class Conventions(NamedTuple):
     tidies: bool = True  # the default of a task's `tidy`
     keeps_trained_parts: bool = True  # whether it takes all of a model's layers, and copies a borrowed head
     chooses_positive: bool = True  # whether the training rows say which of two classes is the positive one
+    guards_scores: bool = True  # whether near copies, and all rows that were trained on, stay out of scores
 
     def applied_to(self, task: TaskConfig) -> TaskConfig:
         task = task if self.tidies or task.tidy else task.replace(tidy=False)

@@ -8,6 +8,7 @@ from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.lineage import TaskRecord
+from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, TaskSpec
 from wcacl_fast.kinds.ranking import Ranking
@@ -24,7 +25,9 @@ from wcacl_fast.tasks import (
     resolved,
     warn_of_forgotten_prefixes,
 )
+from wcacl_fast.tasks.loading import Splitting, with_rows_recovered
 from wcacl_fast.tasks.positive import with_positive
+from wcacl_fast.tasks.replay import require_readable
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +45,10 @@ def read_tasks(
     configs = _with_head_types([conventions.applied_to(task) for task in settings.tasks], base, heads)
     configs = [config.replace(max_length=_max_length(config, settings, base)) for config in configs]
     earlier = base.earlier if conventions.keeps_earlier_dev else ()
-    tasks = load_tasks(configs, base.tokenizer, heads, in_memory, conventions.splits_alone, earlier)
+    splitting = Splitting(not conventions.guards_scores, keeps_files(settings), settings.train.replay)
+    tasks = load_tasks(
+        configs, base.tokenizer, heads, in_memory, conventions.splits_alone, earlier, splitting
+    )
     tasks = [
         replace(task, head=replace(task.head, positive=task.kind.positive()))
         if isinstance(task.kind, Ranking)
@@ -51,19 +57,56 @@ def read_tasks(
     ]
     for task in tasks:
         base.type_for(task.head, task.config.head_type)  # refuses one that cannot be
-    for warning in (*leaks_of_held_out(tasks), *leaks_from_earlier(tasks, base.earlier)):
+    unknown = [record for record in base.earlier if splitting.exact or not record.rows]
+    notices = [notice for task in tasks for notice in task.notices]
+    for warning in (*notices, *leaks_of_held_out(tasks), *leaks_from_earlier(tasks, unknown)):
         log.warning("%s", warning)
     warn_of_forgotten_prefixes([task.config for task in tasks], [task.config for task in base.earlier])
     return [with_positive(task, base.earlier) if conventions.chooses_positive else task for task in tasks]
+
+
+def keeps_files(settings: Experiment) -> bool:
+    """The papers' scores are on published splits, overlaps and all."""
+    return settings.train.recipe == "paper"
+
+
+def with_known_rows(records: Sequence[TaskRecord], settings: Experiment, base: Base) -> list[TaskRecord]:
+    """Reads the rows of the saved model's tasks from their files, where its run has not recorded them."""
+    return [
+        record
+        if record.rows
+        else with_rows_recovered(record, trained_task(record, settings, base), base.tokenizer)
+        for record in records
+    ]
+
+
+def changing_tasks(settings: Experiment, base: Base) -> list[TaskRecord]:
+    """Lists the earlier tasks whose answers training changes, be they in the experiment or not."""
+    known = base.known_heads
+    trained = {task.head or head_name(task, known) for task in settings.tasks}
+    return [
+        task for task in base.earlier if not settings.model.frozen or head_name(task.config, known) in trained
+    ]
+
+
+def with_inherited_tasks(settings: Experiment, base: Base) -> Experiment:
+    """Under `train.replay`, an earlier task that training would harm is trained too."""
+    listed, added = {task.name for task in settings.tasks}, []
+    for record in changing_tasks(settings, base) if settings.train.replay else ():
+        if record.config.name not in listed:
+            added.append(
+                config := record.config.replace(max_length=_max_length(record.config, settings, base))
+            )
+            require_readable(resolved(config), Sequencer.of(base.tokenizer), settings.model.frozen)
+    return settings.replace(task=[*settings.task, *added]) if added else settings
 
 
 def trained_task(task: TaskRecord, settings: Experiment, base: Base) -> TaskSpec:
     """Describes a task of a saved model, whose head is there."""
     name, max_length = head_name(task.config, base.known_heads), _max_length(task.config, settings, base)
     config = _reading_for(task.config.replace(head_type=None, max_length=max_length), base.type_of(name))
-    return TaskSpec.of(
-        config, base.known_heads[name], fingerprint=task.fingerprint or "", held_out=task.held_out
-    )
+    known = {"fingerprint": task.fingerprint or "", "held_out": task.held_out, "replayed": task.replayed}
+    return TaskSpec.of(config, base.known_heads[name], **known)
 
 
 def with_new_qa_heads(settings: Experiment, base: Base) -> Experiment:

@@ -121,6 +121,13 @@ def frozen(facts: BaseFacts) -> Choice | None:
     return Choice(True, f"so that the earlier tasks answer as before: {names}")
 
 
+@READING.rule("train.replay")
+def replay(facts: BaseFacts) -> Choice | None:
+    """Experts and transfers specialise a model, and hand on none of its tasks."""
+    is_an_update = facts.base.earlier and not (facts.settings.experts or facts.settings.transfer)
+    return Choice(True, "so that the model keeps what it knew") if is_an_update else None
+
+
 @READING.rule("model.adapter")
 def adapter(facts: BaseFacts) -> Choice | None:
     """Adapters do not go with rows that the user has asked to share."""

@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,16 +13,17 @@ from transformers import PreTrainedTokenizerBase
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment, to_toml
-from wcacl_fast.data.lineage import TaskRecord, keys_from_text
+from wcacl_fast.data.lineage import TaskRecord, configs_from_json, keys_from_text
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.files import atomically, write_text
 from wcacl_fast.hardware.ranks import Ranks
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.storage import MODEL_FOLDER, save_model
-from wcacl_fast.plan.plan import Decisions, Plan
+from wcacl_fast.plan.plan import Conventions, Decisions, Plan
 from wcacl_fast.plan.rules import with_values_of
 from wcacl_fast.run import migrate
 from wcacl_fast.run.record import GIVEN, Record, changes, decisions_in, record_of
+from wcacl_fast.run.rows import read_rows, write_rows
 
 T = TypeVar("T")
 Results = dict[str, Any]
@@ -60,6 +61,7 @@ class Run:
         self.diagnosis_file = path / "diagnosis.json"
         self.report_file = path / "report.html"
         self._record_file = path / "run.json"  # written first: what a resumed run has to match
+        self._rows_file = path / "rows.safetensors"
         self._lock_file = path / ".lock"
 
     @property
@@ -105,10 +107,19 @@ class Run:
                 ),
                 keys_from_text(keys.get(task.name)),
                 data.get(f"task {task.name!r}"),
+                configs_from_json(record.get("replayed", {}).get(task.name, ())),
             )
             for task in experiment.tasks
         ]
         return listed + self.inherited()
+
+    def with_rows(self, records: Sequence[TaskRecord]) -> list[TaskRecord]:
+        """Adds what it has recorded of their rows, which answering does not need."""
+        known = read_rows(self._rows_file) if self._rows_file.exists() else {}
+        return [record._replace(rows=known.get(record.config.name)) for record in records]
+
+    def conventions(self) -> Conventions:
+        return decisions_in(self._record()).conventions
 
     def extensions(self) -> dict[str, Any]:
         """Names the user's own functions that it was trained with."""
@@ -143,7 +154,10 @@ class Run:
                 self._lock(held)
                 self.require_available(resume)
                 self._begin(plan.settings, record_of(plan, **inputs))
-                return self.results() if self.finished else None
+                if self.finished:
+                    return self.results()
+                self.save_rows(plan)
+                return None
 
             results = on_first_rank(ranks, claim)
             try:
@@ -189,6 +203,11 @@ class Run:
         overruled = _LEFT_TO_DS_CONFIG - settings.train.model_fields_set if has_ds_config else ()
         with self.writing():
             write_text(self.experiment_file, to_toml(settings, overruled))
+
+    def save_rows(self, plan: Plan) -> None:
+        """Records the rows that the plan and its ancestors train on, so that no later score uses them."""
+        with self.writing():
+            write_rows(self._rows_file, plan)
 
     def save_calibrations(self, tasks: Mapping[str, Any]) -> None:
         self._save_by_task(self.calibration_file, tasks)
@@ -240,7 +259,7 @@ class Run:
 
     def _give_up_if_unused(self) -> None:
         """The corrected command can then have the same --out."""
-        claim = {self._lock_file, self._record_file, self.experiment_file}
+        claim = {self._lock_file, self._record_file, self._rows_file, self.experiment_file}
         if set(self.path.iterdir()) == claim:
             for file in claim:
                 file.unlink()

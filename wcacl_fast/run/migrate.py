@@ -23,6 +23,7 @@ FORMATS = {
     "heads.json": 4,
     "checkpoint": 2,
     "gate": 1,
+    "rows": 1,
 }
 
 _RENAMED_IN_CHECKPOINT_2 = {
@@ -69,7 +70,7 @@ def _require_known(path: Path, found: object, newest: int) -> None:
 
 def read_record(path: Path) -> Json:
     """Reads run.json, which holds the plan that a run began with."""
-    record: Json = {"reasons": {}, "held_out": {}, "inherited": []} | read(path)
+    record: Json = {"reasons": {}, "held_out": {}, "replayed": {}, "inherited": []} | read(path)
     record["inputs"].setdefault("weights", None)  # their checksum
     if record["format"] < 6:
         record["conventions"] = record.get("conventions", {}) | conventions_of(record["format"])
@@ -93,6 +94,7 @@ def conventions_of(version: int) -> Json:
     if version < 4:
         conventions |= {"keeps_earlier_dev": False}
     if version < 6:
+        conventions |= {"guards_scores": False}
         conventions |= {"tidies": False, "keeps_trained_parts": False}
         conventions |= {"chooses_positive": False}
     return conventions

@@ -6,7 +6,7 @@ from typing import Any
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import flatten, leaves
-from wcacl_fast.data.lineage import keys_as_text
+from wcacl_fast.data.lineage import configs_as_json, keys_as_text
 from wcacl_fast.plan.plan import Conventions, Decisions, Plan
 
 Record = dict[str, Any]
@@ -43,6 +43,7 @@ def record_of(plan: Plan, **more_inputs: Any) -> Record:
         "held_out": {
             task.name: keys_as_text(task.held_out) for task in plan.tasks if task.held_out is not None
         },
+        "replayed": {task.name: configs_as_json(task.replayed) for task in plan.tasks if task.replayed},
         "inherited": [task.as_json() for task in plan.base.inherited_by(plan.settings)],
     }
 

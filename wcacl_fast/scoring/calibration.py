@@ -58,11 +58,15 @@ def calibrations(
     whole = {each.task.name: each for each in known if not any(map(is_gist, each.logits.values()))}
     fitted = {}
     for task in filter(has_probabilities, tasks):
+        precision = precisions.get(task.name)
+        if task.seen & task.dev.keys():
+            reason = "the model has trained on all its dev rows, so they cannot calibrate it."
+            fitted[task.name] = as_entry(uncalibrated(0, precision, reason), precision)
+            continue
         if not (outputs := whole.get(task.name)):
             most = min(rows_that_fit(task, examples, _MOST_LOGITS) for examples in task.dev.values())
             splits = sampled(task.dev, min(rows or most, most))
             outputs = Outputs(task, {name: model.logits(splits[name], task) for name in splits}, splits)
-        precision = precisions.get(task.name)
         fitted[task.name] = as_entry(calibrate(outputs, precision), precision)
     return fitted
 

@@ -12,7 +12,7 @@ from wcacl_fast.inference.model import Model
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.classes import ClassKind, is_gist
 from wcacl_fast.scoring.measuring import Outputs, fair_gist
-from wcacl_fast.tasks import Task
+from wcacl_fast.tasks.task import TOO_FEW, TRAINING, Task
 
 Scores = dict[str, Any]  # `tasks`, `average` and `worst`, as in results.json
 
@@ -61,6 +61,29 @@ def measured(outputs: Sequence[Outputs], measure: Callable[[Outputs], Any] = Out
     return summarise({each.task.name: measure(each) for each in outputs})
 
 
+def reported(outputs: Sequence[Outputs], measure: Callable[[Outputs], Any] = Outputs.measure) -> Scores:
+    """A task that could keep no row from training gets None, and not the score of its stand-in rows."""
+
+    def measure_if_possible(each: Outputs) -> Any:
+        if each.task.has_score or "dev" not in each.splits:
+            return measure(each)
+        return {
+            "score": None,
+            "metrics": {},
+            "examples": 0,
+            "warnings": [f"task {each.task.name!r}: {TOO_FEW}"],
+        }
+
+    return measured(outputs, measure_if_possible)
+
+
 def summarise(tasks: Mapping[str, Mapping[str, Any]]) -> Scores:
-    scores = [task["score"] for task in tasks.values()]
-    return {"tasks": dict(tasks), "average": fmean(scores), "worst": min(scores)}
+    scores = [task["score"] for task in tasks.values() if task["score"] is not None]
+    summary = {
+        "tasks": dict(tasks),
+        "average": fmean(scores) if scores else None,
+        "worst": min(scores, default=None),
+    }
+    return summary | (
+        {"scored_on": TRAINING} if all(task.get("scored_on") for task in tasks.values()) else {}
+    )

@@ -17,7 +17,7 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.base import Tallies, Verdicts
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.classes import class_scores, is_gist
-from wcacl_fast.tasks.task import Task, name_of
+from wcacl_fast.tasks.task import TRAINING, Task, name_of
 
 
 class Outputs(NamedTuple):
@@ -112,6 +112,7 @@ def measure(task: Task, logits: Mapping[str, np.ndarray], examples: Mapping[str,
         "metrics": metrics,
         "examples": sum(part.n_rows for part in examples.values()),
         **({"classes": classes} if classes else {}),
+        **({"scored_on": TRAINING} if task.seen & examples.keys() else {}),
     }
 
 

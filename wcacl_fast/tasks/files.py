@@ -2,25 +2,34 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.cache import Entry, Parts, cached
+from wcacl_fast.data.copies import NearCopies
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.identity import apart_from_sketches
 from wcacl_fast.data.locations import require_present
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.sequencer import Sequencer
+from wcacl_fast.data.sketches import Sketches
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS
-from wcacl_fast.tasks.split import DEV, TRAIN
+from wcacl_fast.tasks.split import DEV, SEEN, TRAIN
 
 log = logging.getLogger(__name__)
 
 _KEYS_OF_READERS = ("separator", "split_by", "decimal", "unit", "flags", "not_labels", "layer", "tidy")
+
+
+class Origin(NamedTuple):
+    config: TaskConfig  # by which it is read
+    source: Source
 
 
 class File(NamedTuple):
@@ -28,6 +37,8 @@ class File(NamedTuple):
 
     source: Source
     entry: Entry
+    sketches: tuple[Sketches, ...]  # of its texts
+    origins: tuple[Origin, ...] = ()  # if it joins several files: each row's extra "origin" says which
 
     @property
     def examples(self) -> Examples:
@@ -39,6 +50,27 @@ Files = Mapping[str, File]  # by split
 
 def has_dev(splits: Mapping[str, object]) -> bool:
     return bool(splits.keys() - {"train", "test"})
+
+
+def read_files(config: TaskConfig, sequencer: Sequencer, sources: Mapping[str, Source]) -> Files:
+    """Warns of the rows that are skipped. Only the training file has to have the column of `split_by`."""
+    files = {}
+    for split, source in sources.items():
+        read = read_file if split == "train" else read_with_any_groups
+        files[split] = read(config, sequencer, split, source)
+        notes = files[split].entry.notes
+        for reason, rows in notes.skipped.items():
+            place = notes.first_skipped[reason]
+            log.warning("%s: skipped %d row(s) with %s, the first at %s", source, rows, reason, place)
+    return files
+
+
+def read_with_any_groups(config: TaskConfig, sequencer: Sequencer, split: str, source: Source) -> File:
+    """Reads the column of `split_by` only if the source has it."""
+    if config.split_by:
+        with suppress(InputError):  # any other fault shows again
+            return read_file(config, sequencer, split, source)
+    return read_file(config.replace(split_by=None), sequencer, split, source)
 
 
 def read_file(config: TaskConfig, sequencer: Sequencer, split: str, source: Source) -> File:
@@ -58,16 +90,19 @@ def read_file(config: TaskConfig, sequencer: Sequencer, split: str, source: Sour
 
     settings = reader.settings, [getattr(config, key) for key in _KEYS_OF_READERS]
     entry = cached((source.identity(), sequencer.digest, config.kind, settings, split), build)
-    for reason, rows in entry.notes.skipped.items():
-        place = entry.notes.first_skipped[reason]
-        log.warning("%s: skipped %d row(s) with %s, the first at %s", source, rows, reason, place)
-    return File(source, entry)
+    examples, sketches = apart_from_sketches(entry.parts[split])
+    return File(source, entry._replace(parts={split: examples}), (sketches,))
+
+
+def near_copies_in(files: Iterable[File]) -> NearCopies:
+    distinct = {file.entry.name: file.sketches for file in files}
+    return NearCopies.among([part for sketches in distinct.values() for part in sketches])
 
 
 def divided(file: File, folds: np.ndarray, max_rows: int | None) -> File:
     """A training file in its parts. They are cached too, so that all ranks of a node share one copy."""
-    sides = folds == TRAIN, folds >= DEV
-    if sides[0].all() and (max_rows or len(folds)) >= len(folds):
+    sides = (folds == TRAIN) | (folds == SEEN), folds >= DEV
+    if (folds == TRAIN).all() and (max_rows or len(folds)) >= len(folds):
         return file
 
     def build() -> tuple[Parts, Notes]:
@@ -75,4 +110,4 @@ def divided(file: File, folds: np.ndarray, max_rows: int | None) -> File:
         return {"train": train.sample_rows(max_rows)} | ({"dev": dev} if len(dev) else {}), file.entry.notes
 
     rows = hashlib.sha256(np.packbits(sides).tobytes()).hexdigest()
-    return File(file.source, cached((file.entry.name, rows, max_rows), build))
+    return file._replace(entry=cached((file.entry.name, rows, max_rows), build))

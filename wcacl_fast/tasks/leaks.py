@@ -13,7 +13,8 @@ from wcacl_fast.tasks.task import HELD_OUT, Task
 
 def leaks_between(tasks: Sequence[Task]) -> Iterator[str]:
     """A warning for each dev or test split whose rows another task trains on."""
-    scored = [(task, *split) for task in tasks for split in (task.dev | task.test).items()]
+    splits = ((task, *split) for task in tasks for split in (task.dev | task.test).items())
+    scored = [(task, name, examples) for task, name, examples in splits if name not in task.seen]
     for leak in _leaks(tasks, scored if len(tasks) > 1 else [], within_a_task=False):
         yield f"{leak} Remove them from one side."
 
@@ -22,17 +23,18 @@ def leaks_of_held_out(tasks: Sequence[Task]) -> Iterator[str]:
     """A warning for each task whose held-out rows were not kept apart, and which any task trains on."""
     scored = [(task, HELD_OUT, task.dev["dev"]) for task in tasks if task.holds_out and task.held_out is None]
     for leak in _leaks(tasks, scored, within_a_task=True):
-        yield (
-            f"{leak} A new run keeps them apart, unless the task has too few distinct texts: then add some, "
-            "or give it a `dev`."
-        )
+        yield f"{leak} A new run keeps them apart."
 
 
 def leaks_from_earlier(tasks: Sequence[Task], earlier: Sequence[TaskRecord]) -> Iterator[str]:
     """A warning for each task that holds out rows which an earlier task has probably trained on."""
     known = np.concatenate([np.zeros(0, np.uint64), *(t.held_out for t in earlier if t.held_out is not None)])
     for task in tasks:
-        if task.holds_out and (related := [other for other in earlier if _shares_rows(task, other)]):
+        if (
+            task.holds_out
+            and task.has_score
+            and (related := [other for other in earlier if _shares_rows(task, other)])
+        ):
             dev = task.dev["dev"]
             if doubtful := int((~spread(np.isin(keys_of(dev), known), units_of(dev))).sum()):
                 yield (
@@ -40,11 +42,6 @@ def leaks_from_earlier(tasks: Sequence[Task], earlier: Sequence[TaskRecord]) -> 
                     f"{doubtful:,} of its {dev.n_rows:,} held-out rows, which would flatter the score. "
                     "Give it a `dev` that the earlier run has not seen."
                 )
-
-
-def rows_trained_on(task: Task, examples: Examples) -> int:
-    (train, scored), size = numbered([task.train, examples])
-    return int(Marks(size, [train]).give_away(scored).sum())
 
 
 def _shares_rows(task: Task, earlier: TaskRecord) -> bool:

@@ -4,11 +4,12 @@ import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wcacl_fast.config import TaskConfig
+from wcacl_fast.data.copies import NearCopies
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.identity import keys_of
 from wcacl_fast.data.lineage import TaskRecord
@@ -18,15 +19,27 @@ from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, TaskSpec
-from wcacl_fast.kinds.base import FileLabels, refusal
+from wcacl_fast.kinds.base import refusal
+from wcacl_fast.kinds.readers.base import Reader
 from wcacl_fast.kinds.settings import default_head, head_name, resolved
-from wcacl_fast.tasks.files import File, Files, divided, has_dev, read_file
+from wcacl_fast.tasks.apart import Division, divided_apart, scoring_unseen_rows
+from wcacl_fast.tasks.files import File, Files, divided, has_dev, near_copies_in, read_files
+from wcacl_fast.tasks.history import History, known_rows
+from wcacl_fast.tasks.replay import joined, with_earlier_rows
 from wcacl_fast.tasks.split import DEV, EXPOSED, LEFT_OUT, TRAIN, divide, held_out_before
-from wcacl_fast.tasks.task import HELD_OUT, Task
+from wcacl_fast.tasks.task import HELD_OUT, Task, in_terms_of, weighted_for
 
 log = logging.getLogger(__name__)
 
 InMemory = Mapping[str, Mapping[str, Any]]  # a task's name -> a split's name -> its rows
+
+
+class Splitting(NamedTuple):
+    """How far a run goes to keep what it scores from what it trains on."""
+
+    exact: bool = False  # whether it knows only exact copies, and nothing of what earlier runs trained on
+    keeps_files: bool = True  # whether dev and test files, and the training rows that repeat them, stay whole
+    replays: bool = False  # whether an earlier task trains on its earlier rows too
 
 
 def load_tasks(
@@ -36,6 +49,7 @@ def load_tasks(
     in_memory: InMemory | None = None,
     alone: bool = False,
     earlier: Sequence[TaskRecord] = (),
+    splitting: Splitting = Splitting(),  # noqa: B008
 ) -> list[Task]:
     """Reads the tasks, each of which has its `max_length`, and holds out rows for those that have no `dev`.
 
@@ -46,27 +60,35 @@ def load_tasks(
     configs, sequencer = list(map(resolved, configs)), Sequencer.of(tokenizer)
     _require_heads(configs, known_heads)
     read = [
-        _read(config, sequencer, sources_of(config, (in_memory or {}).get(config.name))) for config in configs
+        read_files(config, sequencer, sources_of(config, (in_memory or {}).get(config.name)))
+        for config in configs
     ]
-    tables = [files["train"].examples for files in read]
-    known = [task.held_out for task in earlier if task.held_out is not None]
-    given = [
-        np.zeros(table.n_rows, dtype=bool) if has_dev(files) else held_out_before(table, known)
-        for files, table in zip(read, tables, strict=True)
-    ]
-    all_folds = divide(tables, [KINDS[config.kind].reader(config) for config in configs], given, alone)
+    if splitting.replays:
+        read = [
+            with_earlier_rows(config, files, earlier, known_heads, sequencer)
+            for config, files in zip(configs, read, strict=True)
+        ]
+    readers = [KINDS[config.kind].reader(config) for config in configs]
+    if alone or splitting.exact:
+        history, divisions = None, _divided_by_exact_copies(read, readers, earlier, alone)
+    else:
+        history = History.of(earlier, sequencer, [file for files in read for file in files.values()])
+        divisions = divided_apart(read, readers, history, splitting.keeps_files, splitting.replays)
     heads, tasks = dict(known_heads), []
-    for config, files, folds in zip(configs, read, all_folds, strict=True):
-        _report_left_out(config, folds)
-        parted = _parted(config, files, folds)
+    for config, files, division in zip(configs, read, divisions, strict=True):
+        _report_left_out(config, division)
+        parted = _parted(config, files, division.folds)
         head = _head(config, parted["train"], heads)
-        tasks.append(_task(TaskSpec.of(config, head), files, folds, parted))
+        spec = TaskSpec.of(config, head, replayed=tuple(each.config for each in files["train"].origins[1:]))
+        task = _task(spec, files, division.folds, parted, history.copies if history else None)
+        tasks.append(replace(task, **division._asdict()))
         heads[head.name] = head
     # A later task may have widened how a head that they share is decoded.
-    return [
+    tasks = [
         replace(task, head=heads[task.head.name]) if task.head == heads[task.head.name] else task
         for task in tasks
     ]
+    return scoring_unseen_rows(tasks, history, splitting.keeps_files) if history else tasks
 
 
 def load_for_evaluation(
@@ -79,8 +101,17 @@ def load_for_evaluation(
     return _as_trained(spec, tokenizer, sources)
 
 
-def load_with_training_rows(spec: TaskSpec, tokenizer: Any) -> Task:
-    return _as_trained(spec, tokenizer, sources_of(spec.config, None))
+def with_rows_recovered(record: TaskRecord, spec: TaskSpec, tokenizer: Any) -> TaskRecord:
+    """A run of an earlier release did not record its rows, but its files may still tell them."""
+    try:
+        task = _as_trained(spec, tokenizer, sources_of(spec.config, None))
+    except InputError:
+        return record
+    rows, keys = known_rows(task), record.held_out
+    has_grown = keys is not None and task.held_out is not None and np.isin(keys, task.held_out).all()
+    if not (has_grown or task.fingerprint == record.fingerprint):  # it may have trained on any of them
+        rows = rows._replace(trained=rows.retired, retired=rows.trained)
+    return record._replace(rows=rows)
 
 
 def with_tenths_held_out(tasks: Sequence[Task], alone: bool = False) -> list[Task]:
@@ -92,21 +123,30 @@ def with_tenths_held_out(tasks: Sequence[Task], alone: bool = False) -> list[Tas
     return smaller
 
 
-def _read(config: TaskConfig, sequencer: Sequencer, sources: Mapping[str, Source]) -> Files:
-    return {split: read_file(config, sequencer, split, source) for split, source in sources.items()}
+def _divided_by_exact_copies(
+    read: Sequence[Files], readers: Sequence[Reader], earlier: Sequence[TaskRecord], alone: bool
+) -> list[Division]:
+    tables = [files["train"].examples for files in read]
+    known = [task.held_out for task in earlier if task.held_out is not None]
+    given = [
+        np.zeros(table.n_rows, dtype=bool) if has_dev(files) else held_out_before(table, known)
+        for files, table in zip(read, tables, strict=True)
+    ]
+    return list(map(Division, divide(tables, readers, given, alone)))
 
 
 def _as_trained(spec: TaskSpec, tokenizer: Any, sources: Mapping[str, Source]) -> Task:
     """Without the keys of the rows that were held out, the file is divided again."""
-    files = _read(spec.config, Sequencer.of(tokenizer), sources)
+    files = read_files(spec.config, sequencer := Sequencer.of(tokenizer), sources)
     if has_dev(files):
         n_rows = files["train"].examples.n_rows if "train" in files else 0
-        return _task(spec, files, np.full(n_rows, TRAIN), files)
+        return _task(spec, files, np.full(n_rows, TRAIN), files, near_copies_in(files.values()))
+    files = {**files, "train": joined(spec.config, files["train"], spec.replayed, sequencer)}
     if spec.held_out is None:
         [folds] = divide([files["train"].examples], [spec.reader], [None], alone=True)
     else:
         folds = _remembered(files["train"], spec.held_out)
-    return _task(spec, files, folds, _parted(spec.config, files, folds))
+    return _task(spec, files, folds, _parted(spec.config, files, folds), near_copies_in(files.values()))
 
 
 def _parted(config: TaskConfig, files: Files, folds: np.ndarray) -> Files:
@@ -118,27 +158,29 @@ def _parted(config: TaskConfig, files: Files, folds: np.ndarray) -> Files:
     return {**files, "train": divided(files["train"], folds, config.max_rows)}
 
 
-def _task(spec: TaskSpec, files: Files, folds: np.ndarray, parted: Files) -> Task:
+def _task(spec: TaskSpec, files: Files, folds: np.ndarray, parted: Files, copies: NearCopies | None) -> Task:
     """Puts the rows in the head's terms. `parted` are the files, with the training file in its parts."""
     parts = {
-        split: spec.kind.aligned(examples, FileLabels(str(source), entry.notes.labels))
-        for source, entry in parted.values()
-        for split, examples in entry.parts.items()
+        split: in_terms_of(spec, file, examples, copies)
+        for file in parted.values()
+        for split, examples in file.entry.parts.items()
     }
     train = parts.pop("train") if "train" in parts else next(iter(parts.values())).sample_rows(0)
     test = {"test": parts.pop("test")} if "test" in parts else {}
-    content = [(entry.digest, list(entry.notes.labels)) for _, entry in parted.values()]
+    content = [(file.entry.digest, list(file.entry.notes.labels)) for file in parted.values()]
     return Task(
         spec.config,
         spec.head,
         spec.calibration,
         fingerprint=hashlib.sha256(repr(content).encode()).hexdigest(),
         held_out=None if has_dev(files) or EXPOSED in folds else np.unique(keys_of(parts["dev"])),
-        train=spec.kind.weighted(train) if len(train) and spec.config.class_weights else train,
+        replayed=spec.replayed,
+        train=weighted_for(spec, train),
         dev=parts,
         test=test,
         files=files,
         folds=folds,
+        copies=copies,
     )
 
 
@@ -161,14 +203,14 @@ def _head(config: TaskConfig, train: File, heads: Mapping[str, Head]) -> Head:
     return KINDS[config.kind].new_head(config, heads, labels, train.examples)
 
 
-def _report_left_out(config: TaskConfig, folds: np.ndarray) -> None:
-    if TRAIN not in folds:
+def _report_left_out(config: TaskConfig, division: Division) -> None:
+    if TRAIN not in (folds := division.folds):
         raise refusal(
             config,
             "each of its rows is held out, or would give away a row that is. Add rows, or give each task a "
             "`dev`.",
         )
-    if left_out := int((folds == LEFT_OUT).sum()):
+    if left_out := int(((folds == LEFT_OUT) & ~np.asarray(division.barred)).sum()):
         log.log(
             logging.WARNING if left_out > len(folds) / 10 else logging.INFO,
             "task %r: %s row(s) are not trained, since they would give away held-out rows.",

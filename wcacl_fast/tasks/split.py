@@ -1,6 +1,7 @@
 """Giving each row of a training file its fold, so that no task trains on what any task holds out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,35 +9,50 @@ from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.identity import Identities, Marks, keys_of, numbered, spread, units_of
 from wcacl_fast.kinds.readers.base import Reader
 
-# A row is LEFT_OUT if it would give away a dev row. One that is EXPOSED is a dev row which the training rows
-# may give away.
-LEFT_OUT, TRAIN, DEV, EXPOSED = np.arange(-1, 3, dtype=np.int8)
+# A row is LEFT_OUT if it would give away a dev row. If no row can be kept apart, some are SEEN: trained, and
+# scored for a training score. One that is EXPOSED is a dev row which the training rows may give away.
+LEFT_OUT, TRAIN, DEV, EXPOSED, SEEN = np.arange(-1, 4, dtype=np.int8)
 
 Flags = np.ndarray  # [rows] bool
 
 
+class Past(NamedTuple):
+    """What earlier runs did with the rows of a table. Both flags are alike within a unit."""
+
+    seen: Flags  # the rows that they trained on give these away, so they are never held out
+    scored: Flags  # these are held out again
+
+
 def divide(
-    tables: Sequence[Examples], readers: Sequence[Reader], given: Sequence[Flags | None], alone: bool = False
+    tables: Sequence[Examples],
+    readers: Sequence[Reader],
+    given: Sequence[Flags | None],
+    alone: bool = False,
+    pasts: Mapping[int, Past] = {},
+    unparted: np.int8 = EXPOSED,
 ) -> list[np.ndarray]:
     """Each table's folds. It holds out the rows that are `given`, which may be none, or else a tenth.
 
     Tables that share rows hold out the same ones, unless each is to draw its tenth `alone`, by position.
+    One that has a past, under its number, adds a tenth of its new rows to those that were scored before.
+    Where no row can be kept apart, a tenth gets the fold `unparted`.
     """
     devs = [_drawn(*task) for task in zip(tables, readers, given, strict=True)]
     if alone or all(dev is not None and not dev.any() for dev in given):
         return [_folds(~dev, dev, EXPOSED) for dev in devs]
     rows, size = numbered(tables)
     held = Marks(size, map(Identities.take, rows, devs))
-    if not any(held.give_away(table)[~dev].any() for table, dev in zip(rows, devs, strict=True)):
+    if not (pasts or any(held.give_away(table)[~dev].any() for table, dev in zip(rows, devs, strict=True))):
         return [_folds(~dev, dev) for dev in devs]
 
-    drawn, devs, folds = devs, _shared_tenths(tables, readers, given, rows, size), []
+    drawn, devs, folds = devs, _shared_tenths(tables, readers, given, rows, size, pasts), []
     held = Marks(size, map(Identities.take, rows, devs))
-    for table, dev, fallback in zip(rows, devs, drawn, strict=True):
+    for task, (table, dev, fallback) in enumerate(zip(rows, devs, drawn, strict=True)):
         train = ~held.give_away(table)
-        # If each label has one text, many times over, a flattering score with a warning beats no run at all.
-        is_stuck = not dev.any() and not table.cluster.any()
-        folds.append(_folds(train, fallback, EXPOSED) if is_stuck else _folds(train, dev))
+        if dev.any() or (table.cluster.any() and task not in pasts):
+            folds.append(_folds(train, dev))
+        else:  # each label has one text, many times over, or earlier runs have seen them all
+            folds.append(_folds(train, fallback & train if unparted == SEEN else fallback, unparted))
     return folds
 
 
@@ -64,11 +80,12 @@ def _shared_tenths(
     given: Sequence[Flags | None],
     rows: Sequence[Identities],
     size: int,
+    pasts: Mapping[int, Past],
 ) -> list[Flags]:
     """A task holds out what those before it do of its rows, and a tenth of the rows that they do not have."""
     devs = [np.zeros(len(table.inputs), dtype=bool) for table in rows]
     units = {task: units_of(tables[task]) for task, dev in enumerate(given) if dev is None or dev.any()}
-    held, settled = Marks(size), Marks(size)
+    held, settled = (Marks(size, (rows[task].take(pasts[task].scored) for task in pasts)) for _ in range(2))
 
     def tenth(task: int, among: Flags) -> Flags:
         if not among.any():
@@ -79,9 +96,13 @@ def _shared_tenths(
     # The task that has the least choice comes first.
     for task in sorted(units, key=lambda task: (given[task] is None, units[task].max())):
         if (dev := given[task]) is None:
-            inherited = ~spread(~held.give_away(rows[task]), units[task])
-            dev = inherited | tenth(task, among=~spread(settled.give_away(rows[task]), units[task]))
-            dev = dev | tenth(task, among=~dev) if _is_too_few(dev, units[task]) else dev
+            unseen = ~pasts[task].seen if task in pasts else np.ones(len(units[task]), dtype=bool)
+            dev = unseen & ~spread(~held.give_away(rows[task]), units[task])
+            dev |= tenth(task, among=unseen & ~spread(settled.give_away(rows[task]), units[task]))
+            dev |= tenth(task, among=unseen & ~dev & _is_too_few(dev[unseen], units[task][unseen]))
+            if task in pasts:  # a label that is new gets a row, which is what a user will want to see
+                firsts = readers[task].last_of_their_labels(tables[task], dev | ~unseen)
+                dev |= np.isin(units[task], units[task][firsts])
         devs[task] = dev
         held.add(rows[task].take(dev))
         settled.add(rows[task])
@@ -95,4 +116,4 @@ def _shared_tenths(
 
 
 def _is_too_few(dev: Flags, units: np.ndarray) -> bool:
-    return bool(len(np.unique(units[dev])) < (units.max() + 1) / 20)
+    return bool(len(np.unique(units[dev])) < np.count_nonzero(np.bincount(units)) / 20)

@@ -2,18 +2,26 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from wcacl_fast.data.copies import NearCopies
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.sources import Source
 from wcacl_fast.kinds import TaskSpec
-from wcacl_fast.tasks.files import Files
-from wcacl_fast.tasks.split import DEV
+from wcacl_fast.kinds.base import FileLabels
+from wcacl_fast.tasks.files import File, Files
+from wcacl_fast.tasks.split import DEV, LEFT_OUT
 
 HEAVY_TRUNCATION = 0.1  # of the rows
 HELD_OUT = "held-out"  # the name of a dev split that was taken from the training rows
+TRAINING = "training"  # what a score is said to be on, if the model has trained on its rows
+TOO_FEW = (
+    "it has too few rows to score: each has a copy in training, or an earlier run has trained on it. Add "
+    "other texts, or give it a `dev`."
+)
 _EXAMPLE_WITHIN = 50  # rows
 _DOUBTS = 5  # that are shown of a file
 
@@ -29,6 +37,11 @@ class Task(TaskSpec):
     test: dict[str, Examples] = field(default_factory=dict)  # "test", if the task has such a file
     files: Files = field(default_factory=dict)
     folds: np.ndarray = field(default_factory=lambda: np.zeros(0))  # for each row of the training file
+    copies: NearCopies | None = None  # by which its rows are marked
+    barred: np.ndarray | bool = False  # for each of those rows: whether it gives away rows of another file
+    unscorable: np.ndarray | bool = False  # and whether an earlier run has seen it
+    seen: frozenset[str] = frozenset()  # the splits of which the model has trained on every row
+    notices: tuple[str, ...] = ()  # what was done to keep its scores true
     custom_metric: Metric | None = None  # a user's, which is then the score
     custom_loss: Callable[..., Any] | None = None
 
@@ -38,16 +51,32 @@ class Task(TaskSpec):
         return bool((self.folds >= DEV).any())
 
     @property
+    def has_score(self) -> bool:
+        """Whether it has a dev file, or could keep rows from training. If not, `dev` is a stand-in."""
+        return not (self.holds_out and "dev" in self.seen)
+
+    @property
     def skipped(self) -> int:
         """The rows of all its files that could not be used."""
         return sum(sum(file.entry.notes.skipped.values()) for file in self.files.values())
 
     def inputs(self, split: str, examples: Examples) -> list[dict[str, Any]]:
         """Reads the texts of these rows of a split again, for people to see."""
-        return self.reader.inputs(self.source_of(split), examples)
+        if source := self.source_of(split):
+            return self.reader.inputs(source, examples)
+        origins, found = examples.extras["origin"][examples.row_starts], []
+        for number, (config, source) in enumerate(self.files["train"].origins):
+            rows = examples.take_rows(np.flatnonzero(origins == number))
+            for row in self.kind.reader(config).inputs(source, rows) if len(rows) else ():
+                found.append(
+                    row | {"place": f"{Path(str(source)).name}, {row['place']}"} if "place" in row else row
+                )
+        return found
 
-    def source_of(self, split: str) -> Source:
-        return self.files[split if split in self.files else "train"].source
+    def source_of(self, split: str) -> Source | None:
+        """Rows that were joined to those of earlier runs have none. Their places name their files."""
+        file = self.files[split if split in self.files else "train"]
+        return None if file.origins else file.source
 
     def with_fraction(self, fraction: float, seed: int) -> "Task":
         """With a random part of its training rows: at least one, and groups stay whole."""
@@ -61,7 +90,8 @@ class Task(TaskSpec):
         lengths = np.concatenate([examples.lengths for examples in self._splits])
         return {
             "train": self.train.n_rows,
-            "dev": sum(examples.n_rows for examples in self.dev.values()),
+            "dev": sum(examples.n_rows for examples in self.dev.values()) * self.has_score,
+            **({"left_out": left_out} if (left_out := int((self.folds == LEFT_OUT).sum())) else {}),
             **({"test": self.test["test"].n_rows} if self.test else {}),
             "skipped": self.skipped,
             "labels": self.kind.label_counts(self.train),
@@ -78,9 +108,9 @@ class Task(TaskSpec):
     def label_warnings(self) -> list[str]:
         """The warnings that cost no pass over the rows."""
         of_rows = [
-            f"{source}, {doubt}"
-            for source, entry in self.files.values()
-            for doubt in entry.notes.doubts[:_DOUBTS]
+            f"{file.source}, {doubt}"
+            for file in self.files.values()
+            for doubt in file.entry.notes.doubts[:_DOUBTS]
         ]
         warnings = *of_rows, *self.kind.doubts(), *self._truncation()
         return [f"task {self.name!r}: {warning}" for warning in warnings]
@@ -103,7 +133,7 @@ class Task(TaskSpec):
     def _leaks(self) -> Iterator[str]:
         trained = self.train.token_hashes()
         for split, examples in (self.dev | self.test).items():
-            if leaked := np.isin(examples.token_hashes(), trained).sum():
+            if split not in self.seen and (leaked := np.isin(examples.token_hashes(), trained).sum()):
                 yield (
                     f"{leaked:,} of {examples.n_rows:,} {split} rows have the same tokens as a row of train, "
                     "which flatters the score. Remove them from one side."
@@ -117,6 +147,16 @@ class Task(TaskSpec):
                 f"{f'{windows} windows of ' * (windows > 1)}{self.config.max_length} tokens. "
                 f"Raise `{self.reader.limiting_key}` if their ends matter."
             )
+
+
+def in_terms_of(spec: TaskSpec, file: File, examples: Examples, copies: NearCopies | None) -> Examples:
+    """Gives rows of that file the targets of the task's head, and marks their near copies."""
+    aligned = spec.kind.aligned(examples, FileLabels(str(file.source), file.entry.notes.labels))
+    return copies.marked(aligned) if copies else aligned
+
+
+def weighted_for(spec: TaskSpec, train: Examples) -> Examples:
+    return spec.kind.weighted(train) if len(train) and spec.config.class_weights else train
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -164,7 +164,8 @@ class Trainer:
 
     def _ranked(self, scores: dict[str, Any]) -> dict[str, Any]:
         """Keeps the weights if these scores are the best so far, and returns the scores to log."""
-        log.info("step %d: dev average %.1f, worst %.1f", self.step, scores["average"], scores["worst"])
+        rows = scores.get("scored_on", "dev")
+        log.info("step %d: %s average %.1f, worst %.1f", self.step, rows, scores["average"], scores["worst"])
         by_task, standing = {name: task["score"] for name, task in scores["tasks"].items()}, self.standing
         if measure := self._train.keep_best:
             score = scores[measure] if measure in ("average", "worst") else by_task[measure]

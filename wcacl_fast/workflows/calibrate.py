@@ -30,6 +30,13 @@ def calibrate(
     tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data)
     if not any(map(has_probabilities, tasks)):
         raise InputError(f"task {tasks[0].name!r} predicts numbers, and has no probabilities to calibrate.")
+    for task in filter(has_probabilities, tasks):
+        left = 0 if task.seen & task.dev.keys() else sum(rows.n_rows for rows in task.dev.values())
+        if data is not None and task.notices and left < task.kind.least_rows_to_calibrate:
+            raise InputError(
+                f"task {task.name!r}: only {left:,} of these rows are new to the model, and it takes "
+                f"{task.kind.least_rows_to_calibrate} to calibrate. Give rows that it has not trained on."
+            )
     rows = run.experiment.train.eval_rows if data is None else None
     stored = run.folder.calibrations()
     precisions = {task.name: precision or stored.get(task.name, {}).get("precision") for task in tasks}
@@ -60,7 +67,11 @@ def _store(run: FinishedRun, tasks: dict[str, Any]) -> None:
     as_trained, changed = FinishedRun(run.folder.path) if run.overrides else run, False
     for name in () if run.experts else list(results["tasks"]):
         then, now = (Calibration.from_json(entries.get(name, {})) for entries in (stored, tasks))
-        if then != now and (then.has_thresholds or now.has_thresholds):
+        if (
+            then != now
+            and results["tasks"][name]["score"] is not None
+            and (then.has_thresholds or now.has_thresholds)
+        ):
             _score_again(as_trained, name, now, results, diagnoses)
             changed = True
     try:

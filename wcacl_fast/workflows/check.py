@@ -25,5 +25,5 @@ def check(experiment: Experiment, for_gpu: bool = False) -> dict[str, Any]:
         log.warning("%s", warning)
     return {
         "tasks": {task.name: task.summary() | {"example": task.example()} for task in tasks},
-        "warnings": warnings,
+        "warnings": [*(notice for task in tasks for notice in task.notices), *warnings],
     }

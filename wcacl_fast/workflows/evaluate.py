@@ -4,24 +4,21 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from math import isclose, nan
+from math import isclose
 from pathlib import Path
 from typing import Any
 
-from wcacl_fast.data.locations import sources_of
 from wcacl_fast.data.memory import is_path
-from wcacl_fast.data.sources import HubSource
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import TaskSpec
+from wcacl_fast.plan.reading import keeps_files
 from wcacl_fast.run.folder import Results
 from wcacl_fast.scoring.appraisal import class_warnings, without_appraisal
 from wcacl_fast.scoring.diagnosis import Diagnosis
-from wcacl_fast.scoring.evaluation import measured, outputs_of
+from wcacl_fast.scoring.evaluation import outputs_of, reported
 from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.scoring.unknown_classes import Widened, with_any_classes
 from wcacl_fast.tasks import Task, leaks_of_held_out, load_for_evaluation, load_tasks
-from wcacl_fast.tasks.leaks import rows_trained_on
-from wcacl_fast.tasks.loading import load_with_training_rows
 from wcacl_fast.tasks.task import Metric
 from wcacl_fast.workflows.destinations import file_at
 from wcacl_fast.workflows.finished_run import FinishedRun, Names
@@ -47,7 +44,7 @@ def evaluate(
         if errors:
             write_rows(_mistakes(outputs), draft, format)
     trained = run.results["tasks"]
-    scores = measured(outputs)
+    scores = reported(outputs)
     for task in (each.task for each in outputs):
         new = scores["tasks"][task.name]
         for warning in (warnings := _warnings(task, new, data is None)):
@@ -62,7 +59,7 @@ def answered(
     run: FinishedRun, names: Names, data: Any = None, metrics: Mapping[str, Metric] | None = None
 ) -> list[Outputs]:
     """Gives each task's outputs on the run's dev rows, or on all of `data`."""
-    tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data, any_classes=True)
+    tasks = with_dev_rows(run, names) if data is None else with_data(run, names, data, to_score=True)
     rows = run.experiment.train.eval_rows if data is None else None
     model = Widened(run.model, run.base.known_heads)
     return [outputs_of(model, _with_metric(run, task, metrics or {}), rows) for task in tasks]
@@ -80,34 +77,22 @@ def with_dev_rows(run: FinishedRun, names: Names) -> list[Task]:
             log.warning("The earlier task %r is left out: %s", trained.name, error)
     if guessed := [task for task in tasks if task.holds_out and task.held_out is None]:
         _warn_of_guessed_splits(run, guessed)
-    return tasks
+    if not run.folder.conventions().guards_scores:  # it keeps the scores that it had
+        return tasks
+    return [run.without_seen_rows(task, keeps_files(run.experiment)) for task in tasks]
 
 
-def with_data(run: FinishedRun, names: Names, data: Any, any_classes: bool = False) -> list[Task]:
+def with_data(run: FinishedRun, names: Names, data: Any, to_score: bool = False) -> list[Task]:
+    """Rows that are only `to_score` may have any classes, and the paper's recipe scores all of them."""
+
     def load(spec: TaskSpec) -> Task:
         if is_path(data):
             return load_for_evaluation(spec, run.sequencer, path=str(data))
         untested = replace(spec, config=spec.config.replace(test=None))
         return load_for_evaluation(untested, run.sequencer, in_memory={"dev": data})
 
-    tasks = [with_any_classes(spec, load) if any_classes else load(spec) for spec in run.tasks(names)]
-    for task in tasks:
-        _warn_of_training_rows(run, task)
-    return tasks
-
-
-def _warn_of_training_rows(run: FinishedRun, task: Task) -> None:
-    """The warning is not worth a download."""
-    with suppress(InputError):  # the training file may be gone
-        if isinstance(sources_of(task.config, None).get("train"), HubSource):
-            return
-        trained = load_with_training_rows(run.task(task.name), run.sequencer)
-        if seen := rows_trained_on(trained, task.dev["dev"]):
-            log.warning(
-                "task %r: %s of these rows are in its training file, so the run may look better than it is. "
-                "Give rows that it has not seen.",
-                *(task.name, f"{seen:,}"),
-            )
+    tasks = [with_any_classes(spec, load) if to_score else load(spec) for spec in run.tasks(names)]
+    return [run.without_seen_rows(task, to_score and keeps_files(run.experiment)) for task in tasks]
 
 
 def _with_metric(run: FinishedRun, task: Task, metrics: Mapping[str, Metric]) -> Task:
@@ -154,9 +139,11 @@ def _warnings(task: Task, measured: Results, is_on_dev_rows: bool) -> list[str]:
 
 def _updated(stored: Results, new: Results, warnings: list[str], is_on_dev_rows: bool) -> Results:
     """Puts a new score into a task's results. An interval and baselines hold only for the old one."""
-    same = is_on_dev_rows and all(
-        isclose(stored.get(key, nan), new[key], abs_tol=0.01) for key in ("score", "examples")
-    )
-    if same:
+    pairs = [(stored.get(key), new[key]) for key in ("score", "examples")]
+    if is_on_dev_rows and all(
+        then == now if then is None or now is None else isclose(then, now, abs_tol=0.01)
+        for then, now in pairs
+    ):
         return stored | new
+    stored = {key: value for key, value in stored.items() if key != "scored_on"}
     return without_appraisal(stored) | new | ({"warnings": warnings} if warnings else {})

@@ -1,5 +1,6 @@
 """A finished run, opened to evaluate, to predict or to export."""
 
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from wcacl_fast.config.file import overridden_task, task_of
+from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.data.locations import sources_of
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import FileSource
@@ -26,10 +28,13 @@ from wcacl_fast.model.gate import Gate
 from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.storage import load_heads, require_intact
 from wcacl_fast.ops.blend import MODES
-from wcacl_fast.plan.reading import trained_task
+from wcacl_fast.plan.reading import trained_task, with_known_rows
 from wcacl_fast.run.folder import Run
 from wcacl_fast.run.parts import folder_name
-from wcacl_fast.tasks import head_name
+from wcacl_fast.tasks import Task, head_name
+from wcacl_fast.tasks.apart import without_seen_rows
+
+log = logging.getLogger(__name__)
 
 Names = str | Sequence[str] | None  # of tasks. None stands for the only one
 
@@ -111,6 +116,18 @@ class FinishedRun:
         if isinstance(names, str) or not names:
             return [self.task(names if isinstance(names, str) else None)]
         return [self.task(name) for name in dict.fromkeys(names)]
+
+    def without_seen_rows(self, task: Task, keeps_files: bool = False) -> Task:
+        """Leaves out the dev and test rows that this run or an earlier one has trained on, and says so."""
+        task = without_seen_rows(task, self._history, self.sequencer, keeps_files)
+        for notice in task.notices:
+            log.warning("%s", notice)
+        return task
+
+    @cached_property
+    def _history(self) -> list[TaskRecord]:
+        records = self.folder.with_rows(self.folder.task_records())
+        return with_known_rows(records, self.experiment, self.base)
 
     def needed_files(self) -> list[Path]:
         """Lists the files and folders that make up the run, and those that it learnt from."""

@@ -1,7 +1,7 @@
 """Results as tables, which the terminal and the report both show. Every string here is plain text."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from wcacl_fast.config.tasks import ERRORS
@@ -74,8 +74,9 @@ def _task_record(task: Results, brief: bool) -> Record:
     def optional(values: Results, key: str, spec: str) -> str | None:
         return number(values[key], spec) if key in values else None
 
+    figure = score(task["score"], task.get("std"), spec)
     return {
-        "Score": score(task["score"], task.get("std"), spec),
+        "Score": replace(figure, text=f"{figure.text} (training score)") if "scored_on" in task else figure,
         "95% interval": " to ".join(number(end, end_spec) for end in task.get("interval", ())) or None,
         "Constant answer": optional(baselines, "constant", spec),
         "TF-IDF": optional(baselines, "tfidf", spec),

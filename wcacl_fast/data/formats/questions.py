@@ -30,6 +30,7 @@ class Passage(NamedTuple):
     context: str
     questions: list[Question]
     may_abstain: bool  # as in SQuAD 2.0
+    title: str | None = None  # of its article in SQuAD
 
 
 class _Model(BaseModel):
@@ -91,6 +92,7 @@ class _MrqaParagraph(_Model):
 
 
 class _Article(_Model):
+    title: Any = None
     paragraphs: list[_SquadParagraph]
 
 
@@ -208,14 +210,17 @@ def _parse(model: type[M], text: str, where: str) -> M:
 
 def _squad(document: _Squad) -> Iterator[Passage]:
     paragraphs = {
-        f"data[{a}].paragraphs[{p}].qas": paragraph
+        f"data[{a}].paragraphs[{p}].qas": (paragraph, article.title)
         for a, article in enumerate(document.data)
         for p, paragraph in enumerate(article.paragraphs)
     }
     may_abstain = (document.version or "").removeprefix("v") == "2.0" or any(
-        question.is_impossible for paragraph in paragraphs.values() for question in paragraph.qas
+        question.is_impossible for paragraph, _ in paragraphs.values() for question in paragraph.qas
     )
-    return (_passage(paragraph, place, may_abstain) for place, paragraph in paragraphs.items())
+    return (
+        _passage(paragraph, place, may_abstain)._replace(title=title)
+        for place, (paragraph, title) in paragraphs.items()
+    )
 
 
 def _passage(paragraph: _SquadParagraph | _MrqaParagraph, place: str, may_abstain: bool) -> Passage:

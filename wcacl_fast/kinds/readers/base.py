@@ -2,7 +2,9 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +12,11 @@ import numpy as np
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.config.tasks import COMPARING_HEADS, SAN
 from wcacl_fast.data.examples import Examples, Window, fixed_order
+from wcacl_fast.data.formats.columns import plain
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.presets import preset_of
 from wcacl_fast.data.sequencer import Sequencer
-from wcacl_fast.data.sources import Source
+from wcacl_fast.data.sources import Columns, Source
 from wcacl_fast.data.spellings import usual_spellings, usual_tags
 from wcacl_fast.errors import InputError
 
@@ -110,6 +113,28 @@ class Reader(ABC):
     def reads_as(self, source: Source) -> str:
         """What `stream` takes the source for. Tasks that agree on it find the same rows."""
         return "a table"
+
+    def cluster(self, value: object) -> str:
+        """Names a value of `split_by`, in the same way for all tasks. An empty cell has no name."""
+        text = str(value).strip()
+        return text and f"{plain(self.config.split_by or '')}={text}"
+
+    def clusters(self, source: Source) -> Callable[[str], str]:
+        """Gives the way from a row's place to its `cluster`, for readers that do not read whole rows."""
+        if not (column := self.config.split_by):
+            return lambda place: ""
+
+        @cache
+        def values() -> dict[str, str]:
+            rows = replace(source, columns=Columns((column,), source.columns.labels)).rows(labelled=False)
+            return {place: self.cluster(cells[0]) for place, cells in rows if cells}
+
+        def at(place: str) -> str:
+            if place not in values():
+                raise InputError(f"{source}, {place}: there is no column {column!r} here. Remove `split_by`.")
+            return values()[place]
+
+        return at
 
     def held_out(self, examples: Examples) -> np.ndarray:
         """About a tenth of the rows, always the same, to evaluate on. Empty if none can be spared."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from wcacl_fast.data.examples import Examples, fixed_order
+from wcacl_fast.data.formats.columns import plain
 from wcacl_fast.data.formats.questions import Question, has_a_row_per_question, read_passages
 from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.data.notes import Notes
@@ -22,6 +23,9 @@ CHUNK_PASSAGES = 128
 class QAReader(Reader):
     def read(self, source: Source, sequencer: Sequencer, training: bool) -> tuple[Examples, Notes]:
         collector, notes = WindowCollector(self, sequencer), Notes()
+        cluster_at, by_title = self.clusters(source), plain(self.config.split_by or "") == "title"
+        titles: dict[str, str] = {}  # by place, for SQuAD's articles
+        clusters: list[str] = []  # of the questions that are kept
 
         def keep(question: Question, answer: range | None) -> bool:
             if not question.answers:
@@ -29,12 +33,18 @@ class QAReader(Reader):
             elif training and answer is None and question.answers != [""]:  # scoring needs only the text
                 notes.skip("an answer that is not where the file says", question.place)
             else:
+                place = question.place
+                clusters.append(titles.get(place) or cluster_at(place.partition(", qas[")[0]))
                 return True
             return False
 
         for passages in chunked(read_passages(source), CHUNK_PASSAGES):
+            titled = (passage for passage in passages if by_title and passage.title)
+            titles = {
+                one.place: self.cluster(passage.title) for passage in titled for one in passage.questions
+            }
             collector.add(passages, keep)
-        return _identified(collector.examples()), notes
+        return _identified(collector.examples(), clusters), notes
 
     def survey(self, source: Source, training: bool) -> Survey:
         asked = ((one, passage.context) for passage in read_passages(source) for one in passage.questions)
@@ -83,10 +93,13 @@ class QAReader(Reader):
         return np.unique(examples.rows[np.isin(examples.extras["context"], chosen)])
 
 
-def _identified(examples: Examples) -> Examples:
+def _identified(examples: Examples, clusters: list[str]) -> Examples:
     """A question is known by its passage."""
-    _, firsts, passages = np.unique(examples.extras["context"], return_index=True, return_inverse=True)
-    identities = IdentityCollector()
-    for sequence in firsts:
-        identities.add([lookup(examples, "context", sequence)])
-    return identities.attached_to(examples, passages)
+    numbers: dict[tuple[int, str], int] = {}
+    identities, of_rows = IdentityCollector(), []
+    for sequence, cluster in zip(examples.row_starts, clusters, strict=True):
+        if (key := (examples.extras["context"][sequence], cluster)) not in numbers:
+            numbers[key] = len(numbers)
+            identities.add([lookup(examples, "context", sequence)], cluster)
+        of_rows.append(numbers[key])
+    return identities.attached_to(examples, np.array(of_rows, dtype=np.int64)[examples.rows])

@@ -10,7 +10,7 @@ import numpy as np
 from wcacl_fast.data import limits
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.formats.annotations import choices_in
-from wcacl_fast.data.formats.columns import LeftOut, Row, plain, wrong_type
+from wcacl_fast.data.formats.columns import LeftOut, Row, wrong_type
 from wcacl_fast.data.formats.numbers import SPREADSHEET_ERROR, TOTAL
 from wcacl_fast.data.identity import Identities, IdentityCollector, hashes_of
 from wcacl_fast.data.notes import Notes
@@ -39,7 +39,7 @@ class RowReader(Reader):
 
     def read(self, source: Source, sequencer: Sequencer, training: bool) -> tuple[Examples, Notes]:
         collector, identities, notes = Collector(), IdentityCollector(), Notes()
-        columns, split_by = source.columns, self.config.split_by if training else None
+        columns, split_by = source.columns, self.config.split_by
         n_texts, first_label = len(columns.text), len(columns.text) + bool(split_by)
         wider = source.with_columns(labels=(split_by, *columns.labels)) if split_by else source
 
@@ -47,9 +47,8 @@ class RowReader(Reader):
             for rows in chunked(self._labelled_rows(wider, notes), CHUNK_ROWS):
                 yield from (type(row)(row.place, row.cells[first_label:]) for row in rows)
                 for _, cells in rows:
-                    value = str(cells[n_texts]).strip() if split_by else ""
                     group = cells[first_label].strip() if self.config.group else ""
-                    cluster = value and f"{plain(split_by or '')}={value}"
+                    cluster = self.cluster(cells[n_texts]) if split_by else ""
                     identities.add(self._as_read(cells[:n_texts]), cluster, group)
                 self._collect([row.cells[:n_texts] for row in rows], sequencer, collector)
 

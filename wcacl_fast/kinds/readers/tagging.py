@@ -24,11 +24,15 @@ from wcacl_fast.kinds.readers.unreached import Unreached
 class TaggingReader(Reader):
     def read(self, source: Source, sequencer: Sequencer, training: bool) -> tuple[Examples, Notes]:
         collector, identities, notes = WordCollector(self, sequencer), IdentityCollector(), Notes()
-        number, unreached = Numbering(source, notes), Unreached()
+        number, unreached, cluster_at = Numbering(source, notes), Unreached(), self.clusters(source)
+        if self.config.split_by and not self.is_table(source):
+            raise InputError(
+                f"{source}: a CoNLL file has no named columns. Remove `split_by`, or give a table."
+            )
 
         def labelled() -> Iterator[Sentence]:
             for sentence in self._labelled(source, notes, unreached):
-                identities.add([sentence.text])
+                identities.add([sentence.text], cluster_at(sentence.place))
                 yield sentence
 
         for sentences in chunked(labelled(), CHUNK_ROWS):

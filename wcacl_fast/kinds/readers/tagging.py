@@ -25,7 +25,7 @@ class TaggingReader(Reader):
     def read(self, source: Source, sequencer: Sequencer, training: bool) -> tuple[Examples, Notes]:
         collector, identities, notes = WordCollector(self, sequencer), IdentityCollector(), Notes()
         number, unreached, cluster_at = Numbering(source, notes), Unreached(), self.clusters(source)
-        if self.config.split_by and not self.is_table(source):
+        if self.config.split_by and not (self.is_table(source) or source.has_a_word_per_row):
             raise InputError(
                 f"{source}: a CoNLL file has no named columns. Remove `split_by`, or give a table."
             )

@@ -175,7 +175,7 @@ def train(experiment, out, *overrides, resume=False, command="train"):
 
 
 def planned(experiment, *overrides):
-    return make_plan(load_experiment(experiment, overrides), single())
+    return make_plan(load_experiment(experiment, overrides), single(), to_ship=True)
 
 
 def loop_of(plan, ranks=None):

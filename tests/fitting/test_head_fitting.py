@@ -1,4 +1,4 @@
-"""Siamese heads that are fitted to the encoder before the first step."""
+"""Heads that are fitted to the encoder before the first step."""
 
 import random
 from dataclasses import replace
@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
-from toy_run import planned, results, signal_after, train, wcacl, weights, write_pairs
+from toy_run import planned, results, signal_after, train, wcacl, weights, write_columns, write_pairs
 
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.fitting import heads as head_fitting
+from wcacl_fast.fitting import linear
 from wcacl_fast.hardware import Machine
 from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.training.ranks import single
@@ -61,11 +62,14 @@ def test_every_kind_of_pair_is_fitted(toy, tmp_path, labels, keys):
 def test_it_equals_scikit_learn(toy, monkeypatch, kind):
     relabel(toy, lambda alike: str(int(alike)))
     task, penalty = planned(toy, f"task.alike.kind={kind}").tasks[0], 0.3
-    monkeypatch.setattr(head_fitting, "_PENALTIES", (penalty,))
+    monkeypatch.setattr(linear, "_PENALTIES", (penalty,))
     targets, scales = task.train.targets[:, 0], np.linspace(0.5, 2, 20)
     features = np.random.default_rng(0).normal(3, 1, (len(targets), 20)) + 0.3 * targets[:, None]
-    layer = head_fitting.best_layer(torch.tensor(features), torch.tensor(scales), task.train, task.head)
-    ours = features @ layer[:, :-1].numpy().T + layer[:, -1].numpy()
+    fit = linear.LinearFit(
+        torch.tensor(features).float(), torch.tensor(scales).float(), task.train, task.head
+    )
+    weight, bias = fit.layer()
+    ours = features @ weight.numpy().T + bias.numpy()
     if kind == "regression":
         expected = Ridge(penalty).fit(features * scales, targets).predict(features * scales)
     else:  # two rows of weights, each half of scikit-learn's one
@@ -80,10 +84,10 @@ def test_random_labels_are_not_learnt_by_heart_even_if_rows_repeat(toy):
     header, *rows = table.read_text().splitlines(keepends=True)
     table.write_text(header + "".join(rows * 3))
     task = planned(toy).tasks[0]
-    seeds = head_fitting.units_of(task.train)
+    seeds = linear.units_of(task.train)
     features = 0.01 * torch.randn(seeds.max() + 1, 500, generator=torch.Generator().manual_seed(0))[seeds]
-    layer = head_fitting.best_layer(features, torch.ones(500), task.train, task.head)
-    assert (features @ layer[:, :-1].T + layer[:, -1]).softmax(1).max() < 0.6
+    weight, bias = linear.LinearFit(features, torch.ones(500), task.train, task.head).layer()
+    assert (features @ weight.T + bias).softmax(1).max() < 0.6
 
 
 def test_a_trained_head_is_kept(toy, tmp_path):
@@ -101,10 +105,10 @@ def test_a_new_head_is_fitted_beside_those_of_an_earlier_run(toy, tmp_path):
 
 def test_the_fit_sees_the_encoder_in_the_precision_of_training(toy):
     exact, rounded = (
-        head_fitting.solve_heads(planned(toy, *ONLY_FITTED, f"train.precision={own}"), single()).weights
+        head_fitting.solve_heads(planned(toy, *ONLY_FITTED, f"train.precision={own}"), single()).solutions
         for own in ("fp32", "int16")
     )
-    assert not any(exact[head]["weight"].equal(rounded[head]["weight"]) for head in exact)
+    assert not any(exact[head].layer["weight"].equal(rounded[head].layer["weight"]) for head in exact)
 
 
 def test_one_row_is_enough(toy, tmp_path):
@@ -154,3 +158,9 @@ def test_it_is_done_once_and_counts_towards_the_minutes(toy, tmp_path, monkeypat
     assert load_experiment(tmp_path / "run" / "experiment.toml").train.plans[0] == [0, 3]
     assert results(tmp_path / "run")["train"]["seconds"] > 54
     assert "took 54 of the 60 seconds" in capsys.readouterr().err
+
+
+def test_heads_on_single_texts_start_at_the_frozen_score(tmp_path):
+    toy = write_columns(tmp_path, duplicates=False, steps=0)
+    assert train(toy, tmp_path / "unfitted")["average"] < 60
+    assert train(toy, tmp_path / "fitted", *ONLY_FITTED)["worst"] > 90

@@ -1,6 +1,5 @@
 """`recipe = "auto"`: what it decides is written down, and never decided twice."""
 
-import json
 from pathlib import Path
 from unittest import mock
 
@@ -19,8 +18,7 @@ from toy_run import (
 from wcacl_fast import api
 from wcacl_fast.config import Experiment, SamplerConfig
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.fitting import planning
-from wcacl_fast.hardware import A_GPU, Machine
+from wcacl_fast.hardware import Machine
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.plan import recipe
 from wcacl_fast.plan.rules import Facts
@@ -74,36 +72,6 @@ def test_columns_of_one_table_share_their_rows(tmp_path):
     assert planned(toy).settings.train.share_rows
 
 
-TEXTS = {
-    "English": "I was charged twice for my order and the refund has not come.",
-    "German": "Ich wurde in diesem Monat zweimal belastet, was soll ich also tun?",
-    "Dutch": "Het pakket is beschadigd en we willen het geld terug of een nieuw, dat was alles.",
-    "Spanish": "Me han cobrado dos veces y no he recibido el pedido a tiempo.",
-    "Chinese": "我的订单被重复扣款了，请在 the app 里处理一下" + "，我已经等了两个星期都没有回复" * 3,
-}
-
-
-def chosen(tmp_path, texts, machine, **model):
-    tasks = [{"name": f"t{n}", "train": str(tmp_path / f"{n}.jsonl")} for n in range(len(texts))]
-    for n, text in enumerate(texts):
-        (tmp_path / f"{n}.jsonl").write_text(json.dumps({"text": text, "label": "a"}))
-    experiment = Experiment.model_validate(
-        {"train": {"recipe": "auto"}, "model": model, "glue": {}, "task": tasks}
-    )
-    return recipe.LOADING.decide(
-        Facts(experiment, {}, machine, planning._foreign_task(experiment, None))
-    ).settings
-
-
-@pytest.mark.parametrize("language", TEXTS)
-def test_one_task_in_another_language_calls_for_a_multilingual_encoder(tmp_path, language):
-    encoders = [
-        chosen(tmp_path, [TEXTS["English"], TEXTS[language]], where).model.encoder
-        for where in (Machine(), A_GPU)
-    ]
-    assert ("multilingual" in encoders[0]) == ("xlm" in encoders[1]) == (language != "English")
-
-
 def test_it_is_the_default_and_the_papers_experiments_say_that_they_want_none(tmp_path):
     toy = write_experiment(tmp_path, ("moods",), train=OPEN | {"recipe": None})
     auto, paper = planned(toy), planned(toy, "train.recipe=paper")
@@ -129,6 +97,8 @@ def test_meta_runs_get_rates_but_keep_their_own_steps_and_draws(tmp_path):
     assert reptile.settings.train.optimizer == "adamw"
     assert reptile.settings.train.lr == pytest.approx(plain.settings.train.lr / 2, rel=0.25)
     assert plain.reasons.keys() - reptile.reasons.keys() == {
+        "train.fit_heads",
+        "train.ngrams",
         "train.steps",
         "train.share_rows",
         "sampler.strategy",
@@ -181,7 +151,7 @@ def with_targets(glue, begun_as=None, name="auto"):
     experiment = Experiment.model_validate({"train": {"recipe": name}, "glue": glue, "task": tasks})
     if begun_as:
         return recipe.with_choices_of(begun_as, experiment)
-    return recipe.LOADING.decide(Facts(experiment, {}, Machine(), None)).settings
+    return recipe.LOADING.decide(Facts(experiment, {}, Machine(), False, {}, {})).settings
 
 
 def test_targets_are_scaled_and_weighted_to_suit_their_metric():

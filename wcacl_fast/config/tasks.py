@@ -34,9 +34,11 @@ def _spelt(value: Any) -> Any:
 
 def _weights(value: Any) -> Any:
     weights: Any = value.values() if isinstance(value, dict) else [None]
-    if value in (None, "balanced") or all(type(w) in (int, float) and 0 < w < inf for w in weights):
+    if value in (None, "balanced", "softened") or all(
+        type(w) in (int, float) and 0 < w < inf for w in weights
+    ):
         return value
-    raise ValueError('write "balanced", or a table of labels and positive numbers such as { spam = 5 }')
+    raise ValueError('write "balanced", "softened", or labels and positive numbers such as { spam = 5 }')
 
 
 def _texts(value: Any) -> Any:
@@ -61,7 +63,9 @@ def _places(value: Any) -> Any:
 Places = Annotated[Name | tuple[Name, ...], BeforeValidator(_places)]
 Column = Name | Count
 Label = Annotated[Name, BeforeValidator(_spelt)]
-ClassWeights = Annotated[Literal["balanced"] | dict[Name, float] | None, BeforeValidator(_weights)]
+ClassWeights = Annotated[
+    Literal["balanced", "softened"] | dict[Name, float] | None, BeforeValidator(_weights)
+]
 
 
 class GlueConfig(Section):
@@ -165,7 +169,8 @@ class TaskConfig(Section):
     """The class that `f1`, `roc_auc` and `average_precision` are about, or that marks a right answer in
     `ranking`. Default: `1`; in a classification with two other classes, the rarer, unless their names say."""
     class_weights: ClassWeights = None
-    """Weights in the loss: `balanced`, or a table by label, in which the others have 1. `{}`: none."""
+    """Weights in the loss: `balanced`, its square root `softened`, or a table by label, in which the
+    others have 1. `{}`: none."""
     standardise: bool | None = None
     """For `regression`: a new head learns the labels scaled to a mean of 0 and a deviation of 1. Answers
     keep the labels' own unit. Default: `true`, but `false` for a preset."""

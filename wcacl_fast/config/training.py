@@ -36,6 +36,8 @@ class ModelConfig(Section):
     """Gives each task weights of its own in every layer. A task that has an adapter already keeps that."""
     frozen: bool = False
     """Train only the heads and adapters of this experiment's tasks. All other tasks then answer as before."""
+    frozen_layers: Natural = 0
+    """So many of the encoder's lowest layers do not train. Unless it is 0, nor do the embeddings."""
     lora_rank: Count = 8
     """For `lora`: the rank of the change to each matrix."""
     lora_scale: Positive = 1.0
@@ -79,8 +81,11 @@ class TrainConfig(Section):
     head_lr_factor: Positive = 1.0
     """The heads, their pooler and any adapters learn at this times `lr`."""
     fit_heads: bool = False
-    """Fit each new siamese or aligned head to the encoder as it is, before the first step and even if
-    `steps` is 0. The time counts towards `minutes`."""
+    """Solve each new head on the encoder as it is, before the first step and even if `steps` is 0. Heads that
+    read a pair as one sequence are left to the steps. The time counts towards `minutes`."""
+    ngrams: bool = False
+    """Blend each solved head on single texts with a linear model of tokens and pairs of tokens, where that
+    helps out of fold. Needs `fit_heads`."""
     warmup: Fraction = 0.1
     """The part of the steps over which the rate rises. It then falls linearly to zero."""
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.999]

@@ -112,6 +112,12 @@ class Examples:
         borders = pairwise([*self.offsets[self.row_starts].tolist(), len(self.tokens)])
         return np.fromiter((hash(self.tokens[start:stop].tobytes()) for start, stop in borders), np.int64)
 
+    def padded_places(self, sequences: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Gives [sequences, the longest] places among the tokens, and which of them are no padding."""
+        lengths, starts = self.lengths[list(sequences)], self.offsets[list(sequences)]
+        real = np.arange(lengths.max()) < lengths[:, None]
+        return (starts[:, None] + np.arange(lengths.max())) * real, real
+
     def take_rows(self, rows: np.ndarray) -> "Examples":
         """A copy that holds only these rows, each once, in the order they have here."""
         kept = np.isin(self.rows, rows)

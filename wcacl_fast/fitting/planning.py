@@ -12,6 +12,7 @@ from wcacl_fast.config import Experiment
 from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.sequencer import keep_text_as_text
 from wcacl_fast.errors import InputError
+from wcacl_fast.fitting.probes import with_evidence
 from wcacl_fast.hardware import DTYPES, Machine
 from wcacl_fast.kinds import Kind
 from wcacl_fast.model.base import Base
@@ -25,7 +26,6 @@ from wcacl_fast.plan.reading import read_tasks, with_inherited_tasks, with_known
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Known, Stage, is_open
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.tasks import InMemory, Task
-from wcacl_fast.tasks.language import is_english
 from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.training.ranks.variables import naming_lost_variables
@@ -44,10 +44,12 @@ def make_plan(
     in_memory: InMemory | None = None,
     extensions: Extensions = NO_EXTENSIONS,
     only_for: Machine | None = None,
+    to_ship: bool = False,
 ) -> Plan:
     """Every rank makes this call. What was decided when a run was `begun` is not decided again.
 
-    A plan that is `only_for` a machine is made as on that one, to be looked at and not to be fitted.
+    A plan that is `only_for` a machine is made as on that one, to be looked at and not to be fitted. One
+    that is `to_ship` aims at the best model by any means. A study of training needs plain steps instead.
     """
     machine, settings, deepspeed = only_for or ranks.machine(), experiment, None
     floats = card.precision(machine).value
@@ -66,26 +68,32 @@ def make_plan(
     def decided(stage: Stage[Known], facts: Known) -> Known:
         return stage.decide(facts) if decides else facts
 
+    def load(facts: Facts) -> DataFacts:
+        before, conventions = decided(recipe.LOADING, facts), begun.conventions
+        base = _load_base(before.settings, conventions, is_new=not begun.settings)
+        loaded = decided(recipe.READING, BaseFacts(**vars(before), base=base))
+        to_read, base = with_copied_heads(loaded.settings, base, conventions.keeps_trained_parts)
+        to_read = with_inherited_tasks(to_read, base)
+        added = to_read.task[len(loaded.settings.task) :]
+        listed = loaded.settings.replace(task=[*loaded.settings.task, *added])
+        tasks = read_tasks(to_read, base, conventions, base.known_heads, in_memory)
+        has_optimizer = bool(deepspeed and deepspeed.optimizer)
+        return DataFacts(
+            **vars(replace(loaded, settings=listed, base=base)),
+            tasks=tasks,
+            ds_config_has_optimizer=has_optimizer,
+        )
+
+    first = Facts(settings, begun.reasons, machine, to_ship, surveys={}, probes={})
+    if decides and is_open(settings, "model.encoder"):
+        first = with_evidence(first, load, ranks, in_memory, only_looks=bool(only_for))
     for turn in (ranks.leads, not ranks.leads):  # one rank downloads and fills the cache for all
         with ranks.together(), naming_lost_variables():
             if turn:
-                foreign = _foreign_task(settings, in_memory) if decides else None
-                before = decided(recipe.LOADING, Facts(settings, begun.reasons, machine, foreign))
-                base = _load_base(before.settings, begun.conventions, is_new=not begun.settings)
-                loaded = decided(recipe.READING, BaseFacts(**vars(before), base=base))
-                to_read, base = with_copied_heads(
-                    loaded.settings, base, begun.conventions.keeps_trained_parts
-                )
-                to_read = with_inherited_tasks(to_read, base)
-                added = to_read.task[len(loaded.settings.task) :]
-                listed = loaded.settings.replace(task=[*loaded.settings.task, *added])
-                loaded = replace(loaded, settings=listed, base=base)
-                tasks = read_tasks(to_read, base, begun.conventions, base.known_heads, in_memory)
-    _require_alike(ranks, loaded.settings.model.encoder, base, tasks)
-    has_optimizer = bool(deepspeed and deepspeed.optimizer)
-    read = decided(
-        recipe.HEADS, DataFacts(**vars(loaded), tasks=tasks, ds_config_has_optimizer=has_optimizer)
-    )
+                read = load(first)
+    base, tasks = read.base, read.tasks
+    _require_alike(ranks, read.settings.model.encoder, base, tasks)
+    read = decided(recipe.HEADS, read)
     tasks = extensions.attached_to(_with_chosen_heads(tasks, read.settings))
     facts = decided(recipe.TRAINING, replace(read, tasks=tasks))
 
@@ -97,11 +105,6 @@ def make_plan(
         if not only_for:
             require_runnable_here(plan)
     return plan
-
-
-def _foreign_task(settings: Experiment, in_memory: InMemory | None) -> str | None:
-    tasks = settings.tasks if is_open(settings, "model.encoder") else []
-    return next((task.name for task in tasks if not is_english(task, (in_memory or {}).get(task.name))), None)
 
 
 def _load_base(settings: Experiment, conventions: Conventions, is_new: bool) -> Base:

@@ -18,6 +18,7 @@ from wcacl_fast.plan.plan import Plan
 from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.run.folder import Results, Run, on_first_rank
 from wcacl_fast.run.keeping import rewind, saving_when_stopped, train_in
+from wcacl_fast.run.parts import Parts, computed
 from wcacl_fast.run.signals import deferred_signals
 from wcacl_fast.scoring.evaluation import Scores, evaluate, measured, outputs_of
 from wcacl_fast.scoring.measuring import Outputs
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 _TRIAL = 0.05  # of a budget, spent before it on measuring the speed
 TRIAL_STEPS = 10_000  # at most
 _MOST_FOR_HEADS = 0.75  # of a budget, without a warning
+_MANY_UNKNOWN = 0.02
 
 
 class Fitted(NamedTuple):
@@ -57,7 +59,9 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
         at_risk = tasks_at_risk(plan) if appraises and ranks.leads else {}
     checkpoint = rewind(run, ranks) if run else None
     with naming_the_limit_on_memory(ranks), ExitStack() as kept:
-        heads = SolvedHeads() if checkpoint else solve_heads(plan, ranks)
+        # A checkpoint holds the heads, but not their n-grams.
+        keep = Parts(run, ranks).arrays if run and plan.settings.train.ngrams else computed
+        heads = SolvedHeads() if checkpoint and keep is computed else solve_heads(plan, ranks, keep=keep)
         if plan.settings.train.is_timed:
             plans = checkpoint.state["loop"]["plans"] if checkpoint else [[0, _trial(plan, ranks, heads)]]
             plan = plan.with_train(plans=plans)
@@ -80,13 +84,14 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
             else:
                 scores = measured(dev) | ({"test": measured(test)} if test else {})
                 calibrations, diagnoses = {}, {}
-            results, schedule = _results(trainer, scores), trainer.loop.schedule
+            results, schedule = _results(plan, trainer, scores), trainer.loop.schedule
             if run:
                 run.save_diagnoses(diagnoses)
                 run.save_calibrations(calibrations)
                 if schedule.budget:  # so that its experiment repeats it
                     run.save_experiment(plan.with_train(steps=schedule.steps, plans=schedule.plans).settings)
                 results = run.finish(results)
+                Parts(run, ranks).drop()
             return results, calibrations
 
         results, calibrations = on_first_rank(ranks, conclude)
@@ -98,9 +103,8 @@ def trainer_for(
 ) -> Trainer:
     """Builds a Trainer at its first step. The heads are solved now, unless they are given."""
     settings, tasks, base = plan.settings, plan.tasks, plan.base
-    heads, network = heads or solve_heads(plan, ranks), plan.network()
-    for head, weights in heads.weights.items():
-        network.heads.assign(head, weights)
+    heads = heads or solve_heads(plan, ranks)
+    network = heads.put_into(plan.network())
     solved = {task.head for task in heads_to_solve(tasks, base) if settings.train.fit_heads}
     starts_trained = all(task.head in solved or base.has_trained(task.head) for task in tasks)
 
@@ -160,6 +164,12 @@ def _trial(plan: Plan, ranks: Ranks, heads: SolvedHeads) -> int:
 
 
 def _announce(plan: Plan, trainer: Trainer, run: Run | None) -> None:
+    name, share = max(plan.unknown_tokens().items(), key=lambda pair: pair[1])
+    if share > _MANY_UNKNOWN:
+        remedy = "Leave out model.encoder, or name one that knows their script."
+        log.warning("task %r: %.0f%% of its tokens are unknown to the encoder. %s", name, 100 * share, remedy)
+    else:
+        log.info("At most %.2f%% of a task's tokens are unknown to the encoder.", 100 * share)
     ranks, place = trainer.ranks, str(trainer.ranks.device)
     if plan.deepspeed:
         place = f"{ranks.size} rank(s) on {ranks.device.type} at ZeRO stage {plan.deepspeed.stage}"
@@ -170,13 +180,15 @@ def _announce(plan: Plan, trainer: Trainer, run: Run | None) -> None:
     )
 
 
-def _results(trainer: Trainer, scores: Scores) -> Results:
+def _results(plan: Plan, trainer: Trainer, scores: Scores) -> Results:
     loop, standing = trainer.loop, trainer.standing
     for task, tally in zip(loop.tasks, loop.tallies, strict=True):
         scores["tasks"][task.name] |= {
             "share": tally.trained / (loop.total("trained") or 1),
             "passes": tally.examples / len(task.train),
         }
+    for name, share in plan.unknown_tokens().items():
+        scores["tasks"][name]["unknown_tokens"] = share
     train: dict[str, float] = {"steps": loop.step}
     train |= {count: loop.total(count) for count in ("examples", "tokens", "scored_tokens")}
     train |= {"seconds": standing.seconds, "startup_seconds": trainer.startup_seconds}

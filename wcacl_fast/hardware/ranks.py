@@ -1,7 +1,7 @@
 """The little that ranks tell each other besides gradients."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -45,6 +45,14 @@ class Ranks:
         texts = np.zeros((self.size, lengths.max()), dtype=np.uint8)
         texts[self.rank, : len(text)] = np.frombuffer(text, dtype=np.uint8)
         return [json.loads(row.tobytes().rstrip(b"\0")) for row in self.total(texts)]
+
+    def from_the_first(self, compute: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
+        """The first rank computes float32 arrays for all."""
+        with self.together():
+            arrays = compute() if self.leads else []
+        shapes = self.everyones([array.shape for array in arrays])[0]
+        arrays = arrays or [np.zeros(shape) for shape in shapes]
+        return [self.total(np.array(array, dtype=np.float32, order="C")) for array in arrays]
 
     def machine(self) -> Machine:
         """The same on every rank."""

@@ -54,7 +54,8 @@ class NetworkModel(Model):
         return self.head_logits(examples, task.head)
 
     def head_logits(self, examples: Examples, head: Head) -> np.ndarray:
-        return self._logits(_items(examples, range(len(examples))), examples.lengths, [head])[head]
+        logits = self._logits(_items(examples, range(len(examples))), examples.lengths, [head])[head]
+        return self._with_ngrams(logits, examples, head)
 
     def answers(self, chunks: Sequence[Examples], tasks: Sequence[TaskSpec]) -> list[list[Answer]]:
         logits = self.shared_logits(chunks, [task.head for task in tasks])
@@ -71,7 +72,7 @@ class NetworkModel(Model):
             for place in places:
                 head, sequences = heads[place], np.array(numbers[chunks[place]])
                 rows = _rows(sequences, offsets_of(lengths), KINDS[head.kind].per_token)
-                results[place] = logits[head][rows]
+                results[place] = self._with_ngrams(logits[head][rows], chunks[place], head)
         return [results[place] for place in range(len(heads))]
 
     def mean_states(self, examples: Examples) -> Tensor:
@@ -81,6 +82,10 @@ class NetworkModel(Model):
         return torch.from_numpy(
             self._outputs(items, examples.lengths[firsts], Wanted(means=True), [output])[0]
         )
+
+    def _with_ngrams(self, logits: np.ndarray, examples: Examples, head: Head) -> np.ndarray:
+        ngrams = self.network.ngrams.get(head)
+        return ngrams.blended_with(logits, examples) if ngrams else logits
 
     def _logits(
         self, items: Iterable[Item], lengths: np.ndarray, heads: list[Head]

@@ -47,9 +47,7 @@ def output_of(task: str) -> str:
 
 def padded_inputs(examples: Examples, sequences: Sequence[int], tokenizer: Any) -> dict[str, np.ndarray]:
     """Lays these sequences out as the tokeniser would."""
-    lengths, starts = examples.lengths[list(sequences)], examples.offsets[list(sequences)]
-    real = np.arange(lengths.max()) < lengths[:, None]
-    places = (starts[:, None] + np.arange(lengths.max())) * real
+    places, real = examples.padded_places(sequences)
     inputs = {
         "input_ids": np.where(real, examples.tokens[places], tokenizer.pad_token_id or 0),
         "attention_mask": real,

@@ -130,7 +130,7 @@ class ClassKind(Kind):
     def class_weights(self, balanced: np.ndarray) -> np.ndarray:
         """[width] the task's weights, which are these if it asks for "balanced"."""
         if not isinstance(chosen := self.config.class_weights or {}, dict):
-            return balanced
+            return balanced if chosen == "balanced" else np.sqrt(balanced)
         weights, outputs = np.ones(self.head.width), self.outputs
         for label, weight in chosen.items():
             if label not in outputs:

@@ -77,7 +77,8 @@ class Base:
 
     def checksum(self) -> int:
         """It ignores the weights' names and order, which may change with `transformers`."""
-        above = [*(part.parts for head in self._trained.values() for part in head if part), self.pooler or {}]
+        of_heads = (part for weights in self._trained.values() for part in (weights.head, weights.adapter))
+        above = [*(part.parts for part in of_heads if part), self.pooler or {}]
         tensors = [*self.encoder.parameters(), *(part for parts in above for part in parts.values())]
         sums = sorted(zlib.crc32(tensor.detach().contiguous().numpy().data) for tensor in tensors)
         return zlib.crc32(str(sums).encode())
@@ -146,7 +147,9 @@ class Base:
         }
         weights = {
             head: OwnWeights(
-                first, self._first_adapter(head, adapter if head.name in asked else None, normal)
+                first,
+                self._first_adapter(head, adapter if head.name in asked else None, normal),
+                self.heads[head].ngrams if head in self.heads else None,
             )
             for head, first in firsts.items()
         }

@@ -14,6 +14,7 @@ from wcacl_fast.model.encoders import Encoder
 from wcacl_fast.model.heads import Heads
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import PackedStates, Pooler
+from wcacl_fast.model.ngrams import Ngrams
 
 
 class OwnWeights(NamedTuple):
@@ -21,6 +22,7 @@ class OwnWeights(NamedTuple):
 
     head: HeadWeights
     adapter: AdapterWeights | None = None
+    ngrams: Ngrams | None = None
 
 
 class Network(nn.Module):
@@ -37,6 +39,8 @@ class Network(nn.Module):
         self.encoder, self._set_aside = encoder, dict(set_aside or {})
         self.adapters = Adapters(encoder, [weights.adapter for weights in by_head.values()])
         self.heads = Heads(pooler, {head: weights.head for head, weights in by_head.items()}, dropouts)
+        # They take no step, and stay on the host. Whoever asks for logits blends them in.
+        self.ngrams = {head: weights.ngrams for head, weights in by_head.items()}
 
     def forward(self, batch: Batch, key: Tensor | None = None) -> list[Tensor]:
         """What `batch.wanted` asks for, in fp32. `key`, an int64 scalar, turns dropout on and seeds it."""
@@ -71,5 +75,6 @@ class Network(nn.Module):
         """A copy of each head's weights."""
         active = enumerate(self.heads.split().items())
         return self._set_aside | {
-            head: OwnWeights(weights, self.adapters.weights_of(n)) for n, (head, weights) in active
+            head: OwnWeights(weights, self.adapters.weights_of(n), self.ngrams[head])
+            for n, (head, weights) in active
         }

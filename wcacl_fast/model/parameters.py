@@ -15,13 +15,28 @@ class Treatment(NamedTuple):
     weight_decay: float
 
 
-def freeze(network: Network, train: TrainConfig, *modules: nn.Module) -> Network:
-    """These modules, and all parameters whose rate is 0. Call it before a back end takes the network."""
+def freeze(network: Network, train: TrainConfig, *parts: nn.Module | nn.Parameter) -> Network:
+    """These parts, and all parameters whose rate is 0. Call it before a back end takes the network."""
     for parameter, rate in _rates(network, train).items():
         parameter.requires_grad_(rate > 0)
-    for module in modules:
-        module.requires_grad_(False)
+    for part in parts:
+        part.requires_grad_(False)
     return network
+
+
+def lowest_parameters(encoder: Encoder, count: int) -> list[nn.Parameter]:
+    """Those of so many layers, and of the embeddings below them."""
+    if not count:
+        return []
+    layers = encoder.layer_list()
+    if layers is None or count > len(layers):
+        raise InputError(
+            f"model.frozen_layers is {count}, but this {encoder.config.model_type} encoder has "
+            f"{len(layers or ())} layers with weights of their own. Lower it."
+        )
+    in_layers = set(layers.parameters())
+    below = [p for name, p in encoder.named_parameters() if "embed" in name and p not in in_layers]
+    return [*below, *layers[:count].parameters()]
 
 
 def trained_parameters(network: Network) -> dict[str, nn.Parameter]:

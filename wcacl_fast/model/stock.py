@@ -12,8 +12,10 @@ import transformers
 from huggingface_hub import is_offline_mode
 from huggingface_hub import utils as hub
 from huggingface_hub.errors import GatedRepoError
+from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.encoders import PackedEncoder
@@ -73,6 +75,18 @@ def read_stock(
         raise InputError(f"model.encoder: cannot load {name!r}: {_explained(error, name)}") from error
     weights = {key: value for key, value in model.state_dict().items() if key not in missing}
     return StockModel(model, weights, purpose, tokenizer)
+
+
+def read_tokenizer(name: str) -> Tokenizer:
+    """Fetches none of the weights. It neither pads nor cuts."""
+    try:
+        with quietly():
+            tokenizer = Tokenizer.from_file(str(cached_file(name, "tokenizer.json")))
+    except OSError as error:
+        raise InputError(f"model.encoder: cannot load {name!r}: {_explained(error, name)}") from error
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def _explained(error: Exception, name: str) -> str:

@@ -18,6 +18,7 @@ from wcacl_fast.model.encoders import Encoder
 from wcacl_fast.model.heads.base import HeadWeights
 from wcacl_fast.model.heads.pooling import Layer, PoolerDesign, Weights
 from wcacl_fast.model.network import Network, OwnWeights
+from wcacl_fast.model.ngrams import Ngrams
 from wcacl_fast.run import migrate
 
 MODEL_FOLDER = "model"
@@ -60,7 +61,12 @@ def save_model(network: Network, tokenizer: PreTrainedTokenizerBase, folder: Pat
     groups |= {
         f"adapters.{head.name}": weights.adapter.parts for head, weights in heads.items() if weights.adapter
     }
-    tensors = {f"{name}.{part}": x.detach() for name, parts in groups.items() for part, x in parts.items()}
+    groups |= {
+        f"ngrams.{head.name}": weights.ngrams._asdict() for head, weights in heads.items() if weights.ngrams
+    }
+    tensors = {
+        f"{name}.{part}": x.detach().clone() for name, parts in groups.items() for part, x in parts.items()
+    }
     save_file(tensors, folder / _HEAD_WEIGHTS)
     _share(folder / _HEAD_WEIGHTS)
     entries = {
@@ -116,6 +122,7 @@ def load_heads(folder: Path, encoder: Encoder) -> tuple[PoolerDesign, Weights, d
         adapter = entry["adapter"] and AdapterWeights(
             AdapterDesign(**entry["adapter"]), groups[f"adapters.{name}"]
         )
-        heads[head] = OwnWeights(HeadWeights(entry["type"], groups[f"heads.{name}"]), adapter)
+        ngrams = Ngrams(**groups[f"ngrams.{name}"]) if f"ngrams.{name}" in groups else None
+        heads[head] = OwnWeights(HeadWeights(entry["type"], groups[f"heads.{name}"]), adapter, ngrams)
     layers = tuple(Layer(**layer) for layer in content["pooler"].pop("layers", ()))
     return PoolerDesign(**content["pooler"], layers=layers), groups["pooler"], heads

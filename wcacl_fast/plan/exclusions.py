@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.adapters import ADAPTER_TYPES
-from wcacl_fast.model.parameters import require_layers
+from wcacl_fast.model.parameters import lowest_parameters, require_layers
 from wcacl_fast.model.precision import INTEGER_PRODUCTS, require_integers
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.training.backends.graphs import obstacle_to_graphs
@@ -36,8 +36,11 @@ def require_consistent(plan: Plan) -> None:
             "train.share_rows sends a row through the encoder once for several tasks, but with adapters "
             "each task has an encoder of its own. Remove one of the two."
         )
+    if train.ngrams and not train.fit_heads:
+        raise InputError("train.ngrams are weighed against solved heads. Set train.fit_heads = true too.")
     # Each of these refuses an encoder that it cannot serve.
     require_layers(encoder, train)
+    lowest_parameters(encoder, model.frozen_layers)
     if train.precision in INTEGER_PRODUCTS:
         require_integers(encoder, "train.precision", train.precision)
     if model.adapter:

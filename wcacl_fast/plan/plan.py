@@ -9,7 +9,7 @@ from wcacl_fast.hardware import Machine
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.network import Network
-from wcacl_fast.model.parameters import freeze
+from wcacl_fast.model.parameters import freeze, lowest_parameters
 from wcacl_fast.plan.extensions import Extensions
 from wcacl_fast.tasks import Task
 
@@ -61,6 +61,11 @@ class Plan:
     def with_train(self, **keys: Any) -> "Plan":
         return replace(self, settings=self.settings.replace(train=self.settings.train.replace(**keys)))
 
+    def unknown_tokens(self) -> dict[str, float]:
+        """Gives each task's share of training tokens that stand for whatever the tokeniser lacks."""
+        unknown = self.base.tokenizer.unk_token_id
+        return {task.name: float((task.train.tokens == unknown).mean()) for task in self.tasks}
+
     def network(self) -> Network:
         """Builds the network as training finds it, with weights of its own."""
         model, base, tasks = self.settings.model, self.base.copy(), self.tasks
@@ -77,4 +82,5 @@ class Plan:
             if task.custom_loss:
                 network.heads.train_with(task.head, task.custom_loss)
         shared = [network.encoder, network.heads.pooler] if base.pooler else [network.encoder]
-        return freeze(network, self.settings.train, *shared * model.frozen)
+        lowest = lowest_parameters(network.encoder, model.frozen_layers)
+        return freeze(network, self.settings.train, *shared * model.frozen, *lowest)

@@ -12,6 +12,7 @@ from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, TaskSpec
 from wcacl_fast.kinds.ranking import Ranking
+from wcacl_fast.kinds.settings import labels_one_text, labels_pairs
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.plan.plan import Conventions
@@ -31,7 +32,7 @@ from wcacl_fast.tasks.replay import require_readable
 
 log = logging.getLogger(__name__)
 
-_MOST_LABELS_TO_SOLVE = 100
+_MOST_LABELS_TO_SOLVE, _MOST_ROWS_FOR_NGRAMS = 300, 20_000
 
 
 def read_tasks(
@@ -132,11 +133,22 @@ def heads_to_solve(tasks: Sequence[Task], base: Base) -> list[Task]:
     return [
         task
         for task in tasks
-        if task.config.head_type in COMPARING_HEADS
+        if _is_solvable(task)
         and largest[task.head] is task
         and len(task.head.labels) <= _MOST_LABELS_TO_SOLVE
         and not (task.head in with_users_loss or base.has_trained(task.head))
     ]
+
+
+def suits_ngrams(task: Task) -> bool:
+    """With more rows, training learns what the words tell."""
+    return labels_one_text(task.config) and task.train.n_rows <= _MOST_ROWS_FOR_NGRAMS
+
+
+def _is_solvable(task: Task) -> bool:
+    """A frozen encoder's vector of a whole pair says little of how its texts relate."""
+    is_linear = task.config.head_type in (None, LINEAR)
+    return not labels_pairs(task.config) if is_linear else task.config.head_type in COMPARING_HEADS
 
 
 def _with_head_types(

@@ -7,25 +7,18 @@ from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.kinds import Kind
 from wcacl_fast.kinds.settings import labels_one_text, labels_pairs
 from wcacl_fast.kinds.tagging import Tagging
-from wcacl_fast.plan import card
+from wcacl_fast.plan import card, effort, encoders
 from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.copies import with_copied_heads
-from wcacl_fast.plan.reading import heads_to_solve
+from wcacl_fast.plan.reading import heads_to_solve, suits_ngrams
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Stage, is_open, with_values_of
 from wcacl_fast.sampling.registry import implied_strategy
 from wcacl_fast.tasks import head_name, resolved
 from wcacl_fast.tasks.prefixes import expected_prefix
-from wcacl_fast.tasks.sharing import distinct_shares, shared_rows
+from wcacl_fast.tasks.sharing import shared_rows
 
 LOADING, READING, HEADS, TRAINING = Stage[Facts](), Stage[BaseFacts](), Stage[DataFacts](), Stage[DataFacts]()
 
-# By whether there is a GPU, and whether all texts are English.
-_ENCODERS = {
-    (False, True): "sentence-transformers/all-MiniLM-L6-v2",
-    (False, False): "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
-    (True, True): "answerdotai/ModernBERT-base",
-    (True, False): "FacebookAI/xlm-roberta-base",
-}
 _LENGTH_ON_A_CPU = 256
 _MOST_WINDOWS = 256
 _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
@@ -44,14 +37,13 @@ def with_choices_of(begun: Experiment, settings: Experiment) -> Experiment:
 
 @LOADING.rule("model.encoder")
 def encoder(facts: Facts) -> Choice:
-    on_gpu, foreign = facts.machine.on_gpu, facts.foreign_task
-    language = "the texts are English" if foreign is None else f"task {foreign!r} does not look English"
-    size = "a GPU affords a base-sized one" if on_gpu else "a small one suits a CPU"
-    return Choice(_ENCODERS[on_gpu, foreign is None], f"{language}, and {size}")
+    return encoders.best(facts)
 
 
 @LOADING.rule("model.pooling")
 def pooling(facts: Facts) -> Choice:
+    if facts.probes and facts.settings.model.encoder == encoders.candidates(facts).general:
+        return Choice("mean", "as in its probe")
     return Choice("auto", "as the encoder was trained")
 
 
@@ -65,9 +57,15 @@ def standardise(facts: Facts, task: TaskConfig) -> Choice | None:
 def class_weights(facts: Facts, task: TaskConfig) -> Choice | None:
     """Weights on a borrowed head would move its owner's answers too."""
     preset = preset_of(task)
-    if task.head or list(task.metric or (preset.metrics if preset else ())) != ["matthews"]:
+    metrics = list(task.metric or (preset.metrics if preset else ()))
+    if task.head:
         return None
-    return Choice("balanced", "the commonest class alone would score 0")
+    if metrics == ["matthews"]:
+        return Choice("balanced", "the commonest class alone would score 0")
+    kind = resolved(task).kind
+    if kind == "multilabel" or (kind == "classification" and (not metrics or "macro_f1" in metrics)):
+        return Choice("softened", "so that rare classes are found") if facts.to_ship else None
+    return None
 
 
 @READING.rule("task.windows")
@@ -169,12 +167,39 @@ def share_rows(facts: DataFacts) -> Choice | None:
     return Choice(True, "several tasks label the same rows")
 
 
+@TRAINING.rule("train.fit_heads")
+def fit_heads(facts: DataFacts) -> Choice | None:
+    """No steps ask for the model as it is, and [meta] learns a start for heads that have yet to adapt."""
+    tasks, settings = heads_to_solve(facts.tasks, facts.base), facts.settings
+    if settings.train.steps == 0 or settings.meta:
+        tasks = [task for task in tasks if task.config.head_type in COMPARING_HEADS]
+    return Choice(True, "so that training starts at the frozen encoder's score") if tasks else None
+
+
+@TRAINING.rule("train.ngrams")
+def ngrams(facts: DataFacts) -> Choice | None:
+    """`first`, if the user set it, asks for a model of `transformers`."""
+    settings = facts.settings
+    is_stock = settings.model.pooling == "first" and "model.pooling" not in facts.reasons
+    tasks = filter(suits_ngrams, heads_to_solve(facts.tasks, facts.base))
+    if is_stock or not (facts.to_ship and settings.train.fit_heads and any(tasks)):
+        return None
+    return Choice(True, "some labels are told by their words")
+
+
+@TRAINING.rule("model.frozen_layers")
+def frozen_layers(facts: DataFacts) -> Choice | None:
+    if not (small := effort.for_few_rows(facts)) or not small.frozen_layers:
+        return None
+    return Choice(small.frozen_layers, "few rows have little to teach them, and steps are faster")
+
+
 @TRAINING.rule("train.batch_size")
 def batch_size(facts: DataFacts) -> Choice | None:
     """One key that is set stands for the whole batch. [meta] counts steps, whatever their size."""
     if facts.settings.meta or not (facts.machine.on_gpu and is_open(facts.settings, "train.accumulation")):
         return None
-    (rows, _), reason = card.batch(facts.machine, _workload(facts))
+    (rows, _), reason = card.batch(facts.machine, effort.workload(facts))
     return Choice(rows, reason)
 
 
@@ -182,7 +207,7 @@ def batch_size(facts: DataFacts) -> Choice | None:
 def accumulation(facts: DataFacts) -> Choice | None:
     if "train.batch_size" not in facts.reasons:
         return None
-    (_, batches), reason = card.batch(facts.machine, _workload(facts))
+    (_, batches), reason = card.batch(facts.machine, effort.workload(facts))
     return Choice(batches, reason)
 
 
@@ -197,12 +222,15 @@ def rate(facts: DataFacts) -> Choice | None:
     if _is_maml(facts):
         return None
     width = facts.base.encoder.config.hidden_size
-    factor, for_the_rows = card.rate_factor(facts.machine, _rows_a_step(facts))
+    factor, for_the_rows = card.rate_factor(facts.machine, effort.rows_a_step(facts))
     value = min(_RATE * (_RATE_AT_WIDTH / width) ** 1.5 * factor, _HIGHEST_RATE)
     reason = f"for AdamW and a width of {width}{for_the_rows}"
     if _mostly_compares_texts(facts):
         value /= _GENTLER
         reason += ", and low enough to keep what the encoder knows of comparing texts"
+    if _mostly_tags(facts):
+        value *= 2
+        reason += ", and doubled, since each word is an example"
     if facts.settings.meta:
         value /= 2
         reason += ", and halved, since under [meta] it neither rises nor falls"
@@ -226,12 +254,6 @@ def head_rate(facts: DataFacts) -> Choice | None:
         return None
     was_lowered = "train.lr" in facts.reasons and _mostly_compares_texts(facts)
     return Choice(_HEAD_FACTOR * (_GENTLER if was_lowered else 1), "new heads have most to learn")
-
-
-@TRAINING.rule("train.fit_heads")
-def fit_heads(facts: DataFacts) -> Choice | None:
-    reason = "heads that compare texts learn more so than in a few steps"
-    return Choice(True, reason) if heads_to_solve(facts.tasks, facts.base) else None
 
 
 @TRAINING.rule("sampler.strategy")
@@ -259,7 +281,9 @@ def steps(facts: DataFacts) -> Choice | None:
     has_a_length = not all(is_open(facts.settings, key) for key in ("train.epochs", "train.minutes"))
     if facts.settings.meta or has_a_length:
         return None
-    return card.steps(facts.machine, _workload(facts), _rows_a_step(facts))
+    if small := effort.for_few_rows(facts):
+        return small.steps
+    return card.steps(facts.machine, effort.workload(facts), effort.rows_a_step(facts))
 
 
 @TRAINING.rule("train.calibrate")
@@ -278,19 +302,11 @@ def _is_maml(facts: DataFacts) -> bool:
     return bool(facts.settings.meta and facts.settings.meta.algorithm == "maml")
 
 
-def _workload(facts: DataFacts) -> card.Workload:
-    shares = list(
-        zip(facts.tasks, distinct_shares(facts.tasks, facts.settings.train.share_rows), strict=True)
-    )
-    rows = sum(len(task.train) * share for task, share in shares)
-    length = sum(len(task.train.tokens) * share for task, share in shares) / rows
-    return card.Workload(rows, length, len(facts.tasks), 3 * facts.base.flops_per_token)
-
-
-def _rows_a_step(facts: DataFacts) -> int:
-    return facts.settings.train.batch_size * facts.settings.train.accumulation
-
-
 def _mostly_compares_texts(facts: DataFacts) -> bool:
     compared = sum(len(task.train) for task in facts.tasks if task.config.head_type in COMPARING_HEADS)
     return 2 * compared >= sum(len(task.train) for task in facts.tasks)
+
+
+def _mostly_tags(facts: DataFacts) -> bool:
+    tagged = sum(len(task.train) for task in facts.tasks if isinstance(task.kind, Tagging))
+    return 2 * tagged >= sum(len(task.train) for task in facts.tasks)

@@ -10,6 +10,7 @@ from wcacl_fast.hardware import Machine
 from wcacl_fast.model.base import Base
 from wcacl_fast.plan.choice import Choice
 from wcacl_fast.tasks import Task
+from wcacl_fast.tasks.language import Survey
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,10 @@ class Facts:
     settings: Experiment  # the user's keys, and the choices of the rules before this one
     reasons: Mapping[str, str]  # of those choices, by key
     machine: Machine
-    foreign_task: str | None  # one whose texts do not look English. Sought only if the encoder is open
+    to_ship: bool  # whether the aim is the best model, and not a study of training
+    # Measured only if the encoder is open:
+    surveys: Mapping[str, Survey]  # by task, but for presets
+    probes: Mapping[str, float | None]  # by encoder: the share of the loss that a solved head removes
 
 
 @dataclass(frozen=True)

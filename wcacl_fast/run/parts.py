@@ -14,6 +14,13 @@ from wcacl_fast.hardware.ranks import Ranks
 from wcacl_fast.run import migrate
 from wcacl_fast.run.folder import Run, on_first_rank
 
+Arrays = list[np.ndarray]
+Keep = Callable[[str, Callable[[], Arrays]], Arrays]  # `Parts.arrays`, or without a run `computed`
+
+
+def computed(name: str, compute: Callable[[], Arrays]) -> Arrays:
+    return compute()
+
 
 class Parts:
     """Every rank makes the same calls. A part that one of them cannot read is computed again."""

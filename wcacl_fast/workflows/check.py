@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def check(experiment: Experiment, for_gpu: bool = False) -> dict[str, Any]:
     """It leaves the model and the tokens in their caches, where nodes with no network find them."""
     ranks = single()
-    plan = make_plan(experiment, ranks, only_for=A_GPU if for_gpu else ranks.machine())
+    plan = make_plan(experiment, ranks, only_for=A_GPU if for_gpu else ranks.machine(), to_ship=True)
     tasks = plan.tasks
     strategy_for(plan.settings, tasks)
     warnings = [warning for task in tasks for warning in task.warnings()]

@@ -25,7 +25,7 @@ def train(
 ) -> Results:
     run = Run(out)
     on_first_rank(ranks, lambda: run.require_available(resume))  # reading the data can take minutes
-    plan = make_plan(experiment, ranks, ds_config, run.decisions(ranks), in_memory, extensions)
+    plan = make_plan(experiment, ranks, ds_config, run.decisions(ranks), in_memory, extensions, to_ship=True)
     for task in plan.tasks:
         for warning in task.label_warnings():
             log.warning("%s", warning)

@@ -57,6 +57,7 @@ class _Exported(nn.Module):
         self.readouts = [task.kind.readout() for task in tasks]
         self.numbers = [self.heads.index(task.head.name) for task in tasks]
         self.adapters = [run.base.heads[task.head].adapter for task in tasks]
+        self.ngrams = [run.base.heads[task.head].ngrams for task in tasks]
         windows = [task.reader.window(run.sequencer) for task in tasks]
         self.groups = [
             part
@@ -74,6 +75,9 @@ class _Exported(nn.Module):
             states = self._states(places[0], window, input_ids, attention_mask, token_type_ids)
             each = self.heads.logits(states, [self.numbers[place] for place in places])
             logits |= zip(places, (rows[: input_ids.shape[0]] for rows in each), strict=True)
+        for place, ngrams in enumerate(self.ngrams):
+            if ngrams:
+                logits[place] = ngrams.blended(logits[place], input_ids, attention_mask)
         return [
             logits[place][..., list(readout.names)] * readout.scale + readout.shift
             for place, readout in enumerate(self.readouts)

@@ -41,6 +41,11 @@ def _assembled(run: FinishedRun, task: TaskSpec) -> PreTrainedModel:
     """What the saved encoder lacks of the stock model is the last layer, or else the pooler and that."""
     stock_class, config = getattr(transformers, task.kind.stock_class), _config(run, task)
     design, is_linear = run.base.design, run.base.heads[task.head].head.type == LINEAR
+    if run.base.heads[task.head].ngrams:
+        raise task.kind.refusal(
+            "it blends in a model of n-grams, which no model of transformers has. Use --format onnx, or "
+            'train it with model.pooling = "first".'
+        )
     if not (task.kind.per_token or design.on_sentences):
         read = "a sentence encoder's own layers" if design.layers else "the mean of the tokens directly"
         raise task.kind.refusal(

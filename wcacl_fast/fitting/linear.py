@@ -1,0 +1,96 @@
+"""The best matrix on fixed features, under the loss that training has, with a cross-validated penalty."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wcacl_fast.batching.packing import pack_all
+from wcacl_fast.data.examples import Examples, Head, fixed_order
+from wcacl_fast.data.identity import units_of
+from wcacl_fast.kinds import KINDS
+from wcacl_fast.model.objectives import mean_loss
+
+_FOLDS, _ITERATIONS = 3, 40
+# On the squared weights, beside the sum of the losses.
+_PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
+_BIAS_SCALE = 3.0  # the bias is penalised less, and yet stays finite for a class that has no rows
+
+
+class SummedLoss:
+    """Of these rows' logits: over the rows or tokens, and over labels that are answered each by itself."""
+
+    def __init__(self, examples: Examples, head: Head) -> None:
+        self._batch, self._head = pack_all(examples), head
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        answers = logits.numel() if self._head.kind == "multilabel" else len(logits)
+        return mean_loss(self._head, logits, self._batch) * answers
+
+
+def inner_folds(examples: Examples) -> list[np.ndarray]:
+    """Flags the rows of each fold. Rows that belong together share one, and too few rows have none."""
+    units = units_of(examples)
+    units = fixed_order(units.max() + 1)[units]
+    return [units % _FOLDS == fold for fold in range(_FOLDS) if units.max() >= _FOLDS - 1]
+
+
+class LinearFit:
+    """Making one chooses the penalty. The `scales` make the features suit one penalty on all of them."""
+
+    def __init__(self, features: Tensor, scales: Tensor, examples: Examples, head: Head) -> None:
+        self._centre, self._scales, self._examples, self._head = features.mean(0), scales, examples, head
+        bias = features.new_full((len(features), 1), _BIAS_SCALE)
+        self._inputs = torch.cat([(features - self._centre) * scales, bias], 1)
+        pairs = [(self._problem(~held_out), self._problem(held_out)) for held_out in inner_folds(examples)]
+
+        self.out_of_fold, least = features.new_zeros(len(features), head.width), np.inf
+        self._path: list[float] = []
+        for penalty in _PENALTIES:  # each starts from the answer to the one before
+            logits = [held_out.inputs @ trained.solve(penalty).T for trained, held_out in pairs]
+            each = list(zip((held_out for _, held_out in pairs), logits, strict=True))
+            loss = sum(held_out.loss(its_logits).item() for held_out, its_logits in each)
+            if self._path and not loss < least:
+                break
+            least, self._path = loss, [*self._path, penalty]
+            for held_out, its_logits in each:
+                self.out_of_fold[held_out.places] = its_logits
+
+    @property
+    def mean_loss(self) -> float:
+        """Out of fold, as training would report it."""
+        return mean_loss(self._head, self.out_of_fold, pack_all(self._examples)).item()
+
+    def layer(self) -> tuple[Tensor, Tensor]:
+        """Solves it on all rows, and gives the weight and the bias for the features as they were given."""
+        whole = self._problem(np.ones(self._examples.n_rows, dtype=bool))
+        for penalty in self._path:
+            layer = whole.solve(penalty)
+        weight = layer[:, :-1] * self._scales
+        return weight, _BIAS_SCALE * layer[:, -1] - weight @ self._centre
+
+    def _problem(self, rows: np.ndarray) -> "_Problem":
+        examples, head = self._examples, self._head
+        places = np.repeat(rows[examples.rows], examples.lengths if KINDS[head.kind].per_token else 1)
+        return _Problem(self._inputs, places, examples.take_rows(np.flatnonzero(rows)), head)
+
+
+class _Problem:
+    def __init__(self, inputs: Tensor, places: np.ndarray, examples: Examples, head: Head) -> None:
+        self.inputs, self.places, self.loss = inputs[places], places, SummedLoss(examples, head)
+        self._layer = inputs.new_zeros(head.width, inputs.shape[1], requires_grad=True)
+
+    @torch.enable_grad()
+    def solve(self, penalty: float) -> Tensor:
+        layer = self._layer
+        optimizer = torch.optim.LBFGS(
+            [layer], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+        )
+
+        def objective() -> Tensor:
+            optimizer.zero_grad()
+            value = self.loss(self.inputs @ layer.T) + penalty * layer.square().sum()
+            value.backward()
+            return value.detach()
+
+        optimizer.step(objective)
+        return layer.detach()

@@ -1,0 +1,86 @@
+"""How hard the recipe trains on few rows, where heads are solved first and a few minutes have to do."""
+
+from typing import NamedTuple
+
+from wcacl_fast.config.tasks import COMPARING_HEADS
+from wcacl_fast.hardware import Machine
+from wcacl_fast.plan import card
+from wcacl_fast.plan.choice import Choice
+from wcacl_fast.plan.reading import heads_to_solve
+from wcacl_fast.plan.rules import DataFacts, Facts, is_open
+from wcacl_fast.tasks.sharing import distinct_shares
+
+FEW_ROWS = 5000  # of all tasks together
+LEAST_PASSES = 2
+FOLDS = 5
+
+_MINUTES = 8  # by the machine's low guess of its speed
+_FEW_OF_A_LABEL = 100
+_BASE_WIDTH = 768
+# Passes over the rows, and the least steps.
+_FOR_TAGS, _FOR_SENTENCE_ENCODERS, _FOR_OTHERS = (10, 200), (4, 40), (5, 100)
+
+
+class Effort(NamedTuple):
+    steps: Choice[int]
+    frozen_layers: int
+    affords_folds: bool
+
+
+def patience(machine: Machine) -> float:
+    """Gives the FLOPs that training on few rows may take."""
+    return machine.flops_in_an_hour * _MINUTES / 60
+
+
+def is_left_to_the_recipe(facts: Facts) -> bool:
+    """Whether the user wants a model, and has not said how long to train it."""
+    settings, keys = facts.settings, ("train.steps", "train.epochs", "train.minutes", "train.keep_best")
+    is_plain = facts.to_ship and not (settings.meta or settings.experts or settings.model.frozen)
+    return is_plain and all(is_open(settings, key) or key in facts.reasons for key in keys)
+
+
+def for_few_rows(facts: DataFacts) -> Effort | None:
+    """None unless every task starts from a solved head on single texts or their words."""
+    tasks, base, load = facts.tasks, facts.base, workload(facts)
+    solved = {
+        task.head for task in heads_to_solve(tasks, base) if task.config.head_type not in COMPARING_HEADS
+    }
+    is_suited = all(task.head in solved and task.kind.name != "qa" for task in tasks)
+    if not (is_left_to_the_recipe(facts) and facts.settings.train.fit_heads and is_suited):
+        return None
+    if load.rows > FEW_ROWS:
+        return None
+
+    depth, tags = base.encoder.config.num_hidden_layers, any(task.kind.per_token for task in tasks)
+    is_large = base.encoder.config.hidden_size >= _BASE_WIDTH and not facts.machine.on_gpu
+    frozen = (
+        0 if base.encoder.layer_list() is None else min(depth // 2 if is_large else depth // 4, depth - 1)
+    )
+    knows_sentences = (base.embeds_sentences or base.is_a_run) and not tags
+    passes, least = _FOR_TAGS if tags else _FOR_SENTENCE_ENCODERS if knows_sentences else _FOR_OTHERS
+    steps_a_pass = load.rows / rows_a_step(facts)
+    of_a_step = base.flops_per_token * (3 - 2 * frozen / depth) * load.length * rows_a_step(facts)
+    wanted, affordable = max(passes * steps_a_pass, least), patience(facts.machine) / of_a_step
+    affords_folds = FOLDS * wanted <= affordable / 2
+
+    # Solved heads have most of what a sentence encoder can give. Any two of these make steps a poor bargain.
+    has_few_of_a_label = load.rows < _FEW_OF_A_LABEL * sum(task.head.width for task in tasks)
+    if knows_sentences and not affords_folds and has_few_of_a_label + is_large + (wanted > affordable) >= 2:
+        return Effort(Choice(0, "the heads are solved, and steps would cost much and add little"), 0, True)
+    steps = round(min(wanted, max(affordable, LEAST_PASSES * steps_a_pass)))
+    reason = f"{steps / steps_a_pass:.2g} passes over {load.rows:,.0f} examples, from solved heads"
+    if steps < round(wanted):
+        reason += ", and more would take long here: set train.minutes for that"
+    return Effort(Choice(steps, reason), frozen, affords_folds)
+
+
+def workload(facts: DataFacts) -> card.Workload:
+    shares = distinct_shares(facts.tasks, facts.settings.train.share_rows)
+    parts = list(zip(facts.tasks, shares, strict=True))
+    rows = sum(len(task.train) * share for task, share in parts)
+    length = sum(len(task.train.tokens) * share for task, share in parts) / rows
+    return card.Workload(rows, length, len(facts.tasks), 3 * facts.base.flops_per_token)
+
+
+def rows_a_step(facts: DataFacts) -> int:
+    return facts.settings.train.batch_size * facts.settings.train.accumulation

@@ -39,7 +39,7 @@ def run(tmp_path_factory):
     files = {"train": "train.jsonl", "dev": "dev.jsonl"}
     experiment = {
         "model": {"encoder": save(random_model("bert", num_hidden_layers=1), folder / "encoder")},
-        "train": {"steps": 2, "precision": "fp32", "tensorboard": True},
+        "train": {"steps": 2, "precision": "fp32", "tensorboard": True, "fit_heads": False},
         "task": [{"name": kind, "kind": kind, "label": kind} | files | keys.get(kind, {}) for kind in KINDS],
     }
     (folder / "all.toml").write_text(tomli_w.dumps(experiment))

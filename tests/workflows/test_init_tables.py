@@ -13,7 +13,7 @@ from toy_data import LETTERS, question, squad, texts, to_answer
 
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.errors import InputError
-from wcacl_fast.tasks import load_tasks
+from wcacl_fast.tasks.loading import Splitting, load_tasks
 from wcacl_fast.workflows.init import Hints, init
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -30,7 +30,10 @@ def guess(tmp_path):
         guess.result = init(files, out, Hints(**hints))
         configs = [task.replace(max_length=64) for task in load_experiment(out).task]
         configs = configs if split else [task.replace(dev=task.dev or task.train) for task in configs]
-        return {task.name: task for task in load_tasks(configs, LETTERS, {})}
+        return {
+            task.name: task
+            for task in load_tasks(configs, LETTERS, {}, splitting=Splitting(keeps_files=not split))
+        }
 
     return guess
 
@@ -172,6 +175,8 @@ DECOYS = {
     "x12": lambda rng, n, label: "",
     "x13": lambda rng, n, label: sentence(rng) if n % 17 == 5 else "",
     "x14": lambda rng, n, label: f"we have passed this to the {label} desk, ref {n}",
+    "x16": lambda rng, n, label: 10_000 + n * 7919 % 89_989,
+    "agent_comment": lambda rng, n, label: f"{sentence(rng)} so this is for {label}",
     "x15": lambda rng, n, label: f"stock phrase {len(label)}{label[0]} for case number {n} of ours",
 }
 
@@ -208,7 +213,7 @@ def spelt(rng):
 LABELS = {
     "classification": [spelt],
     "multilabel": [
-        *(listed(mark.join) for mark in (",", "; ", "|", " ", "/", " + ", "\n")),
+        *(listed(mark.join) for mark in (",", "; ", "|", " ", "/", " + ", " and ", "\n")),
         *map(listed, (str, json.dumps, lambda names: str(tuple(names)), lambda names: str(set(names)))),
         listed(lambda names: f"[{', '.join(names)}]"),
         listed(lambda names: f"{{{','.join(names)}}}"),
@@ -221,6 +226,7 @@ LABELS = {
         *(amount(form.format) for form in ("{:.2f}", "${:,.2f}", "{:.2f} kg", "{:.2f}%", "USD {:,.2f}")),
         amount(lambda value: f"{value:_.2f} €".replace(".", ",").replace("_", ".")),
         amount(lambda value: f"{value:_.2f}".replace(".", ",").replace("_", "\u202f")),
+        amount(lambda value: "".join(chr(ord(mark) + 0xFEE0) for mark in f"{value:.2f}")),
         amount(lambda value: f"({-value:,.2f})" if value < 0 else f"{value:,.2f}"),
     ],
 }
@@ -231,7 +237,8 @@ FORMS = [(kind, form) for kind, forms in LABELS.items() for form in forms * (18 
 def test_a_random_table_with_decoys_gives_the_same_task(tmp_path, guess, seed):
     rng, (kind, write_label) = random.Random(seed), FORMS[seed]
     decoys = rng.sample(
-        [name for name in DECOYS if kind == "classification" or name not in ("x14", "x15")], 5
+        [name for name in DECOYS if kind == "classification" or name not in ("x14", "x15", "agent_comment")],
+        5,
     )
     header = rng.sample([*decoys, "Anliegen", "y"], 7)
     suffix = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".parquet")[seed % 6]
@@ -444,3 +451,69 @@ def test_a_folder_for_each_class(tmp_path, guess):
             (folder / ".DS_Store").write_bytes(b"\xff")
     task = guess(tmp_path / "mail")["mail"]
     assert (sorted(truths(task)), task.test["test"].n_rows) == (sorted(TEAMS * 4), 12)
+
+
+def test_customers_in_spans_and_in_a_scored_file(tmp_path, guess):
+    def rows(seed, customers):
+        rng = random.Random(seed)
+        return [[f"c{n}@example.com", sentence(rng), TEAMS[n % 3]] for n in customers for _ in range(3)]
+
+    header = ["from", "text", "label"]
+    spans = [[customer, text, [[0, 3, label]]] for customer, text, label in rows(0, range(30))]
+    assert guess(save(tmp_path / "a.jsonl", header, spans), split=True)["label"].config.split_by == "from"
+    train = save(tmp_path / "b.csv", header, rows(0, range(30)))
+    dev = save(tmp_path / "b-dev.csv", header, rows(1, range(27, 40)))
+    assert guess(train, dev, split=True)["label"].train.n_rows == 81
+    save(dev, header, rows(1, range(20)))
+    with pytest.raises(InputError, match=r"67% of its rows share their 'from'.*--split-by"):
+        guess(train, dev)
+    assert [guess(train, dev, split=True, split_by=name)["label"].train.n_rows for name in ("from", "")] == [
+        30,
+        90,
+    ]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+@pytest.mark.parametrize("title", [["Tickets", "May 2024"], ["Tickets", "May 2024", "", ""], ["Tickets"]])
+def test_a_title_above_the_header_and_names_that_mislead(tmp_path, guess, suffix, title):
+    rng, header = random.Random(0), ["id", "text", "product name", "Would you order again? Say yes or no"]
+    rows = [[n, sentence(rng), WORDS[n % 5], rng.choice(["yes", "no"])] for n in range(40)]
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    sheet = book.create_sheet("rows")
+    for row in title, header, *rows:
+        sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    save(tmp_path / "a.csv", [], [title, header, *rows])
+    assert {
+        name: len(truths(task)) for name, task in guess(tmp_path / f"a{suffix}").items()
+    } == dict.fromkeys(header[2:], 40)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [["customer complaint", "billing"], ["Please describe the problem that you had today", "bereich"]],
+)
+def test_a_header_that_looks_like_a_row_is_not_trained_on(tmp_path, guess, header):
+    rng = random.Random(0)
+    rows = [[f"{sentence(rng)} {sentence(rng)}", TEAMS[n % 3]] for n in range(60)]
+    [task] = guess(save(tmp_path / "a.csv", header, rows)).values()
+    assert truths(task) == list(TEAMS * 20)
+
+
+def test_stock_replies_are_no_classes(tmp_path, guess):
+    path = tickets(tmp_path / "a.csv", sent=lambda rng, name: f"we have told the {name} desk, thanks", y=team)
+    assert list(guess(path)) == ["y"]
+
+
+def test_words_on_rows_of_their_own_are_held_out_by_document(tmp_path):
+    rng = random.Random(0)
+    rows = [
+        [n // 10, n, word, "B-X" if "a" in word else "O"]
+        for n in range(100)
+        for word in sentence(rng).split()
+    ]
+    path = save(tmp_path / "a.csv", ["document", "sentence", "word", "tag"], rows)
+    init([path], tmp_path / "a.toml", Hints(split_by="document"))
+    [task] = load_tasks([load_experiment(tmp_path / "a.toml").task[0].replace(max_length=64)], LETTERS, {})
+    assert task.dev["dev"].n_rows == 10 and (task.folds.reshape(10, 10).std(axis=1) == 0).all()

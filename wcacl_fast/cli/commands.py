@@ -24,7 +24,9 @@ def init(arguments: Namespace) -> None:
     from wcacl_fast.workflows.init import Hints, init
 
     columns = arguments.text, arguments.label, arguments.kind
-    hints = Hints(*columns, arguments.encoding, arguments.sheet, arguments.texts, arguments.decimal)
+    hints = Hints(
+        *columns, arguments.encoding, arguments.sheet, arguments.texts, arguments.decimal, arguments.split_by
+    )
     _show(arguments, init(arguments.files, arguments.out, hints), tables.guesses)
 
 

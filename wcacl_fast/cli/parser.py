@@ -88,6 +88,7 @@ _COMMANDS: dict[str, list[Flag]] = {
         _flag("--texts", "whether those are one document, or two to compare", choices=("joined", "pair")),
         _repeated("--label COLUMN", "a task's label; repeat it for more tasks"),
         _repeated("--kind [COLUMN=]KIND", "such as stars=regression; with no column, of every task"),
+        _flag("--split-by COLUMN", "whose rows are held out together; '' for none"),
         _flag("--decimal MARK", "`.` or `,`, where 1.200 could mean either", choices=(".", ",")),
         _flag("--encoding NAME", "of text files (utf-8)", default="utf-8"),
         _flag("--sheet NAME", "of a workbook that has several"),

@@ -16,6 +16,7 @@ TOTAL = re.compile(
     re.IGNORECASE,
 )
 
+_WIDE = {code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)}  # digits and signs as East Asia types them
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = {
     mark: re.compile(rf"[+-]?\d{{1,3}}([{other} \u00a0\u202f'’]\d{{2,3}})+(?<=\d{{3}})(\{mark}\d*)?")
@@ -28,6 +29,7 @@ def bare_number(cell: str, decimal: str | None = None, units: Sequence[str] = ()
     text = cell.strip().replace("\N{MINUS SIGN}", "-")
     if unit := max((unit for unit in units if unit in text), key=len, default=None):
         text = "".join(part.strip() for part in text.split(unit, 1))
+    text = text.translate(_WIDE)
     if (decimal or units) and text[:1] + text[-1:] == "()":  # as accountants write a loss
         text = f"-{text[1:-1]}"
     if decimal and _GROUPED[decimal].fullmatch(text):

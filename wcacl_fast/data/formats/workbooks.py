@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,15 +45,19 @@ def read_workbook(path: Path, columns: Sequence[str], layout: Layout) -> Iterato
 
 def workbook_header(path: Path, layout: Layout, known: Sequence[str]) -> list[str]:
     with _opened(path) as book:
-        filled = [
-            sheet.title
-            for sheet in book.worksheets
-            if any(map(any, sheet.iter_rows(1, HEADER_WITHIN, values_only=True)))
-        ]
-        if layout.sheet is None and len(filled) > 1:
-            raise InputError(f"{path} has the sheets {filled}. Choose one with --sheet.")
+        tables = [sheet.title for sheet in book.worksheets if _has_a_table(sheet)]
+        if layout.sheet is None and len(tables) > 1:
+            raise InputError(f"{path} has the sheets {tables}. Choose one with --sheet.")
+        layout = replace(layout, sheet=layout.sheet or next(iter(tables), None))
         names = _find_header(path, book, known, layout).names
         return positions(len(names)) if layout.headerless else names
+
+
+def _has_a_table(sheet: Any) -> bool:
+    """A sheet of remarks has one cell on a row."""
+    sheet.reset_dimensions()
+    rows = sheet.iter_rows(max_row=HEADER_WITHIN, values_only=True)
+    return sum(len(row) - row.count(None) > 1 for row in rows) > 1
 
 
 @contextmanager

@@ -11,18 +11,13 @@ from wcacl_fast.data.formats.tables import table_format
 from wcacl_fast.data.schemes import is_tag
 from wcacl_fast.errors import InputError
 from wcacl_fast.workflows.init import names
+from wcacl_fast.workflows.init.groups import best_to_split_by, repeated_ids
 from wcacl_fast.workflows.init.hints import Hints
 from wcacl_fast.workflows.init.labels import Keys, label_columns, label_keys, with_gathered_labels
 from wcacl_fast.workflows.init.pairing import DataSet, are_parts_of_a_series
 from wcacl_fast.workflows.init.profile import FEW, LABELS, Column, Holds
 from wcacl_fast.workflows.init.sampling import Table, sampled
-from wcacl_fast.workflows.init.texts import (
-    best_to_split_by,
-    prose_in,
-    repeated_ids,
-    unfit_texts,
-    way_to_combine,
-)
+from wcacl_fast.workflows.init.texts import prose_in, unfit_texts, way_to_combine
 from wcacl_fast.workflows.init.untabled import keys_of_format
 
 _OF_ANY_TASK = {"yes", "no", "true", "false", "y", "n", "pos", "neg", "positive", "negative", "neutral"}
@@ -86,17 +81,23 @@ class Guesser:
         if table.more_headers:
             self.notes.append(f"{where}: its header goes on for {len(table.more_headers)} more line(s).")
         if by_word := self._keys_of_a_word_per_row(table, columns):
-            yield from (Guess(data_set, data_set.files, keys) for keys in by_word)
+            grouping = (
+                {"split_by": self._hints.split_by} if _named(columns, [self._hints.split_by or ""]) else {}
+            )
+            yield from (Guess(data_set, data_set.files, keys | grouping) for keys in by_word)
             return
         texts, labels = self._roles(where, columns)
         words = texts[0] if len(texts) == 1 else None
         tasks = {label: label_keys(label, words, self._hints, where) for label in labels}
         ids = repeated_ids([one for one in columns if one not in (*texts, *labels)], texts)
-        split_by = best_to_split_by(ids, labels) if "dev" not in data_set.files else None
         scored = self._scored_files(data_set, table)
+        split_by = next(iter(_named(columns, [self._hints.split_by or ""])), None)
+        if self._hints.split_by is None:
+            theirs = [column for _, other in scored for column in other.columns()]
+            split_by = best_to_split_by(ids, labels, theirs, "dev" in data_set.files, where)
         for label, keys in tasks.items():
             keys = self._text_keys(table, texts, labels, keys["kind"]) | {"label": _key(label, table)} | keys
-            if split_by and keys["kind"] != "tagging":
+            if split_by:
                 keys["split_by"] = split_by.name
             if headings := _headings_of(label, table):
                 keys["not_labels"] = [*headings, *keys.get("not_labels", ())]

@@ -20,6 +20,7 @@ class Hints(NamedTuple):
     sheet: str | None = None
     combining: str | None = None  # the key `texts`
     decimal: str | None = None
+    split_by: str | None = None  # "" for none
 
     def kind_of(self, column: str = "") -> str | None:
         kinds = {plain(name): kind for name, _, kind in (hint.rpartition("=") for hint in self.kinds)}
@@ -30,6 +31,11 @@ class Hints(NamedTuple):
 
     def require_all_among(self, columns: Sequence[str]) -> None:
         known = set(map(plain, columns))
-        for name in (*self.texts, *self.labels, *(hint.rpartition("=")[0] for hint in self.kinds)):
+        for name in (
+            *self.texts,
+            *self.labels,
+            self.split_by,
+            *(hint.rpartition("=")[0] for hint in self.kinds),
+        ):
             if name and plain(name) not in known:
                 raise InputError(f"no file has a column {name!r}. {suggest(name, columns)}")

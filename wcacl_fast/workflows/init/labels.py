@@ -34,8 +34,9 @@ def with_gathered_labels(columns: Sequence[Column]) -> list[Column]:
 
 def label_columns(others: Sequence[Column], words: Column | None) -> list[Column]:
     """Those named as labels rule out the rest. Beside tags or spans, an intent is a task too."""
-    tagging = [one for one in others if one.holds is Holds.SPANS or (words and one.tags(words))]
+    tagging = [one for one in others if one.holds is Holds.SPANS or _are_tags(one, words)]
     usable = [one for one in others if one.holds in LABELS and one not in tagging]
+    usable = [one for one in usable if not _are_sentences(one)] or usable
     named = [one for one in others if one.is_named(names.LABEL) and one.holds in (*LABELS, Holds.MIXED_UNITS)]
     if tagging:
         is_strict = named or any(one.holds is Holds.SPANS for one in tagging)
@@ -45,6 +46,18 @@ def label_columns(others: Sequence[Column], words: Column | None) -> list[Column
         one for one in others if plain(one.name) == "answer" and {"accept", "reject"} <= set(one.counts)
     ]
     return named or usable or prodigys
+
+
+def _are_sentences(column: Column) -> bool:
+    """A few stock replies repeat as classes do."""
+    return column.holds is Holds.CLASSES and column.length >= 6 and not column.is_named(names.CLASS)
+
+
+def _are_tags(column: Column, words: Column | None) -> bool:
+    """A cleaned copy of the text has an item for each word too."""
+    if not (words and column.tags(words)):
+        return False
+    return column.holds is not Holds.PROSE or words.vocabulary > 2 * column.vocabulary
 
 
 def label_keys(label: Column, words: Column | None, hints: Hints, where: str) -> Keys:

@@ -11,8 +11,9 @@ ID = _words("id qid uid uuid guid idx index key url link number no nr num ref nu
 PERSON = _words(
     "customer client user username author sender recipient requester reporter assignee agent owner patient "
     "contact person name surname account email mail phone telephone mobile ip thread conversation session "
-    "kunde kundennummer telefon cliente usuario utilisateur nom nombre"
+    "cust from to tel kunde kundennummer telefon cliente usuario utilisateur nom nombre"
 )
+OF_NAMES = _words("first last full given family middle screen display file")
 ADDRESS = _words("address street adresse anschrift straße dirección")
 DATE = _words("date time timestamp datetime created updated year month day datum fecha")
 LABEL = _words("label labels target class")
@@ -32,7 +33,9 @@ DOCUMENT = HEADING | _words(
     "beschreibung nachricht inhalt descripción mensaje"
 )
 ASKING = _words("question query prompt premise hypothesis claim instruction anchor source")
-AFTERWARDS = _words("reply response resolution solution answer note notes antwort réponse respuesta")
+AFTERWARDS = _words(
+    "reply response resolution solution answer note notes agent staff internal antwort réponse respuesta"
+)
 SENTENCE = _words("sentence sent satz phrase")
 TOOLS = _words("annotator lead_time agreement _input_hash _task_hash _view_id _timestamp")
 

@@ -101,14 +101,13 @@ class Column:
 
     def is_named(self, known: Collection[str]) -> bool:
         words = names.words_of(self.name)
-        if words[-1:] == ["name"] and len(words) > 1 and words[-2] in names.CLASS - names.LABEL:
-            words.pop()
-        return bool(words) and words[-1] in known
+        if words[-1:] == ["name"] and len(words) > 1 and words[-2] not in names.LABEL | names.OF_NAMES:
+            words.pop()  # a product's name is a product
+        return 0 < len(words) <= 4 and words[-1] in known  # a question's last word says nothing
 
-    @property
-    def is_about_classes(self) -> bool:
-        """Also `label_id` and `intent_name` are."""
-        return not names.CLASS.isdisjoint(names.words_of(self.name))
+    def mentions(self, known: frozenset[str]) -> bool:
+        """Whether any word of its name is one of these, as in `label_id` or `agent_comment`."""
+        return not known.isdisjoint(names.words_of(self.name))
 
     @cached_property
     def holds(self) -> Holds:
@@ -135,7 +134,7 @@ class Column:
             return Holds.DATES
         if self.is_named(names.ID) or self.name.lower() == "unnamed: 0" or self._are_ids:
             return Holds.IDS
-        if self.is_named(names.PERSON) and self.distinct > 3 and not self.is_about_classes:
+        if self.is_named(names.PERSON) and self.distinct > 3 and not self.mentions(names.CLASS):
             return Holds.PEOPLE
         return self.as_label if self.repeats or self.as_label is not Holds.CLASSES else Holds.SCRAPS
 
@@ -225,7 +224,7 @@ class Column:
     @cached_property
     def separator(self) -> str | None:
         """Finds one that parts the cells into few labels, which also occur in other company."""
-        for separator in ";|,#\n/+& " if self.length < 2 * FEW else "":
+        for separator in (*";|,#\n/+&", " and ", " ") if self.length < 2 * FEW else ():
             parted = [{item.strip() for item in text.split(separator)} for text in self.counts]
             labels = set().union(*parted)
             # These marks also stand within the name of one class.
@@ -233,7 +232,8 @@ class Column:
                 "" not in labels if separator == "#" else separator in ";|,\n" or self._has_each(labels)
             )
             if is_a_list and len(labels) < len(parted) and len(labels) <= len(self.values) / 2:
-                return separator if max(map(len, labels)) < 50 else None
+                are_names = max(map(len, labels)) < 50 and fmean(map(n_words, labels)) < 5
+                return separator if are_names else None
         return None
 
     @cached_property
@@ -315,9 +315,10 @@ class Column:
             return False
         if len(set(numbers)) < len(numbers):
             return min(numbers) > 10**7
-        span, is_ordered = max(numbers) - min(numbers), sorted(numbers) in (numbers, numbers[::-1])
-        is_close = len(numbers) > FEW and span < max(2 * len(numbers), min(numbers) / 2)
-        return is_ordered or is_close or min(numbers) > 10**7
+        is_ordered, widths = sorted(numbers) in (numbers, numbers[::-1]), set(map(len, self._known))
+        is_dense = max(numbers) - min(numbers) < 2 * len(numbers)
+        are_alike = len(numbers) > FEW and (is_dense or (len(widths) == 1 and min(widths) > 3))
+        return is_ordered or are_alike or min(numbers) > 10**7
 
 
 def n_words(text: str) -> float:

@@ -108,9 +108,9 @@ def _is_surely_a_name(column: Column) -> bool:
     if column.is_named(_KNOWN_NAMES) and n_words(name) < 3:
         return True
     if column.holds is Holds.PROSE:
-        is_a_question = name.endswith(("?", ":")) and column.mostly(lambda text: text[-1] != name[-1])
-        is_one_word = n_words(name) < 2 and column.mostly(lambda text: n_words(text) > 2)
-        return is_one_word or (is_a_question and name[-1] not in {text[-1] for text in column.values})
+        asks = name.endswith(("?", ":")) and name[-1] not in {text[-1] for text in column.values}
+        lengths = sorted(map(n_words, column.values[:500]))
+        return asks or lengths[len(lengths) // 30] > 2 * n_words(name)  # far shorter than nearly all
     return column.holds not in (Holds.CLASSES, Holds.LISTS, Holds.CONSTANT) and column.fits(name) is False
 
 

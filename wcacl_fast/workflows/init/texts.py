@@ -1,7 +1,6 @@
-"""Which columns the model reads, whether it compares them, and which one says that rows belong together."""
+"""Which columns the model reads, and whether it compares them."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from itertools import permutations
 from statistics import StatisticsError, correlation
@@ -9,10 +8,10 @@ from statistics import StatisticsError, correlation
 from wcacl_fast.data.spellings import essence
 from wcacl_fast.errors import InputError
 from wcacl_fast.workflows.init import names
+from wcacl_fast.workflows.init.groups import foretelling
 from wcacl_fast.workflows.init.profile import Column, Holds
 
 _SPARSE = 0.25  # of the fullest text's cells
-_LEAST_GROUPS = 10
 _OF_PAIRS = re.compile(r"entail|contradict|paraphras|duplicate|similar|relevan|related|equivalen|match|same")
 
 
@@ -29,11 +28,11 @@ def unfit_texts(texts: Sequence[Column], labels: Sequence[Column], where: str) -
     fullest = max(text.fullness for text in texts)
     unfit = {text: "nearly empty" for text in texts if text.fullness < _SPARSE * fullest}
     for text in sorted(texts, key=lambda text: (text.is_named(names.DOCUMENT), text.distinct)):
-        given_away = next((label for label in labels if _gives_away(text, label)), None)
+        given_away = next((label for label in labels if _gives_away(text, label, texts)), None)
         if given_away and len(unfit | {text: ""}) < len(texts):
             unfit[text] = f"it gives {given_away.name!r} away"
     left = [text for text in texts if text not in unfit]
-    later = [text for text in left if text.is_named(names.AFTERWARDS)]
+    later = [text for text in left if text.mentions(names.AFTERWARDS)]
     if 0 < len(later) < len(left) and not any(text.is_named(names.ASKING) for text in left):
         raise InputError(
             f"{where}: {later[0].name!r} may have been written once the label was known, and new rows would "
@@ -42,29 +41,26 @@ def unfit_texts(texts: Sequence[Column], labels: Sequence[Column], where: str) -
     return unfit
 
 
-def _gives_away(text: Column, label: Column) -> bool:
-    """It is the label in other words, or names it, or is a stock phrase that goes with it."""
+def _gives_away(text: Column, label: Column, texts: Sequence[Column]) -> bool:
+    """It is the label in other words, or names it, or is a stock phrase that goes with it.
+
+    What is named like the customer's own words may well name the label, and a subject may be a stock phrase.
+    """
     rows = [(cell, answer) for cell, answer in zip(text.texts, label.texts, strict=True) if cell and answer]
     if text.repeats and text.distinct == label.distinct == len(set(rows)):
         return True
-    if not rows or (text.is_named(names.DOCUMENT | names.ASKING) and not text.is_about_classes):
-        return False
+    is_named_as_input = text.is_named(names.DOCUMENT | names.ASKING) and not text.mentions(
+        names.CLASS | names.AFTERWARDS
+    )
     naming = [len(answer) > 2 and essence(answer) in essence(cell) for cell, answer in rows[:500]]
+    if not is_named_as_input and sum(naming) > 0.8 * len(naming):
+        return True
+    is_monotonous = any(other.distinct > 2 * text.distinct for other in texts)
+    if is_named_as_input and (text.is_named(names.HEADING | names.ASKING) or not is_monotonous):
+        return False
     phrases = [re.sub(r"\d+", "", cell) for cell, _ in rows]
-    n_repeated, skill = _foretelling(phrases, [answer for _, answer in rows])
-    return sum(naming) > 0.8 * len(naming) or (n_repeated > len(rows) / 2 and skill > 0.9)
-
-
-def _foretelling(groups: Sequence[str], labels: Sequence[str]) -> tuple[int, float]:
-    """Counts the rows whose group came before, and says how well that row told their label: chance is 0."""
-    latest, hits, labels = dict[str, str](), [], list(map(essence, labels))
-    for group, label in zip(groups, labels, strict=True):
-        if group in latest:
-            hits.append(latest[group] == label)
-        if group:
-            latest[group] = label
-    chance = sum((count / len(labels)) ** 2 for count in Counter(labels).values())
-    return len(hits), (sum(hits) / len(hits) - chance) / (1 - chance) if hits and chance < 1 else 0.0
+    n_repeated, skill = foretelling(phrases, [answer for _, answer in rows])
+    return n_repeated > len(rows) / 2 and skill > 0.9
 
 
 def way_to_combine(texts: Sequence[Column], labels: Sequence[Column]) -> str | None:
@@ -98,32 +94,3 @@ def _goes_with_overlap(label: Column, first: Column, second: Column) -> bool:
         return any(abs(correlation(overlaps, one)) > max(0.25, 3 / len(one) ** 0.5) for one in outcomes)
     except StatisticsError:  # one of them never varies
         return False
-
-
-def repeated_ids(columns: Sequence[Column], texts: Sequence[Column]) -> list[Column]:
-    """Lists the ids that several rows share. One that only stands for a text or a class says nothing new."""
-    ids = [one for one in columns if one.holds in (Holds.IDS, Holds.PEOPLE) and not one.is_about_classes]
-    return [
-        column
-        for column in ids
-        if column.distinct < 0.995 * len(column.values)
-        and not any(_stands_for(column, text) for text in texts)
-    ]
-
-
-def _stands_for(column: Column, text: Column) -> bool:
-    pairs = {pair for pair in zip(column.texts, text.texts, strict=True) if pair[0]}
-    return len(pairs) <= column.distinct + (len(column.values) - column.distinct) / 20
-
-
-def best_to_split_by(ids: Sequence[Column], labels: Sequence[Column]) -> Column | None:
-    """Takes the one that tells most about the labels. Too few groups would leave a class unjudged."""
-    n_classes = max((one.distinct for one in labels if one.as_label is Holds.CLASSES), default=2)
-    merits = {}
-    for column in ids:
-        outcomes = [_foretelling(column.texts, label.texts) for label in labels]
-        n_repeated, skill = max(outcomes, key=lambda outcome: outcome[1])
-        least = min(_LEAST_GROUPS, 2 * n_classes) if skill > 0.5 else _LEAST_GROUPS
-        if column.distinct >= least and max(column.counts.values()) < len(column.cells) / 2:
-            merits[column] = n_repeated * max(skill, 0.01)
-    return max(merits, key=merits.__getitem__, default=None)

@@ -49,7 +49,12 @@ def tried(guess: Guess, notes: list[str]) -> tuple[Guess, Survey]:
     train = surveys.pop("train")
     _require_enough(config, sources["train"], train, has_dev="dev" in files)
     if config.kind == "classification" and is_lone_first(train.notes.counts):
-        keys.setdefault("not_labels", [])
+        # In a file that was taken to have no header, that row may be one after all.
+        left_out = list(train.notes.labels)[:1] if isinstance(config.label, int) else []
+        keys["not_labels"] = [*keys.get("not_labels", ()), *left_out]
+        notes += [
+            f"{sources['train']}: only its first row has {one!r}, so that is left out." for one in left_out
+        ]
     if config.kind == "tagging" and all(map(str.isdigit, train.notes.labels)):
         keys["metric"] = "accuracy"
         notes.append(

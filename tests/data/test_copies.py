@@ -45,6 +45,7 @@ def another_word(text, rng, word):
 COPIES = {
     "punctuation": (3, lambda text, rng: f"“{text.replace(' ', ', ', 1).title()}{rng.choice('.!?…')}”"),
     "a reply's subject": (3, lambda text, rng: rng.choice(["Re: ", "FWD: RE[2]: ", "[EXT] AW:"]) + text),
+    "accents": (3, lambda text, rng: text.replace("e", rng.choice("éèëÉ"))),
     "a typo in each": (6, typo),
     "a greeting": (8, lambda text, rng: f"hello {rng.choice(WORDS)} {text}"),
     "a signature": (12, lambda text, rng: f"{text}\n--\n{rng.choice([SIGNATURE, 'Sent from my phone'])}"),

@@ -89,12 +89,14 @@ def test_a_dev_file_that_has_the_whole_training_file_gives_way_itself(tmp_path, 
 
 def test_one_file_named_as_both_gives_a_training_score_everywhere(tmp_path, encoder, capsys):
     toy = experiment(tmp_path, encoder, dict.fromkeys(["train", "dev"], OVERLAP["train"]))
-    found, run = train(toy, tmp_path / "run"), api.load_run(tmp_path / "run")
+    found, run = train(toy, tmp_path / "run", "model.pooling=first"), api.load_run(tmp_path / "run")
     assert "(training score)" in capsys.readouterr().out
     assert "(training score)" in (tmp_path / "run" / "report.html").read_text()
     for scores in found, run.evaluate():
         assert scores["scored_on"] == scores["tasks"]["label"]["scored_on"] == "training"
         assert scores["tasks"]["label"]["examples"] == 300
+    run.export(tmp_path / "exported")
+    assert "this is a training score" in (tmp_path / "exported" / "README.md").read_text()
     assert run.calibrate(precision=0.5)["tasks"]["label"]["figures"] == {"rows": 0}
     new = run.evaluate(data=NEW[:20])
     assert "scored_on" not in new and "scored_on" not in new["tasks"]["label"]

@@ -35,7 +35,7 @@ class Identities(NamedTuple):
 
     @classmethod
     def by_letters(cls, examples: Examples) -> "Identities":
-        """Nor do punctuation and a leading "Re:". Runs store these, so they never change."""
+        """Nor do punctuation, accents and a leading "Re:". Runs store these, so they never change."""
         _, _, cluster, _, first, second = _hashes(examples)
         return cls(first + second, first, second, cluster)
 

@@ -21,6 +21,7 @@ _LEAST_LETTERS = 20  # in a shorter text, one letter may be all that it has to s
 _REPLY = re.compile(
     r"^\s*(?:(?:(?:re|fwd?|aw|wg|sv|tr|rv|回复|答复|转发)(?:\[\d+\])? ?:|\[ext(?:ernal)?\])\s*)+"
 )
+_ACCENTS = re.compile("[\u0300-\u036f]")
 _GAP, _LETTER, _DIGIT, _WORD = range(4)  # what a character is. In a script without spaces, each is a word
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -55,7 +56,7 @@ def share_kept(words: np.ndarray) -> np.ndarray:
 
 def sketched(texts: Sequence[str]) -> tuple[np.ndarray, Sketches]:
     """Also gives each text a hash of its letters alone, or 0 if it has none. Runs store those."""
-    texts = [_REPLY.sub("", unicodedata.normalize("NFKC", text).casefold(), 1) for text in texts]
+    texts = list(map(_bare, texts))
     codes = np.frombuffer(" ".join(["", *texts]).encode("utf-32-le", "surrogatepass"), np.uint32)
     roles = _roles()[np.minimum(codes, 0xFFFF)]
     places = np.flatnonzero(roles)
@@ -103,6 +104,12 @@ def mixed(values: np.ndarray) -> np.ndarray:
         values = values * _ODD
         values ^= values >> np.uint64(32)
     return values
+
+
+def _bare(text: str) -> str:
+    """Takes off case, accents and what a mail program puts before a subject."""
+    text = text if text.isascii() else _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    return _REPLY.sub("", text.casefold(), 1)
 
 
 def _hash(letters: np.ndarray) -> int:

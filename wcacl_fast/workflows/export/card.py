@@ -64,7 +64,7 @@ def _scores(run: FinishedRun, task: TaskSpec) -> dict[str, Any]:
         "dev": results["tasks"].get(task.name),
         "test": results.get("test", {}).get("tasks", {}).get(task.name),
     }
-    return {rows: scores for rows, scores in found.items() if scores}
+    return {rows: scores for rows, scores in found.items() if scores and scores["score"] is not None}
 
 
 def _code(text: str) -> str:

@@ -93,8 +93,14 @@ def write_report(name: str, results: object, folder: Path | None = None) -> Path
 def add_to_log(name: str, results: object) -> None:
     """Add a line to bench/results/NAME.jsonl, for a study that takes many commands."""
     RESULTS.mkdir(exist_ok=True)
-    with (RESULTS / f"{name}.jsonl").open("a") as log:
-        log.write(json.dumps(_report(results)) + "\n")
+    # One unbuffered write, so that the lines of two processes cannot mix.
+    with (RESULTS / f"{name}.jsonl").open("ab", buffering=0) as log:
+        log.write(f"{json.dumps(_report(results))}\n".encode())
+
+
+def read_log(name: str) -> list[dict]:
+    """Gives the results of each line, oldest first."""
+    return [json.loads(line)["results"] for line in (RESULTS / f"{name}.jsonl").read_text().splitlines()]
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,4 +1,4 @@
-"""Scores in equal time, beside the usual alternatives: python -m bench.quality data both-100
+"""Many tasks in equal time, beside the usual alternatives: python -m bench.quality data both-100
 
 Every contender gets the same encoder, rows and scorer. The limit is on the training loop: loading,
 tokenising and scoring come on top for all. The peers make a model for each task, and share out the time.
@@ -17,10 +17,11 @@ import transformers
 
 from bench import learners
 from bench.harness import add_to_log, print_table, use_our_malloc_settings, without_folders
-from bench.suites import Suite
+from bench.problems import Problem, records
+from bench.suites import TEXTS, Suite
 from wcacl_fast import api
 from wcacl_fast.scoring.measuring import measure
-from wcacl_fast.tasks import load_tasks
+from wcacl_fast.tasks import Task, load_tasks
 
 MAX_LENGTH = 256
 OURS = "wcacl-fast"
@@ -50,7 +51,7 @@ def ours(
 
 
 def peer(
-    learn: Callable[[learners.Problem], np.ndarray],
+    learn: Callable[[Problem], np.ndarray],
     configs: list[api.TaskConfig],
     encoder: str,
     seed: int,
@@ -61,9 +62,21 @@ def peer(
     tasks = [load_tasks([config.replace(max_length=MAX_LENGTH)], tokenizer, {})[0] for config in configs]
     per_token, scores = seconds / sum(len(task.train.tokens) for task in tasks), {}
     for task in tasks:
-        logits = learn(learners.Problem(task, encoder, seed, per_token * len(task.train.tokens)))
+        logits = learn(_problem(task, encoder, seed, per_token * len(task.train.tokens)))
         scores[task.name] = measure(task, {"dev": logits}, task.dev)["score"]
     return scores
+
+
+def _problem(task: Task, encoder: str, seed: int, seconds: float) -> Problem:
+    config = task.config
+    train, dev = (
+        [tuple(record[key] for key in TEXTS if key in record) for record in records(Path(path))]
+        for path in (config.train, config.dev)
+    )
+    # Matthews' correlation gives nothing for always answering the commonest class.
+    balances, truths = config.metric == ["matthews"], task.train.targets[:, 0].tolist()
+    kind, labels = task.head.kind, range(task.head.width)
+    return Problem(kind, labels, train, truths, dev, encoder, seed, seconds, MAX_LENGTH, balances)
 
 
 def _arguments() -> argparse.Namespace:

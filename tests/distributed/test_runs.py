@@ -17,6 +17,7 @@ from wcacl_fast.fitting import make_plan
 from wcacl_fast.fitting.stages import TRIAL_STEPS
 from wcacl_fast.hardware import Machine
 from wcacl_fast.run.checkpoints import Checkpoint
+from wcacl_fast.run.folder import Run
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.workflows.train import train
 
@@ -88,6 +89,17 @@ def test_ranks_equal_one_plain_process(on_ranks, ds_config, plain, tmp_path, nam
     assert_same_run(actual, expected.end, expected.start)
     _, report = AutoModel.from_pretrained(actual / "model", output_loading_info=True)
     assert not report["missing_keys"]
+
+
+def test_ranks_cross_validate_as_one_process_does(on_ranks, ds_config, tmp_path):
+    toy = toy_run.write_columns(tmp_path, duplicates=False, steps=3, **SGD)
+    keys = ["train.folds=2", "train.fit_heads=true", "model.dropout=0.0"]
+    one = Run(run(ALONE, toy, tmp_path / "one", overrides=keys)).out_of_fold()
+    two = Run(on_ranks(run, toy, tmp_path / "two", ds_config(1), keys)).out_of_fold()
+    assert one.keys() == two.keys() == {"colour", "mood", "share", "marks"}
+    for name, logits in one.items():
+        assert (logits.keys == two[name].keys).all()
+        assert abs(logits.logits - two[name].logits).mean() < 0.02 * logits.logits.std()
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,8 @@ _SCORE_HEADINGS = {  # the report's columns that a terminal has room for, under 
 
 def scores(results: Results) -> None:
     _print(tables.score_table(results, brief=True), _SCORE_HEADINGS)
+    if note := tables.note_on_folds(results):
+        print(printable(note))
     if chose := [name for name, task in results["tasks"].items() if "chose_thresholds" in task]:
         print(printable(f"Cross-validated, since these rows chose the thresholds: {', '.join(chose)}."))
     if "chosen_on" in results and "systems" not in results:
@@ -74,6 +76,8 @@ def comparison(results: Results) -> None:
 def data(results: Results) -> None:
     _print(tabulate("task", results["tasks"], _data_record))
     for name, task in results["tasks"].items():
+        if "folds" in task:
+            print(printable(f"{name} is shown in one of {task['folds']} folds. In the end, all rows train."))
         print(printable(f"A row of {name}, as it was understood:"))
         for key, value in task["example"].items():
             print(printable(f"  {key}: {shorten(json.dumps(value, ensure_ascii=False))}"))
@@ -119,7 +123,13 @@ def _calibration_record(calibration: Results) -> Record:
 
 def export(results: Results) -> None:
     def record(task: Results) -> Record:
-        return {"fp32": task["fp32"], "int8": task["int8"], "change": f"{task['int8'] - task['fp32']:+.1f}"}
+        change = None if task["fp32"] is None else f"{task['int8'] - task['fp32']:+.1f}"
+        return {
+            "fp32": task["fp32"],
+            "int8": task["int8"],
+            "change": change,
+            "agreement": task.get("agreement"),
+        }
 
     if quantised := results.get("quantised"):
         _print(tabulate("task", quantised, record))

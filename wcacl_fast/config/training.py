@@ -69,6 +69,9 @@ class TrainConfig(Section):
     replay: bool = False
     """From an earlier run: whenever the encoder or an old head trains, the rows that it was trained on train
     too, so that it keeps what it knew."""
+    restart: bool = False
+    """With `replay`, start again from the encoder that the earlier run started from, so that its rows can be
+    scored again. It has to be a run that the recipe cross-validated."""
     share_rows: bool = False
     """Tasks that label the same rows of one table train together, in one pass through the encoder."""
     optimizer: Literal["adamax", "adamw", "sgd"] = "adamax"
@@ -86,6 +89,9 @@ class TrainConfig(Section):
     ngrams: bool = False
     """Blend each solved head on single texts with a linear model of tokens and pairs of tokens, where that
     helps out of fold. Needs `fit_heads`."""
+    folds: Natural = 0
+    """Score the tasks that have no `dev` by cross-validation in so many folds, and then train on every row.
+    0 holds out a tenth instead."""
     warmup: Fraction = 0.1
     """The part of the steps over which the rate rises. It then falls linearly to zero."""
     betas: Annotated[list[BelowOne], Field(min_length=2, max_length=2)] = [0.9, 0.999]
@@ -131,6 +137,19 @@ class TrainConfig(Section):
     def _patience_has_a_measure(self) -> Self:
         if self.patience and not self.keep_best:
             raise ValueError('`patience` needs a score to watch: add keep_best = "average"')
+        return self
+
+    @model_validator(mode="after")
+    def _folds_can_be_trained(self) -> Self:
+        if self.folds == 1:
+            raise ValueError("one fold leaves no rows to train on: set `folds` to 2 or more, or to 0")
+        if self.folds and (self.keep_best or self.eval_every):
+            key = "keep_best" if self.keep_best else "eval_every"
+            raise ValueError(f"with `folds` every row trains, so none is left for `{key}`: set folds = 0")
+        if self.folds and self.is_timed:
+            raise ValueError(
+                "`minutes` is the time of one training, and `folds` takes several: set folds = 0"
+            )
         return self
 
     @model_validator(mode="after")

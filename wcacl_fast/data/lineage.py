@@ -20,12 +20,26 @@ class KnownRows(NamedTuple):
     scored: RowSet  # its dev and test rows, of which it has trained none
 
 
+class Start(NamedTuple):
+    """How the encoder was loaded that a run started from."""
+
+    encoder: str
+    pooling: str | None
+    weights: int | None = None  # their checksum, once a run has recorded it
+
+
 class TaskRecord(NamedTuple):
     config: TaskConfig
     held_out: np.ndarray | None  # the keys of its dev rows, if they came from its training file and are known
     fingerprint: str | None  # of its data, when it was trained
     replayed: tuple[TaskConfig, ...] = ()  # each names a file of an earlier run, which it trained on too
     rows: KnownRows | None = None  # unless they are not loaded, or an earlier release did not record them
+
+    def forgotten(self) -> "TaskRecord":
+        """As it is to a model that has trained on none of its rows."""
+        nothing = RowSet.union([])
+        rows = self.rows and self.rows._replace(trained=nothing, retired=nothing)
+        return self._replace(held_out=None, rows=rows)
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -60,9 +60,10 @@ def appraise(
     if test:
         scores["test"] = measured(list(map(served, test)), appraised)
     if earlier := [sides for sides in at_risk.values() if sides]:
-        first = Widened(final_model(plan, plan.base.copy().network(), Ranks(device)), plan.base.known_heads)
+        former = plan.base.former or plan.base
+        first = Widened(final_model(plan, former.copy().network(), Ranks(device)), former.known_heads)
         then = _under(_earlier_calibrations(plan), [sides.then for sides in earlier])
-        now = _under(calibrated, [sides.now for sides in earlier])
+        now = _under(calibrated, [sides.now for sides in earlier if sides.now])
         scores["earlier"] = before_and_after(plan, (first, then), (final, now))
     return Appraisal(scores, calibrated, _diagnoses([each for each in dev if each.task.has_score]))
 
@@ -83,7 +84,7 @@ def _calibrations(plan: Plan, final: Model, dev: Sequence[Outputs], at_risk: AtR
     at_risk = {
         name: sides for name, sides in at_risk.items() if all(name != task.name for task in plan.tasks)
     }
-    tasks += [sides.now for name, sides in at_risk.items() if sides and name in earlier]
+    tasks += [sides.now for name, sides in at_risk.items() if sides and sides.now and name in earlier]
     fitted = calibrations(final, tasks, train.eval_rows, precisions, known=dev)
     for name in at_risk.keys() - fitted.keys():
         if precision := precisions.get(name):

@@ -44,9 +44,19 @@ class FrozenEncoder:
         self._base, self._precision, self._ranks = base, precision, ranks
         self._seed, self._max_tokens = seed, max_tokens
         self._known: dict[tuple[str, bytes], np.ndarray] = {}
+        self._expected: list[tuple[Task, Examples]] = []
+
+    def expect(self, task: Task, examples: Examples) -> None:
+        """These rows go first, once any is asked for, so that a resumed run rounds them as the first did."""
+        self._expected.append((task, examples))
 
     def features(self, task: Task, examples: Examples) -> Tensor:
         """Gives a row for each sequence, or for each token. Adapters are left out: new ones change little."""
+        while self._expected:
+            self._encode(*self._expected.pop(0))
+        return torch.from_numpy(np.concatenate(self._encode(task, examples)))
+
+    def _encode(self, task: Task, examples: Examples) -> list[np.ndarray]:
         name, per_token = _reading(task), task.kind.per_token
         model = self._model(task)
 
@@ -65,7 +75,7 @@ class FrozenEncoder:
             if time.monotonic() - told > _SECONDS_BETWEEN_NEWS:
                 told = time.monotonic()
                 log.info("Encoded %s of %s rows", f"{done:,}", f"{new.n_rows:,}")
-        return torch.from_numpy(np.concatenate([self._known[key] for key in keys]))
+        return [self._known[key] for key in keys]
 
     def fit(self, task: Task, examples: Examples, features: Tensor) -> LinearFit:
         """This is one rank's work."""

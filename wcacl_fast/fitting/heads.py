@@ -41,6 +41,10 @@ class Solution(NamedTuple):
         weight, bias, *rest = map(torch.from_numpy, arrays)
         return cls({"weight": weight, "bias": bias}, Ngrams(*rest) if rest else None)
 
+    def logits(self, features: torch.Tensor, examples: Examples) -> np.ndarray:
+        logits = torch.addmm(self.layer["bias"], features, self.layer["weight"].T).numpy()
+        return self.ngrams.blended_with(logits, examples) if self.ngrams else logits
+
 
 class SolvedHeads(NamedTuple):
     solutions: Mapping[Head, Solution] = {}
@@ -59,32 +63,36 @@ def frozen_encoder(plan: Plan, ranks: Ranks) -> FrozenEncoder:
 
 
 def solve_heads(
-    plan: Plan, ranks: Ranks, frozen: FrozenEncoder | None = None, keep: Keep = computed
+    plan: Plan,
+    ranks: Ranks,
+    frozen: FrozenEncoder | None = None,
+    keep: Keep = computed,
+    level: int = logging.INFO,
 ) -> SolvedHeads:
-    """Every rank makes this call, and gets the same result."""
+    """Every rank makes this call, and gets the same result. It logs at that `level`."""
     if not (plan.settings.train.fit_heads and (tasks := heads_to_solve(plan.tasks, plan.base))):
         return SolvedHeads()
     frozen, started = frozen or frozen_encoder(plan, ranks), perf_counter()
+    solved = partial(_solved, plan, ranks, frozen, level)
     solutions = {
-        task.head: Solution.of(keep(f"head {task.name}", partial(_solved, plan, ranks, frozen, task, sample)))
+        task.head: Solution.of(keep(f"head {task.name}", partial(solved, task, sample)))
         for task, sample in zip(tasks, _affordable_rows(tasks, plan), strict=True)
     }
     return SolvedHeads(solutions, ranks.everyones(perf_counter() - started)[0])
 
 
 def _solved(
-    plan: Plan, ranks: Ranks, frozen: FrozenEncoder, task: Task, sample: Examples
+    plan: Plan, ranks: Ranks, frozen: FrozenEncoder, level: int, task: Task, sample: Examples
 ) -> list[np.ndarray]:
-    log.info("Fitting the head of %r on %s rows", task.name, f"{sample.n_rows:,}")
+    log.log(level, "Fitting the head of %r on %s rows", task.name, f"{sample.n_rows:,}")
     train, features = plan.settings.train, frozen.features(task, sample)
 
     def solve() -> list[np.ndarray]:
         fit, ngrams = frozen.fit(task, sample, features), None
         if train.ngrams and suits_ngrams(task):
             ngrams = fit_ngrams(task, sample, fit.out_of_fold, trains=train.steps != 0)
-            log.info(
-                "N-grams %s", "are blended in" if ngrams else "add nothing out of fold, and are left out"
-            )
+            outcome = "are blended in" if ngrams else "add nothing out of fold, and are left out"
+            log.log(level, "N-grams %s", outcome)
         return [part.numpy() for part in (*fit.layer(), *(ngrams or ()))]
 
     return ranks.from_the_first(solve)  # other CPUs might round differently

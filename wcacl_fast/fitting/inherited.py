@@ -7,45 +7,55 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wcacl_fast.data.identity import Identities
+from wcacl_fast.data.identity import Identities, RowSet
 from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.model import Model
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.plan.reading import changing_tasks, keeps_files, trained_task
+from wcacl_fast.run.folder import source_of
 from wcacl_fast.scoring.evaluation import evaluate
 from wcacl_fast.tasks import Task, load_for_evaluation
 from wcacl_fast.tasks.apart import without_seen_rows
-from wcacl_fast.tasks.history import known_rows, scored_in
+from wcacl_fast.tasks.history import known_rows, scored_in, trained_in
+from wcacl_fast.tasks.out_of_fold import OutOfFold
 from wcacl_fast.tasks.replay import OF_THE_MODEL
 
 log = logging.getLogger(__name__)
 
 _NOTABLE_LOSS = 1.0  # points of a score
+_TRAINED_ON = "its earlier dev rows are trained on."
 
 
 class Sides(NamedTuple):
     """One task's earlier dev rows, as the model read them before training and as it reads them after."""
 
     then: Task
-    now: Task
+    now: Task | None  # unless they were cross-validated, and no model is now new to them
 
 
 AtRisk = Mapping[str, Sides | None]  # None if those rows can no longer be read, or are trained on
 
 
-def tasks_at_risk(plan: Plan) -> AtRisk:
+def tasks_at_risk(plan: Plan, out_of_fold: Mapping[str, OutOfFold]) -> AtRisk:
     """Finds the earlier tasks whose answers can change. Its warnings are of use only before training."""
-    changing, listed = changing_tasks(plan.settings, plan.base), {task.name: task for task in plan.tasks}
+    former, listed = plan.base.former or plan.base, {task.name: task for task in plan.tasks}
+    changing, stored = changing_tasks(plan.settings, former), _earlier_logits(plan)
     ours = [TaskRecord(task.config, None, None, rows=known_rows(task)) for task in plan.tasks if changing]
     at_risk: dict[str, Sides | None] = {}
     for record in changing:
         name = record.config.name
+        at_risk[name] = None
         try:
-            sides = _sides(plan, record, listed.get(name))
-            at_risk[name] = Sides(*(_unseen(plan, task, [*plan.base.earlier, *ours]) for task in sides))
+            then, now = _sides(plan, record, listed.get(name), was_folded=name in stored)
+            then = _unseen(plan, then, former.earlier, stored.get(name))
+            if name in stored:
+                at_risk[name] = Sides(then, None)
+            now = _unseen(plan, now, [*plan.base.earlier, *ours], out_of_fold.get(name))
+            if not (common := _among(then, _rows_of(now))).dev:
+                raise InputError(_TRAINED_ON)
+            at_risk[name] = Sides(common, _among(now, _rows_of(then)))
         except InputError as error:
-            at_risk[name] = None
             if name in listed:
                 log.info("Task %r cannot be scored before and after: %s", name, error)
                 continue
@@ -57,13 +67,20 @@ def tasks_at_risk(plan: Plan) -> AtRisk:
     return at_risk
 
 
+def inherited_logits(plan: Plan) -> dict[str, OutOfFold]:
+    """Gives those of the earlier tasks that answer as they did."""
+    changing = {record.config.name for record in changing_tasks(plan.settings, plan.base)}
+    unchanged = {record.config.name for record in plan.base.inherited_by(plan.settings)} - changing
+    return {name: logits for name, logits in _earlier_logits(plan).items() if name in unchanged}
+
+
 def before_and_after(plan: Plan, *sides: tuple[Model, Sequence[Task]]) -> dict[str, Any]:
     then, now = (evaluate(model, tasks, plan.settings.train.eval_rows)["tasks"] for model, tasks in sides)
     scores, listed = {}, {task.name for task in plan.tasks}
-    for name in now:
-        before, after = then[name]["score"], now[name]["score"]
+    for name in then:
+        before, after = then[name]["score"], now.get(name, {}).get("score")
         scores[name] = {"before": before, "after": after}
-        if after < before - _NOTABLE_LOSS:
+        if after is not None and after < before - _NOTABLE_LOSS:
             remedy = "" if name in listed else f" List it again, or {_remedy(plan)}."
             log.warning(
                 "The earlier task %r fell from %.1f to %.1f, on %s rows.%s",
@@ -72,30 +89,44 @@ def before_and_after(plan: Plan, *sides: tuple[Model, Sequence[Task]]) -> dict[s
     return scores
 
 
-def _sides(plan: Plan, record: TaskRecord, listed: Task | None) -> Sides:
+def _earlier_logits(plan: Plan) -> dict[str, OutOfFold]:
+    return source_of(plan.settings.model.encoder).out_of_fold() if plan.base.earlier else {}
+
+
+def _sides(plan: Plan, record: TaskRecord, listed: Task | None, was_folded: bool) -> Sequence[Task]:
     spec, tokenizer = trained_task(record, plan.settings, plan.base), plan.base.tokenizer
     if not listed:
-        return Sides(*[load_for_evaluation(spec, tokenizer)] * 2)
+        return [load_for_evaluation(spec, tokenizer)] * 2
     if listed.head.name != spec.head.name:
         raise InputError("it has another head now.")
     config = spec.config.replace(**{key: getattr(listed.config, key) for key in OF_THE_MODEL})
     try:
         then = load_for_evaluation(spec, tokenizer)
-        return Sides(then, load_for_evaluation(replace(spec, config=config, head=listed.head), tokenizer))
+        return then, load_for_evaluation(replace(spec, config=config, head=listed.head), tokenizer)
     except InputError:  # the rows may have been given again, in another file or from memory
-        scored, dev = scored_in([record]), {}
-        for split, examples in listed.dev.items():
-            if len(rows := np.flatnonzero(scored.holds(Identities.by_letters(examples)))):
-                dev[split] = examples.take_rows(rows)
-        if not dev:
+        scored = trained_in([record]) if was_folded else scored_in([record])
+        if not (again := _among(listed, scored)).dev:
             raise
-        return Sides(*[replace(listed, dev=dev, test={})] * 2)
+        return [again] * 2
 
 
-def _unseen(plan: Plan, task: Task, records: Sequence[TaskRecord]) -> Task:
+def _rows_of(task: Task) -> RowSet:
+    return RowSet.of(map(Identities.by_letters, task.dev.values()))
+
+
+def _among(task: Task, rows: RowSet) -> Task:
+    held = {split: np.flatnonzero(rows.holds(Identities.by_letters(task.dev[split]))) for split in task.dev}
+    dev = {split: task.dev[split].take_rows(held[split]) for split in held if len(held[split])}
+    return replace(task, dev=dev, test={})
+
+
+def _unseen(plan: Plan, task: Task, records: Sequence[TaskRecord], out_of_fold: OutOfFold | None) -> Task:
+    """Gives the dev rows that have such logits, or else those that no task on record has trained on."""
+    if out_of_fold and "dev" in task.dev and out_of_fold.knows_any(task.dev["dev"]):
+        return out_of_fold.attached_to(replace(task, test={}))
     task = without_seen_rows(replace(task, test={}), records, plan.base.tokenizer, keeps_files(plan.settings))
     if task.seen:
-        raise InputError("its earlier dev rows are trained on.")
+        raise InputError(_TRAINED_ON)
     return task
 
 

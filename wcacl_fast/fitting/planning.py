@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from wcacl_fast.config import Experiment
+from wcacl_fast.config import Experiment, ModelConfig
 from wcacl_fast.config.tasks import COMPARING_HEADS
+from wcacl_fast.data.lineage import Start
 from wcacl_fast.data.sequencer import keep_text_as_text
 from wcacl_fast.errors import InputError
 from wcacl_fast.fitting.probes import with_evidence
@@ -26,6 +27,7 @@ from wcacl_fast.plan.reading import read_tasks, with_inherited_tasks, with_known
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Known, Stage, is_open
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.tasks import InMemory, Task
+from wcacl_fast.tasks.cross_validation import can_be_folded, cross_validated
 from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.training.ranks.variables import naming_lost_variables
@@ -72,7 +74,8 @@ def make_plan(
         before, conventions = decided(recipe.LOADING, facts), begun.conventions
         base = _load_base(before.settings, conventions, is_new=not begun.settings)
         loaded = decided(recipe.READING, BaseFacts(**vars(before), base=base))
-        to_read, base = with_copied_heads(loaded.settings, base, conventions.keeps_trained_parts)
+        loaded = _restarted(loaded, conventions, may_go_on=decides and "train.restart" in loaded.reasons)
+        to_read, base = with_copied_heads(loaded.settings, loaded.base, conventions.keeps_trained_parts)
         to_read = with_inherited_tasks(to_read, base)
         added = to_read.task[len(loaded.settings.task) :]
         listed = loaded.settings.replace(task=[*loaded.settings.task, *added])
@@ -100,6 +103,11 @@ def make_plan(
     settings = _filled_in(facts.settings, base, tasks, floats)
     deepspeed = deepspeed and replace(deepspeed, train=settings.train)
     plan = Plan(settings, facts.reasons, begun.conventions, base, tasks, machine, deepspeed, extensions)
+    if settings.train.folds and any(map(can_be_folded, tasks)):
+        tasks, folds = cross_validated(tasks, settings.train.folds)
+        plan = replace(plan, tasks=tasks, folds=folds).with_train(eval_every=0)
+    elif settings.train.folds:
+        log.warning("train.folds has no effect, since no task's score comes from its training file.")
     with ranks.together():
         require_consistent(plan)
         if not only_for:
@@ -109,10 +117,11 @@ def make_plan(
 
 def _load_base(settings: Experiment, conventions: Conventions, is_new: bool) -> Base:
     model = settings.model
+    pooling = None if is_open(settings, "model.pooling") else model.pooling
     base = load_base(
         model.encoder,
         model.dropout,
-        pooling=None if is_open(settings, "model.pooling") else model.pooling,
+        pooling=pooling,
         random_seed=None if model.pretrained else settings.seed,
         unpadded=conventions.unpadded,
         grows_table=conventions.grows_table,
@@ -124,6 +133,39 @@ def _load_base(settings: Experiment, conventions: Conventions, is_new: bool) -> 
         return _with_lineage(base, settings)
     if not conventions.reads_special_tokens:
         keep_text_as_text(base.tokenizer)
+    return replace(base, start=Start(model.encoder, pooling)) if model.pretrained else base
+
+
+def _restarted(facts: BaseFacts, conventions: Conventions, may_go_on: bool) -> BaseFacts:
+    """Follows `train.restart`. If that cannot be done, a run that `may_go_on` keeps the earlier weights."""
+    settings, former = facts.settings, facts.base
+    if not settings.train.restart:
+        return facts
+    try:
+        base = _before_training(former, settings, conventions)
+    except InputError as error:
+        if not may_go_on:
+            raise InputError(f"train.restart: {error} To go on from its weights, set it to false.") from error
+        log.warning("The update goes on from the earlier weights, since it cannot start again: %s", error)
+        reasons = {key: reason for key, reason in facts.reasons.items() if key != "train.restart"}
+        settings = settings.replace(train=settings.train.replace(restart=False))
+        return replace(facts, settings=settings, reasons=reasons)
+    earlier = [record.forgotten() for record in former.earlier]
+    return replace(facts, base=replace(base, earlier=earlier, former=former, start=former.origin))
+
+
+def _before_training(former: Base, settings: Experiment, conventions: Conventions) -> Base:
+    if not (origin := former.origin):
+        raise InputError(f"{settings.model.encoder} is not a run that the recipe cross-validated.")
+    if settings.model.frozen or not settings.train.replay:
+        raise InputError("all earlier tasks have to train again, with train.replay and no model.frozen.")
+    if not source_of(settings.model.encoder).results()["train"]["steps"]:
+        return replace(former, heads={})
+    keys = {"encoder": origin.encoder, "dropout": settings.model.dropout, "pooling": origin.pooling}
+    model = ModelConfig.model_validate({key: value for key, value in keys.items() if value is not None})
+    base = _load_base(settings.replace(model=model), conventions, is_new=False)
+    if base.checksum() != origin.weights:
+        raise InputError(f"{origin.encoder} no longer has the weights that the earlier run started from.")
     return base
 
 
@@ -136,7 +178,8 @@ def _with_lineage(base: Base, settings: Experiment) -> Base:
             source.path,
         )
     elif source.experiment_file.is_file() and source.finished:
-        return replace(base, earlier=with_known_rows(source.with_rows(source.task_records()), settings, base))
+        earlier = with_known_rows(source.with_rows(source.task_records()), settings, base)
+        return replace(base, earlier=earlier, origin=source.origin())
     elif lost := sorted(base.known_heads.keys() - {task.head or task.name for task in settings.tasks}):
         log.warning(
             "%s has the heads %s, but lacks the files of its run, so this run will not answer their tasks. "

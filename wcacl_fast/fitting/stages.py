@@ -1,4 +1,4 @@
-"""`fit`: solves the heads, times a trial if it must, trains, scores and calibrates. It needs no folder."""
+"""`fit`: cross-validates, solves the heads, trains, scores and calibrates. It needs no folder."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from wcacl_fast import hardware
 from wcacl_fast.errors import TrainingError
 from wcacl_fast.fitting.appraisal import appraise, final_model
+from wcacl_fast.fitting.folds import CrossValidated, cross_validate
 from wcacl_fast.fitting.heads import SolvedHeads, solve_heads
-from wcacl_fast.fitting.inherited import tasks_at_risk
+from wcacl_fast.fitting.inherited import inherited_logits, tasks_at_risk
 from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.network import Network
 from wcacl_fast.plan import card
@@ -55,13 +56,16 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
     With a `run`, it goes on from the last checkpoint there, saves when a signal comes, and stores the model.
     `appraises` adds intervals, baselines, the scores of inherited tasks and a calibration.
     """
-    with ranks.together():
-        at_risk = tasks_at_risk(plan) if appraises and ranks.leads else {}
-    checkpoint = rewind(run, ranks) if run else None
     with naming_the_limit_on_memory(ranks), ExitStack() as kept:
-        # A checkpoint holds the heads, but not their n-grams.
-        keep = Parts(run, ranks).arrays if run and plan.settings.train.ngrams else computed
-        heads = SolvedHeads() if checkpoint and keep is computed else solve_heads(plan, ranks, keep=keep)
+        plan, out_of_fold, frozen = _cross_validated(plan, ranks, run)
+        with ranks.together():
+            at_risk = tasks_at_risk(plan, out_of_fold) if appraises and ranks.leads else {}
+        checkpoint = rewind(run, ranks) if run else None
+        # A checkpoint holds the heads, but not their n-grams, nor that an earlier run's were dropped.
+        changes_ngrams = plan.settings.train.ngrams or any(task.renews_head for task in plan.tasks)
+        keep = Parts(run, ranks).arrays if run and changes_ngrams else computed
+        heads = SolvedHeads() if checkpoint and keep is computed else solve_heads(plan, ranks, frozen, keep)
+        del frozen  # with its copy of the encoder
         if plan.settings.train.is_timed:
             plans = checkpoint.state["loop"]["plans"] if checkpoint else [[0, _trial(plan, ranks, heads)]]
             plan = plan.with_train(plans=plans)
@@ -86,6 +90,7 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
                 calibrations, diagnoses = {}, {}
             results, schedule = _results(plan, trainer, scores), trainer.loop.schedule
             if run:
+                run.save_out_of_fold({**inherited_logits(plan), **out_of_fold})
                 run.save_diagnoses(diagnoses)
                 run.save_calibrations(calibrations)
                 if schedule.budget:  # so that its experiment repeats it
@@ -96,6 +101,18 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
 
         results, calibrations = on_first_rank(ranks, conclude)
         return Fitted(final_model(plan, network, ranks), results, calibrations)
+
+
+def _cross_validated(plan: Plan, ranks: Ranks, run: Run | None) -> CrossValidated:
+    if not plan.folds:
+        return CrossValidated(plan, {}, None)
+    if not run:
+        return cross_validate(plan, ranks, trainer_for, computed, lambda: None)
+    with deferred_signals(ranks) as poll:
+        found = cross_validate(plan, ranks, trainer_for, Parts(run, ranks).arrays, poll)
+        if found.plan.settings != plan.settings:
+            on_first_rank(ranks, lambda: run.save_decisions(found.plan))
+    return found
 
 
 def trainer_for(
@@ -193,6 +210,8 @@ def _results(plan: Plan, trainer: Trainer, scores: Scores) -> Results:
     train |= {count: loop.total(count) for count in ("examples", "tokens", "scored_tokens")}
     train |= {"seconds": standing.seconds, "startup_seconds": trainer.startup_seconds}
     train["packed"] = loop.backend.network.encoder.packed
+    if plan.folds:
+        train["folds"] = len(plan.folds)
     if loop.experiment.train.keep_best:
         train["best_step"], scores["chosen_on"] = standing.best_step or 0, "dev"
     if any(HELD_OUT in task.dev for task in loop.tasks):

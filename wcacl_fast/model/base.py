@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.data.examples import CLASSIFIER, Head
-from wcacl_fast.data.lineage import TaskRecord
+from wcacl_fast.data.lineage import Start, TaskRecord
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.adapters import ADAPTER_TYPES
@@ -43,6 +43,9 @@ class Base:
     embeds_sentences: bool = False  # by the mean. Only `pooling = "auto"` finds that out
     trained_length: int | None = None  # the most tokens that a sentence encoder is meant for
     earlier: Sequence[TaskRecord] = ()  # the tasks of the run that it is the model of
+    start: Start | None = None  # if it has trained on no run's rows
+    origin: Start | None = None  # of a run that can be started again
+    former: "Base | None" = None  # the run that it starts again, whose heads lend their labels and no weights
 
     def copy(self) -> "Base":
         parts = ("encoder", "pooler", "heads", "classifier")
@@ -69,7 +72,7 @@ class Base:
 
     @property
     def known_heads(self) -> dict[str, Head]:
-        return {head.name: head for head in self._trained}
+        return {head.name: head for head in (self.former or self)._trained}
 
     @property
     def _trained(self) -> dict[Head, OwnWeights]:
@@ -96,7 +99,8 @@ class Base:
 
     def type_of(self, name: str) -> str | None:
         """A head that is not trained has none."""
-        return self._trained[self.known_heads[name]].head.type if name in self.known_heads else None
+        known = self.known_heads
+        return (self.former or self)._trained[known[name]].head.type if name in known else None
 
     def has_trained(self, head: Head) -> bool:
         return bool(self._trained_rows(head))
@@ -185,10 +189,11 @@ class Base:
 
     def _source_of(self, head: Head) -> Head | None:
         """A head starts from its namesake, or else from the shared QA head or a hub model's classifier."""
-        common = self.known_heads.get("qa" if head.kind == "qa" else CLASSIFIER)
+        trained = {each.name: each for each in self._trained}
+        common = trained.get("qa" if head.kind == "qa" else CLASSIFIER)
         labels_texts = self.classifier and common and not any(KINDS[h.kind].per_token for h in (head, common))
         fits = common and (common.kind == head.kind or labels_texts)
-        return self.known_heads.get(head.name) or (common if fits else None)
+        return trained.get(head.name) or (common if fits else None)
 
     def _trained_rows(self, head: Head) -> dict[int, tuple[Tensor, Tensor]]:
         """The last layer's rows are matched by name, since two models may order their labels differently."""

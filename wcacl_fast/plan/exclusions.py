@@ -8,6 +8,7 @@ from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.parameters import lowest_parameters, require_layers
 from wcacl_fast.model.precision import INTEGER_PRODUCTS, require_integers
 from wcacl_fast.plan.plan import Plan
+from wcacl_fast.tasks.cross_validation import trains_every_task
 from wcacl_fast.training.backends.graphs import obstacle_to_graphs
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,14 @@ def require_consistent(plan: Plan) -> None:
         )
     if train.ngrams and not train.fit_heads:
         raise InputError("train.ngrams are weighed against solved heads. Set train.fit_heads = true too.")
+    if meta and train.folds:
+        raise InputError(
+            "train.folds does not go with [meta], which learns a start to adapt from. Remove it."
+        )
+    if not trains_every_task(plan.folds):
+        raise InputError(
+            "train.folds: one fold would leave a task no rows to train on. Add rows, or set it to 0."
+        )
     # Each of these refuses an encoder that it cannot serve.
     require_layers(encoder, train)
     lowest_parameters(encoder, model.frozen_layers)
@@ -65,6 +74,8 @@ def require_runnable_here(plan: Plan) -> None:
 
 
 def require_fit_for_several_runs(plan: Plan) -> None:
+    if plan.settings.train.folds:
+        raise InputError("train.folds is only for `wcacl train`. Set it to 0.")
     if unscored := [task.name for task in plan.tasks if not task.has_score]:
         raise InputError(
             f"task {unscored[0]!r} has too few rows to score. Add other texts, or give it a `dev`."

@@ -12,6 +12,7 @@ from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import freeze, lowest_parameters
 from wcacl_fast.plan.extensions import Extensions
 from wcacl_fast.tasks import Task
+from wcacl_fast.tasks.cross_validation import Fold
 
 if TYPE_CHECKING:  # opening a finished run imports nothing that trains
     from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings
@@ -57,6 +58,7 @@ class Plan:
     machine: Machine  # of this process. A resumed run keeps its settings on any other
     deepspeed: "DeepSpeedSettings | None"
     extensions: Extensions
+    folds: Sequence[Fold] = ()  # of these tasks, if any is cross-validated
 
     def with_train(self, **keys: Any) -> "Plan":
         return replace(self, settings=self.settings.replace(train=self.settings.train.replace(**keys)))

@@ -32,7 +32,7 @@ from wcacl_fast.tasks.replay import require_readable
 
 log = logging.getLogger(__name__)
 
-_MOST_LABELS_TO_SOLVE, _MOST_ROWS_FOR_NGRAMS = 300, 20_000
+_MOST_LABELS_TO_SOLVE, _MOST_ROWS_FOR_NGRAMS, _MOST_ROWS_TO_RENEW = 300, 20_000, 20_000
 
 
 def read_tasks(
@@ -46,7 +46,8 @@ def read_tasks(
     configs = _with_head_types([conventions.applied_to(task) for task in settings.tasks], base, heads)
     configs = [config.replace(max_length=_max_length(config, settings, base)) for config in configs]
     earlier = base.earlier if conventions.keeps_earlier_dev else ()
-    splitting = Splitting(not conventions.guards_scores, keeps_files(settings), settings.train.replay)
+    replayed = (base.former or base).earlier if settings.train.replay else ()
+    splitting = Splitting(not conventions.guards_scores, keeps_files(settings), replayed)
     tasks = load_tasks(
         configs, base.tokenizer, heads, in_memory, conventions.splits_alone, earlier, splitting
     )
@@ -56,6 +57,8 @@ def read_tasks(
         else task
         for task in tasks
     ]
+    if replayed and not settings.transfer:
+        tasks = [replace(task, renews_head=_can_renew(task, tasks, base)) for task in tasks]
     for task in tasks:
         base.type_for(task.head, task.config.head_type)  # refuses one that cannot be
     unknown = [record for record in base.earlier if splitting.exact or not record.rows]
@@ -136,13 +139,25 @@ def heads_to_solve(tasks: Sequence[Task], base: Base) -> list[Task]:
         if _is_solvable(task)
         and largest[task.head] is task
         and len(task.head.labels) <= _MOST_LABELS_TO_SOLVE
-        and not (task.head in with_users_loss or base.has_trained(task.head))
+        and task.head not in with_users_loss
+        and (task.renews_head or not base.has_trained(task.head))
     ]
 
 
 def suits_ngrams(task: Task) -> bool:
     """With more rows, training learns what the words tell."""
     return labels_one_text(task.config) and task.train.n_rows <= _MOST_ROWS_FOR_NGRAMS
+
+
+def _can_renew(task: Task, tasks: Sequence[Task], base: Base) -> bool:
+    """The head has to be its own alone, and to read the encoder as a solver does."""
+    weights = next((each for head, each in base.heads.items() if head.name == task.name), None)
+    return (
+        bool(weights and weights.head.type == LINEAR and not weights.adapter)
+        and any(record.config.name == task.name for record in base.earlier)
+        and [other for other in tasks if other.head.name == task.name] == [task]
+        and task.train.n_rows <= _MOST_ROWS_TO_RENEW
+    )
 
 
 def _is_solvable(task: Task) -> bool:

@@ -14,6 +14,7 @@ from wcacl_fast.plan.reading import heads_to_solve, suits_ngrams
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Stage, is_open, with_values_of
 from wcacl_fast.sampling.registry import implied_strategy
 from wcacl_fast.tasks import head_name, resolved
+from wcacl_fast.tasks.cross_validation import can_be_folded, cross_validated, trains_every_task
 from wcacl_fast.tasks.prefixes import expected_prefix
 from wcacl_fast.tasks.sharing import shared_rows
 
@@ -124,6 +125,14 @@ def replay(facts: BaseFacts) -> Choice | None:
     """Experts and transfers specialise a model, and hand on none of its tasks."""
     is_an_update = facts.base.earlier and not (facts.settings.experts or facts.settings.transfer)
     return Choice(True, "so that the model keeps what it knew") if is_an_update else None
+
+
+@READING.rule("train.restart")
+def restart(facts: BaseFacts) -> Choice | None:
+    base, replays = facts.base, facts.settings.train.replay
+    if base.origin and replays and effort.is_left_to_the_recipe(facts) and not base.has_adapters:
+        return Choice(True, "the earlier run trained on every row, and all of them train again")
+    return None
 
 
 @READING.rule("model.adapter")
@@ -284,6 +293,19 @@ def steps(facts: DataFacts) -> Choice | None:
     if small := effort.for_few_rows(facts):
         return small.steps
     return card.steps(facts.machine, effort.workload(facts), effort.rows_a_step(facts))
+
+
+@TRAINING.rule("train.folds")
+def folds(facts: DataFacts) -> Choice | None:
+    """`eval_every` asks for dev rows, and `max_rows` leaves rows to spare."""
+    small, tasks = effort.for_few_rows(facts), facts.tasks
+    if not (small and small.affords_folds and any(map(can_be_folded, tasks))):
+        return None
+    if facts.settings.train.eval_every or any(task.config.max_rows for task in tasks):
+        return None
+    if not trains_every_task(cross_validated(tasks, effort.FOLDS)[1]):
+        return None
+    return Choice(effort.FOLDS, "so that every row is scored, and every row trains")
 
 
 @TRAINING.rule("train.calibrate")

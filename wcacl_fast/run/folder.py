@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment, to_toml
-from wcacl_fast.data.lineage import TaskRecord, configs_from_json, keys_from_text
+from wcacl_fast.data.lineage import Start, TaskRecord, configs_from_json, keys_from_text
 from wcacl_fast.errors import InputError, TrainingError
 from wcacl_fast.files import atomically, write_text
 from wcacl_fast.hardware.ranks import Ranks
@@ -23,7 +23,8 @@ from wcacl_fast.plan.plan import Conventions, Decisions, Plan
 from wcacl_fast.plan.rules import with_values_of
 from wcacl_fast.run import migrate
 from wcacl_fast.run.record import GIVEN, Record, changes, decisions_in, record_of
-from wcacl_fast.run.rows import read_rows, write_rows
+from wcacl_fast.run.rows import read_logits, read_rows, write_logits, write_rows
+from wcacl_fast.tasks.out_of_fold import OutOfFold
 
 T = TypeVar("T")
 Results = dict[str, Any]
@@ -62,6 +63,7 @@ class Run:
         self.report_file = path / "report.html"
         self._record_file = path / "run.json"  # written first: what a resumed run has to match
         self._rows_file = path / "rows.safetensors"
+        self._logits_file = path / "out_of_fold.safetensors"
         self._lock_file = path / ".lock"
 
     @property
@@ -117,6 +119,14 @@ class Run:
         """Adds what it has recorded of their rows, which answering does not need."""
         known = read_rows(self._rows_file) if self._rows_file.exists() else {}
         return [record._replace(rows=known.get(record.config.name)) for record in records]
+
+    def out_of_fold(self) -> dict[str, OutOfFold]:
+        """Gives the logits of each task that was cross-validated, by it or by a run that it inherits from."""
+        return read_logits(self._logits_file) if self._logits_file.exists() else {}
+
+    def origin(self) -> Start | None:
+        """Says where an update may start again."""
+        return Start(**origin) if (origin := self._record().get("origin")) else None
 
     def conventions(self) -> Conventions:
         return decisions_in(self._record()).conventions
@@ -208,6 +218,18 @@ class Run:
         """Records the rows that the plan and its ancestors train on, so that no later score uses them."""
         with self.writing():
             write_rows(self._rows_file, plan)
+
+    def save_decisions(self, plan: Plan) -> None:
+        """Records a choice that was made after it began, so that it is resumed and repeated with that."""
+        decided = {"experiment": plan.settings.model_dump(exclude_none=True), "reasons": dict(plan.reasons)}
+        with self.writing():
+            migrate.write(self._record_file, self._record() | decided)
+        self.save_experiment(plan.settings)
+
+    def save_out_of_fold(self, tasks: Mapping[str, OutOfFold]) -> None:
+        with self.writing():
+            if tasks:
+                write_logits(self._logits_file, tasks)
 
     def save_calibrations(self, tasks: Mapping[str, Any]) -> None:
         self._save_by_task(self.calibration_file, tasks)

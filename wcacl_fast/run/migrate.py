@@ -24,6 +24,7 @@ FORMATS = {
     "checkpoint": 2,
     "gate": 1,
     "rows": 1,
+    "out_of_fold": 1,
 }
 
 _RENAMED_IN_CHECKPOINT_2 = {

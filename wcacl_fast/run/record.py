@@ -35,6 +35,8 @@ def record_of(plan: Plan, **more_inputs: Any) -> Record:
         "ds_config": plan.deepspeed.identity if plan.deepspeed else {},
         GIVEN: plan.extensions.names(),
     }
+    # The recipe's few steps can be taken again by an update. A user's own training is never thrown away.
+    start = plan.base.start if plan.folds and "train.steps" in plan.reasons else None
     return {
         "experiment": plan.settings.model_dump(exclude_none=True),
         "reasons": dict(plan.reasons),
@@ -44,6 +46,7 @@ def record_of(plan: Plan, **more_inputs: Any) -> Record:
             task.name: keys_as_text(task.held_out) for task in plan.tasks if task.held_out is not None
         },
         "replayed": {task.name: configs_as_json(task.replayed) for task in plan.tasks if task.replayed},
+        "origin": start and start._asdict() | {"weights": start.weights or inputs["weights"]},
         "inherited": [task.as_json() for task in plan.base.inherited_by(plan.settings)],
     }
 

@@ -6,9 +6,11 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.identity import Identities, RowSet
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.scoring.calibration import calibrate
 from wcacl_fast.scoring.measuring import Outputs
+from wcacl_fast.tasks.out_of_fold import folds_of
 from wcacl_fast.tasks.task import Task
 
 # They keep the baselines to a few seconds a task.
@@ -26,7 +28,8 @@ def baselines(task: Task, splits: Mapping[str, Examples]) -> dict[str, float]:
     mean = targets.mean(axis=0)
     logits = {"constant": [np.broadcast_to(mean, (len(rows), len(mean))) for rows in splits.values()]}
     if len(train) <= affordable:
-        logits["tfidf"] = _tfidf_logits(train, targets, list(splits.values()))
+        out_of_fold = _tfidf_out_of_fold(task, train, targets, next(iter(splits.values())))
+        logits["tfidf"] = out_of_fold or _tfidf_logits(train, targets, list(splits.values()))
     scores = {}
     for name, by_split in logits.items():
         outputs = Outputs(task, dict(zip(splits, by_split, strict=True)), splits).under(Calibration())
@@ -34,6 +37,24 @@ def baselines(task: Task, splits: Mapping[str, Examples]) -> dict[str, float]:
             outputs = outputs.under(calibrate(outputs).calibration)
         scores[name] = outputs.measure()["score"]
     return scores
+
+
+def _tfidf_out_of_fold(
+    task: Task, train: Examples, targets: np.ndarray, scored: Examples
+) -> list[np.ndarray]:
+    """Goes through the model's own folds, if it has any."""
+    if (folds := folds_of(scored)) is None:
+        return []
+    dev, logits = task.dev["dev"], np.zeros((len(scored), targets.shape[1]), dtype=np.float32)
+    for fold in np.unique(folds):
+        held = RowSet.of([Identities.by_families(dev.take_rows(dev.rows[folds_of(dev) == fold]))])
+        if (kept := ~held.give_away(Identities.by_families(train))).any():
+            others, inside = (
+                train.take_rows(np.flatnonzero(kept)),
+                scored.take_rows(scored.rows[folds == fold]),
+            )
+            [logits[folds == fold]] = _tfidf_logits(others, targets[kept[train.rows]], [inside])
+    return [logits]
 
 
 def _tfidf_logits(train: Examples, targets: np.ndarray, scored: list[Examples]) -> list[np.ndarray]:

@@ -18,7 +18,7 @@ from wcacl_fast.kinds.classes import is_gist
 from wcacl_fast.kinds.thresholds import LEAST_OF_EACH
 from wcacl_fast.model.objectives import mean_loss
 from wcacl_fast.scoring.diagnosis import calibration_error, reliability
-from wcacl_fast.scoring.evaluation import rows_that_fit, sampled
+from wcacl_fast.scoring.evaluation import logits_of, rows_that_fit, sampled
 from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks.task import Task
 
@@ -66,7 +66,7 @@ def calibrations(
         if not (outputs := whole.get(task.name)):
             most = min(rows_that_fit(task, examples, _MOST_LOGITS) for examples in task.dev.values())
             splits = sampled(task.dev, min(rows or most, most))
-            outputs = Outputs(task, {name: model.logits(splits[name], task) for name in splits}, splits)
+            outputs = Outputs(task, {name: logits_of(model, task, splits[name]) for name in splits}, splits)
         fitted[task.name] = as_entry(calibrate(outputs, precision), precision)
     return fitted
 

@@ -12,7 +12,8 @@ from wcacl_fast.inference.model import Model
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.classes import ClassKind, is_gist
 from wcacl_fast.scoring.measuring import Outputs, fair_gist
-from wcacl_fast.tasks.task import TOO_FEW, TRAINING, Task
+from wcacl_fast.tasks.out_of_fold import carried_logits
+from wcacl_fast.tasks.task import TOO_FEW, Task
 
 Scores = dict[str, Any]  # `tasks`, `average` and `worst`, as in results.json
 
@@ -25,6 +26,12 @@ def outputs_of(model: Model, task: Task, rows: int | None = None) -> Outputs:
     splits = sampled(task.dev, rows)
     logits = {name: _condensed(model, task, examples) for name, examples in splits.items()}
     return Outputs(task, logits, splits)
+
+
+def logits_of(model: Model, task: Task, examples: Examples) -> np.ndarray:
+    """Rows that carry out-of-fold logits have trained the model, so it is not asked about them."""
+    carried = carried_logits(examples)
+    return model.logits(examples, task) if carried is None else carried
 
 
 def as_served(model: Model, outputs: Outputs, calibration: Calibration) -> Outputs:
@@ -47,8 +54,9 @@ def rows_that_fit(task: Task, examples: Examples, logits: int) -> int:
 def _condensed(model: Model, task: Task, examples: Examples) -> np.ndarray:
     rows = max(rows_that_fit(task, examples, MOST_LOGITS), _LEAST_ROWS)
     if examples.n_rows <= rows or not isinstance(task.kind, ClassKind):
-        return model.logits(examples, task)
-    return np.concatenate([fair_gist(task, model.logits(part, task), part) for part in examples.parts(rows)])
+        return logits_of(model, task, examples)
+    parts = examples.parts(rows)
+    return np.concatenate([fair_gist(task, logits_of(model, task, part), part) for part in parts])
 
 
 def sampled(splits: Mapping[str, Examples], rows: int | None) -> dict[str, Examples]:
@@ -84,6 +92,5 @@ def summarise(tasks: Mapping[str, Mapping[str, Any]]) -> Scores:
         "average": fmean(scores) if scores else None,
         "worst": min(scores, default=None),
     }
-    return summary | (
-        {"scored_on": TRAINING} if all(task.get("scored_on") for task in tasks.values()) else {}
-    )
+    scored_on = {task.get("scored_on") for task in tasks.values()}
+    return summary | ({"scored_on": scored_on.pop()} if len(scored_on) == 1 and all(scored_on) else {})

@@ -17,6 +17,7 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.base import Tallies, Verdicts
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.classes import class_scores, is_gist
+from wcacl_fast.tasks.out_of_fold import CROSS_VALIDATION, folds_of
 from wcacl_fast.tasks.task import TRAINING, Task, name_of
 
 
@@ -107,11 +108,13 @@ def measure(task: Task, logits: Mapping[str, np.ndarray], examples: Mapping[str,
             tallies[label] += tally
     classes = {label: class_scores(tally) for label, tally in tallies.items()}
     scores = (-metrics[name] if name in ERRORS else metrics[name] for name in kind.scored)  # higher is better
+    is_out_of_fold = any(folds_of(part) is not None for part in examples.values())
     return {
         "score": metrics[names[-1]] if task.custom_metric else fmean(scores),
         "metrics": metrics,
         "examples": sum(part.n_rows for part in examples.values()),
         **({"classes": classes} if classes else {}),
+        **({"scored_on": CROSS_VALIDATION} if is_out_of_fold else {}),
         **({"scored_on": TRAINING} if task.seen & examples.keys() else {}),
     }
 

@@ -39,7 +39,7 @@ class Splitting(NamedTuple):
 
     exact: bool = False  # whether it knows only exact copies, and nothing of what earlier runs trained on
     keeps_files: bool = True  # whether dev and test files, and the training rows that repeat them, stay whole
-    replays: bool = False  # whether an earlier task trains on its earlier rows too
+    replayed: Sequence[TaskRecord] = ()  # the earlier tasks whose namesakes train on their rows too
 
 
 def load_tasks(
@@ -63,9 +63,9 @@ def load_tasks(
         read_files(config, sequencer, sources_of(config, (in_memory or {}).get(config.name)))
         for config in configs
     ]
-    if splitting.replays:
+    if splitting.replayed:
         read = [
-            with_earlier_rows(config, files, earlier, known_heads, sequencer)
+            with_earlier_rows(config, files, splitting.replayed, known_heads, sequencer)
             for config, files in zip(configs, read, strict=True)
         ]
     readers = [KINDS[config.kind].reader(config) for config in configs]
@@ -73,7 +73,7 @@ def load_tasks(
         history, divisions = None, _divided_by_exact_copies(read, readers, earlier, alone)
     else:
         history = History.of(earlier, sequencer, [file for files in read for file in files.values()])
-        divisions = divided_apart(read, readers, history, splitting.keeps_files, splitting.replays)
+        divisions = divided_apart(read, readers, history, splitting.keeps_files, bool(splitting.replayed))
     heads, tasks = dict(known_heads), []
     for config, files, division in zip(configs, read, divisions, strict=True):
         _report_left_out(config, division)

@@ -41,6 +41,8 @@ class Task(TaskSpec):
     barred: np.ndarray | bool = False  # for each of those rows: whether it gives away rows of another file
     unscorable: np.ndarray | bool = False  # and whether an earlier run has seen it
     seen: frozenset[str] = frozenset()  # the splits of which the model has trained on every row
+    cross_validated: bool = False  # whether `dev` are training rows, to be scored by out-of-fold logits
+    renews_head: bool = False  # whether it has all the rows of a trained head, which may be solved again
     notices: tuple[str, ...] = ()  # what was done to keep its scores true
     custom_metric: Metric | None = None  # a user's, which is then the score
     custom_loss: Callable[..., Any] | None = None
@@ -124,7 +126,7 @@ class Task(TaskSpec):
 
     @property
     def _splits(self) -> list[Examples]:
-        return [self.train, *self.dev.values(), *self.test.values()]
+        return [self.train, *(() if self.cross_validated else self.dev.values()), *self.test.values()]
 
     @property
     def _n_truncated(self) -> int:

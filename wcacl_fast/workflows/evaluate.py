@@ -50,6 +50,9 @@ def evaluate(
         for warning in (warnings := _warnings(task, new, data is None)):
             log.warning("%s", warning)
         scores["tasks"][task.name] = _updated(trained.get(task.name, {}), new, warnings, data is None)
+    precision = run.experiment.predict.precision
+    if precision not in ("auto", "fp32") and any(each.task.cross_validated for each in outputs):
+        log.warning("A cross-validated score is stored, and says nothing of %s. Give --data.", precision)
     if data is None and "best_step" in run.results["train"]:
         scores["chosen_on"] = "dev"
     return {"format": run.results["format"], **scores, "train": run.results["train"]}
@@ -66,7 +69,10 @@ def answered(
 
 
 def with_dev_rows(run: FinishedRun, names: Names) -> list[Task]:
-    """Unless it is asked for by name, an inherited task whose rows are gone is left out."""
+    """Unless it is asked for by name, an inherited task whose rows are gone is left out.
+
+    The rows of a cross-validated task carry the logits that the run has stored.
+    """
     tasks = []
     for trained in run.tasks(names or run.usual_names):
         try:
@@ -79,7 +85,15 @@ def with_dev_rows(run: FinishedRun, names: Names) -> list[Task]:
         _warn_of_guessed_splits(run, guessed)
     if not run.folder.conventions().guards_scores:  # it keeps the scores that it had
         return tasks
-    return [run.without_seen_rows(task, keeps_files(run.experiment)) for task in tasks]
+    out_of_fold, keeps = run.folder.out_of_fold(), keeps_files(run.experiment)
+    return [
+        out_of_fold[task.name].attached_to(
+            replace(run.without_seen_rows(replace(task, dev={}), keeps), dev=task.dev)
+        )
+        if task.name in out_of_fold and task.holds_out
+        else run.without_seen_rows(task, keeps)
+        for task in tasks
+    ]
 
 
 def with_data(run: FinishedRun, names: Names, data: Any, to_score: bool = False) -> list[Task]:

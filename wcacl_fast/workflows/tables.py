@@ -75,8 +75,10 @@ def _task_record(task: Results, brief: bool) -> Record:
         return number(values[key], spec) if key in values else None
 
     figure = score(task["score"], task.get("std"), spec)
+    if task.get("scored_on") == "training":
+        figure = replace(figure, text=f"{figure.text} (training score)")
     return {
-        "Score": replace(figure, text=f"{figure.text} (training score)") if "scored_on" in task else figure,
+        "Score": figure,
         "95% interval": " to ".join(number(end, end_spec) for end in task.get("interval", ())) or None,
         "Constant answer": optional(baselines, "constant", spec),
         "TF-IDF": optional(baselines, "tfidf", spec),
@@ -86,6 +88,19 @@ def _task_record(task: Results, brief: bool) -> Record:
         "Share of batches": optional(task, "share", f".{digits}%"),
         "Passes": optional(task, "passes", ",.2f"),
     }
+
+
+def note_on_folds(results: Results) -> str:
+    """Says which procedure the cross-validated scores are of, if there are any."""
+    names = [name for name, task in results["tasks"].items() if task.get("scored_on") == "cross-validation"]
+    if not names:
+        return ""
+    k = results.get("train", {}).get("folds")
+    return (
+        f"Cross-validated{f' in {k} folds' if k else ''}: {', '.join(names)}. Each row was answered by a "
+        "model that was trained like the final one, from the same encoder, but without that row's fold. The "
+        "final model has trained on every row."
+    )
 
 
 def earlier_table(results: Results) -> Table:

@@ -8,7 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 from wcacl_fast.errors import InputError
+from wcacl_fast.inference.model import Model
 from wcacl_fast.inference.onnx import OnnxModel
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.scoring.evaluation import evaluate
@@ -24,12 +27,17 @@ MOST_LOSS = 1.0  # points of a task's score
 
 _BLOCK, _IN_INT8 = 128, 4  # the second is ONNX Runtime's `accuracy_level` for that
 _MOST_ROWS = 5000  # of a task, unless the run has a limit of its own
+_COST_OF_A_CHANGE = 0.5  # the answers that change are close calls, of which about half were right
+_SCORES, _AGREES = "scores {int8:.4g} for {fp32:.4g}", "has an agreement of {agreement:.4g}% with fp32"
 
 
 def write_quantised(
     run: FinishedRun, tasks: Sequence[TaskSpec], path: Path, max_loss: float
 ) -> dict[str, Any]:
-    """Returns each task's score before and after. With no limit on the loss, a run needs no dev rows."""
+    """Returns each task's score before and after. With no limit on the loss, a run needs no dev rows.
+
+    A cross-validated task has no rows that are new to the model, so it is judged by agreement with fp32.
+    """
     try:
         scored = with_dev_rows(run, [task.name for task in tasks])
     except InputError as error:
@@ -39,14 +47,16 @@ def write_quantised(
             ) from error
         scored = []
     rows = run.experiment.train.eval_rows or _MOST_ROWS
-    before = {task.name: evaluate(run.model, [task], rows)["average"] for task in scored}
+    before = {task.name: _outcome(run.model, task, rows) for task in scored}
     with TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
         write_onnx(run, tasks, whole := Path(scratch, "fp32.onnx"))
         for in_blocks in (False, True) if scored else (True,):
             quantise(whole, path, in_blocks)
             graph = OnnxModel(path, run.base.tokenizer)
-            after = {task.name: evaluate(graph, [task], rows)["average"] for task in scored}
-            losses = {task.name: _loss(task, before[task.name], after[task.name]) for task in scored}
+            figures = {
+                task.name: _figures(task, before[task.name], _outcome(graph, task, rows)) for task in scored
+            }
+            losses = {task.name: _loss(task, figures[task.name]) for task in scored}
             if in_blocks or max(losses.values()) <= min(max_loss, MOST_LOSS):
                 break
             log.info(
@@ -54,16 +64,38 @@ def write_quantised(
             )
     for name, loss in losses.items():
         if loss > max_loss:
+            found = _AGREES if "agreement" in figures[name] else _SCORES
             raise InputError(
-                f"In int8, task {name!r} scores {after[name]:.4g} for {before[name]:.4g}, and the limit on "
-                f"that loss is {max_loss:g}. Export it without --quantize, or accept it with --max-loss "
-                f"{math.ceil(loss)}."
+                f"In int8, task {name!r} {found.format(**figures[name])}, and the limit on that loss is "
+                f"{max_loss:g}. Export it without --quantize, or accept it with --max-loss {math.ceil(loss)}."
             )
-    return {name: {"fp32": before[name], "int8": after[name]} for name in before}
+    return figures
 
 
-def _loss(task: Task, before: float, after: float) -> float:
+def _outcome(model: Model, task: Task, rows: int) -> Any:
+    """Gives its score, or for a cross-validated task its answers."""
+    if not task.cross_validated:
+        return evaluate(model, [task], rows)["average"]
+    examples = task.dev["dev"].sample_rows(rows)
+    return task.kind.verdicts(model.logits(examples, task), examples).answers
+
+
+def _figures(task: Task, before: Any, after: Any) -> dict[str, Any]:
+    """Agreement is the percentage of equal answers, or for numbers that of the variance which is kept."""
+    if not task.cross_validated:
+        return {"fp32": before, "int8": after}
+    if task.kind.name == "regression":
+        share = 1 - np.square(np.subtract(before, after)).mean() / (np.var(before) or 1)
+    else:
+        share = np.mean([ours == theirs for ours, theirs in zip(before, after, strict=True)])
+    return {"fp32": None, "int8": None, "agreement": 100 * float(share)}
+
+
+def _loss(task: Task, figures: dict[str, Any]) -> float:
     """In points. An error in the labels' own unit has none, so its growth is counted in percent."""
+    if task.cross_validated:
+        return _COST_OF_A_CHANGE * (100 - figures["agreement"])
+    before, after = figures["fp32"], figures["int8"]
     return (before - after) * (1 if is_scored_in_percent(task) else 100 / (abs(before) or 1))
 
 

@@ -12,6 +12,7 @@ from wcacl_fast.workflows.tables import (
     Results,
     Table,
     earlier_table,
+    note_on_folds,
     number,
     score,
     score_table,
@@ -36,7 +37,7 @@ def run_page(results: Results, history: History, diagnoses: ByTask, calibrations
         headlines["Test average"] = number(test["average"])
     if "steps" in train:
         headlines["Meta-steps" if is_meta else "Steps"] = number(train["steps"], ",")
-    kept = ""
+    kept = note_on_folds(results)
     if "best_step" in train:
         headlines["Step kept"] = number(train["best_step"], ",")
         kept = f"Of the model that was kept, from step {train['best_step']:,}. It was chosen on these rows."

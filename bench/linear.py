@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import LinearSVC
+from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.extmath import safe_sparse_dot
 
 from bench.problems import Problem, score
@@ -76,8 +77,10 @@ def _rotated(train: Any, test: Any) -> tuple[Any, Any]:
 
 
 def _ridge(penalty: float, problem: Problem, train: Any, targets: np.ndarray, test: Any) -> np.ndarray:
-    flags = targets if targets.ndim == 2 else np.eye(len(problem.labels))[targets]
-    return Ridge(penalty).fit(train, flags).predict(test)
+    if targets.ndim == 2:
+        return Ridge(penalty).fit(train, targets).predict(test)
+    flags, weights = np.eye(len(problem.labels))[targets], compute_sample_weight("balanced", targets)
+    return Ridge(penalty).fit(train, flags, weights).predict(test)
 
 
 def _logistic(strength: float, problem: Problem, train: Any, targets: np.ndarray, test: Any) -> np.ndarray:

@@ -59,7 +59,9 @@ def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, caps
     (tmp_path / "wcacl_fast").mkdir()
     (tmp_path / "wcacl_fast" / "demo").symlink_to(ROOT / "wcacl_fast" / "demo")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("wcacl_fast.plan.effort.FOLDS", 2)  # five would take a minute more
     follow("tutorial.md")
+    assert results("runs/support")["scored_on"] == "cross-validation"
     assert results("runs/support")["worst"] > 50
     assert json.loads(Path("runs/support/calibration.json").read_text())["tasks"]["team"]["temperature"] != 1
     assert (

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from toy_run import assert_same_run, planned, signal_after, train, wcacl, write_
 from wcacl_fast import api
 from wcacl_fast.fitting import ngrams as fitting
 from wcacl_fast.inference.onnx import OnnxModel
+from wcacl_fast.plan import effort
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 CASES, TINY = Path(__file__).parents[1] / "cases", "google/bert_uncased_L-2_H-128_A-2"
@@ -44,8 +46,8 @@ def test_its_terms_are_those_of_scikit_learn(tmp_path):
     sequences = [part.tolist() for part in np.split(rows.tokens, rows.offsets[1:-1])]
     stock = TfidfVectorizer(analyzer=lambda ids: [*zip(ids), *pairwise(ids)], sublinear_tf=True)
     expected = stock.fit_transform(sequences)
-    with pytest.MonkeyPatch.context() as patch:  # so many buckets that no two terms share one
-        patch.setattr(fitting, "_BUCKETS_A_TOKEN", 1000)
+    with pytest.MonkeyPatch.context() as changes:  # so many buckets that no two terms share one
+        changes.setattr(fitting, "_BUCKETS_A_TOKEN", 1000)
         ours = fitting._matrix(rows, fitting._rarity(rows, 2))
     np.testing.assert_allclose((ours @ ours.T).toarray(), (expected @ expected.T).toarray(), atol=1e-5)
 
@@ -102,7 +104,8 @@ def answers_with_nothing_set(folder, case, **task):
         "task": [{"name": case, "train": str(CASES / f"{case}.csv"), **task}],
     }
     (folder / "case.toml").write_text(tomli_w.dumps(experiment))
-    train(folder / "case.toml", folder / "run")
+    with patch.object(effort, "FOLDS", 2):  # more would take longer, and ship the same model
+        train(folder / "case.toml", folder / "run")
     rows = list(csv.DictReader((CASES / f"{case}-new.csv").read_text().splitlines()))
     answers = api.load_run(folder / "run").predict([row["text"] for row in rows])
     return [(row[task["label"]], answer["prediction"]) for row, answer in zip(rows, answers, strict=True)]

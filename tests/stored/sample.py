@@ -18,6 +18,7 @@ from toy_run import PAPER, signal_after, train, wcacl, write_encoder, write_expe
 from wcacl_fast import Curriculum, __version__, api, make_strategy
 from wcacl_fast.integrations import CurriculumLoader
 from wcacl_fast.sampling.registry import STRATEGIES
+from wcacl_fast.workflows.finished_run import FinishedRun
 
 ROOT = "@ROOT@"  # stands for the folder that the sample is unpacked in
 TEXT = (".json", ".toml")
@@ -165,13 +166,36 @@ def write_layered_run(folder):
     train(folder / "aligned.toml", folder / "layered", f"model.encoder={folder / 'sentences'}", *keys)
 
 
+def write_folded_run(folder):
+    """What 0.6.0 added: out-of-fold logits, n-grams, joined texts in windows, and a scheme of tags."""
+    rng, rows = random.Random(0), []
+    for _ in range(120):
+        words, pair = rng.choices("cdefghijklmn", k=rng.randint(4, 10)), rng.choice(["a b", "b a"])
+        tags = ["B-C" if word == "c" else "O" for word in words]
+        rows.append({"title": pair, "body": " ".join(words), "order": pair, "words": words, "tags": tags})
+    (folder / "folded.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    tasks = [
+        {"name": "order", "text": ["title", "body"], "texts": "joined", "windows": 2, "max_length": 10},
+        {"name": "tags", "kind": "tagging", "text": "words", "scheme": "bio"},
+    ]
+    experiment = {
+        "model": {"encoder": str(folder / "encoder")},
+        "train": {"steps": 2, "folds": 2, "ngrams": True, "precision": "fp32", "checkpoint_every": 0},
+        "task": [task | {"train": "folded.jsonl", "label": task["name"]} for task in tasks],
+    }
+    (folder / "folded.toml").write_text(tomli_w.dumps(experiment))
+    train(folder / "folded.toml", folder / "folded")
+    assert any(weights.ngrams for weights in FinishedRun(folder / "folded").base.heads.values())
+
+
 def write_sample(folder):
     write_runs(folder)
     write_pooled_run(folder)
     write_added_run(folder)
     write_aligned_run(folder)
     write_layered_run(folder)
-    runs = "finished", "experts", "pooled", "added", "pals", "aligned", "layered"
+    write_folded_run(folder)
+    runs = "finished", "experts", "pooled", "added", "pals", "aligned", "layered", "folded"
     expected = {run: answers(folder / run) for run in runs} | {"samplers": {}}
     for name in ("curriculum", *STRATEGIES):
         choices(own := sampler(name), seed=0)

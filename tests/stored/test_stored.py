@@ -61,6 +61,12 @@ def test_heads_that_compare_texts_answer_as_they_did(stored, expected):
         assert sample.answers(stored / run) == nearly(expected[run])
 
 
+@pytest.mark.parametrize("stored", SAMPLES[5:], ids=lambda path: path.stem, indirect=True)
+def test_a_cross_validated_run_keeps_its_answers_and_its_scores(stored, expected):
+    assert sample.answers(stored / "folded") == nearly(expected["folded"])
+    assert api.load_run(stored / "folded").evaluate()["tasks"] == nearly(results(stored / "folded")["tasks"])
+
+
 def test_a_run_keeps_the_recipe_that_it_had(stored):
     assert Run(stored / "finished").experiment().train.recipe == "paper"
 

@@ -71,7 +71,8 @@ def recalled(folder, seed, splitting):
             [TaskConfig(**task, max_length=8) for task in arrangement.tasks()],
             [*records.values()],
         )
-        tasks = load_tasks(configs, LETTERS, heads, earlier=earlier, splitting=splitting)
+        replaying = splitting._replace(replayed=() if splitting.exact else earlier)
+        tasks = load_tasks(configs, LETTERS, heads, earlier=earlier, splitting=replaying)
         if not any(task.files.keys() - {"train"} for task in tasks):
             score(arrangement.rng.choice(cross_validation_folds(tasks, 3)).tasks)
         learnt = score(tasks)
@@ -83,7 +84,7 @@ def recalled(folder, seed, splitting):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_model_that_forgets_nothing_knows_no_scored_coin(tmp_path, seed):
-    scored, known = recalled(tmp_path, seed, Splitting(keeps_files=False, replays=True))
+    scored, known = recalled(tmp_path, seed, Splitting(keeps_files=False))
     assert scored >= 10 and known == 0
 
 

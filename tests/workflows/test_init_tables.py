@@ -506,7 +506,8 @@ def test_stock_replies_are_no_classes(tmp_path, guess):
     assert list(guess(path)) == ["y"]
 
 
-def test_words_on_rows_of_their_own_are_held_out_by_document(tmp_path):
+@pytest.mark.parametrize("hint", ["document", None])
+def test_words_on_rows_of_their_own_are_held_out_by_document(tmp_path, hint):
     rng = random.Random(0)
     rows = [
         [n // 10, n, word, "B-X" if "a" in word else "O"]
@@ -514,6 +515,39 @@ def test_words_on_rows_of_their_own_are_held_out_by_document(tmp_path):
         for word in sentence(rng).split()
     ]
     path = save(tmp_path / "a.csv", ["document", "sentence", "word", "tag"], rows)
-    init([path], tmp_path / "a.toml", Hints(split_by="document"))
+    init([path], tmp_path / "a.toml", Hints(split_by=hint))
     [task] = load_tasks([load_experiment(tmp_path / "a.toml").task[0].replace(max_length=64)], LETTERS, {})
     assert task.dev["dev"].n_rows == 10 and (task.folds.reshape(10, 10).std(axis=1) == 0).all()
+
+
+@pytest.mark.parametrize("column", ["title", "customer_id", None])
+def test_questions_are_held_out_by_article_or_customer(tmp_path, guess, column):
+    rng, path = random.Random(0), tmp_path / "a.json"
+    passages = [(f"x{n // 5}", f"a {sentence(rng)}") for n in range(100)]
+    if column:
+        answers = {"text": ["a"], "answer_start": [0]}
+        rows = [[n, *passage, "what?", answers] for n, passage in enumerate(passages)]
+        path = save(tmp_path / "a.jsonl", ["id", column, "context", "question", "answers"], rows)
+    else:
+        articles = [
+            {"title": title, "paragraphs": [{"context": text, "qas": [question("what?", ("a", 0))]}]}
+            for title, text in passages
+        ]
+        path.write_text(json.dumps({"data": articles}))
+    [task] = guess(path, split=True).values()
+    assert task.dev["dev"].n_rows == 10 and (task.folds.reshape(20, 5).std(axis=1) == 0).all()
+    for hint in "", column or "title":
+        assert [task.config.split_by or "" for task in guess(path, split_by=hint).values()] == [hint]
+
+
+def test_a_company_is_a_customer_and_no_label(tmp_path, guess):
+    rows = pd.read_csv(CASES / "customers.csv").assign(customer_id=lambda rows: rows.customer_id + " Ltd")
+    path = save(tmp_path / "a.csv", ["Company name", "text", "mood"], rows.values)
+    assert [task.config.split_by for task in guess(path).values()] == ["Company name"]
+
+
+def test_the_body_of_a_thread_is_read_though_its_copies_share_a_label(tmp_path, guess):
+    rows = pd.read_csv(CASES / "thread.csv")
+    numbered = rows.assign(subject=[f"{subject} [#{n}]" for n, subject in enumerate(rows.subject)])
+    for path in CASES / "thread.csv", save(tmp_path / "a.csv", list(rows), numbered.values):
+        assert [task.config.text for task in guess(path).values()] == [["subject", "body"]]

@@ -10,6 +10,8 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.workflows.init import names
 from wcacl_fast.workflows.init.profile import Column, Holds
 
+OF_GROUPS = Holds.IDS, Holds.PEOPLE
+
 _LEAST_GROUPS = 10
 _TELLING = 0.5  # of the way from chance to certainty
 _AFFORDABLE = 0.25  # of the training rows, which are left out if a scored file has their group
@@ -30,13 +32,19 @@ def foretelling(groups: Sequence[str], labels: Sequence[str]) -> tuple[int, floa
 
 def repeated_ids(columns: Sequence[Column], texts: Sequence[Column]) -> list[Column]:
     """Lists the ids that several rows share. One that only stands for a text or a class says nothing new."""
-    ids = [one for one in columns if one.holds in (Holds.IDS, Holds.PEOPLE) and not one.mentions(names.CLASS)]
+    ids = [one for one in columns if one.holds in OF_GROUPS and not one.mentions(names.CLASS)]
     return [
         column
         for column in ids
         if column.distinct < 0.995 * len(column.values)
         and not any(_stands_for(column, text) for text in texts)
     ]
+
+
+def gathers(column: Column, unit: Column) -> bool:
+    """Whether each unit, such as a sentence, lies within one of its values, and some share one."""
+    pairs = {pair for pair in zip(unit.texts, column.texts, strict=True) if all(pair)}
+    return column.distinct < len(pairs) <= unit.distinct
 
 
 def _stands_for(column: Column, text: Column) -> bool:
@@ -52,7 +60,8 @@ def best_to_split_by(
     merits = {}
     for column in ids:
         outcomes = [foretelling(column.texts, label.texts) for label in labels]
-        n_repeated, skill = max(outcomes, key=lambda outcome: outcome[1])
+        n_shared = len(column.values) - column.distinct
+        n_repeated, skill = max(outcomes, key=lambda outcome: outcome[1], default=(n_shared, 0.0))
         is_telling = skill > _TELLING
         least = min(_LEAST_GROUPS, 2 * n_classes) if is_telling else _LEAST_GROUPS  # to judge each class
         if column.distinct < least or max(column.counts.values()) >= len(column.cells) / 2:

@@ -11,14 +11,14 @@ from wcacl_fast.data.formats.tables import table_format
 from wcacl_fast.data.schemes import is_tag
 from wcacl_fast.errors import InputError
 from wcacl_fast.workflows.init import names
-from wcacl_fast.workflows.init.groups import best_to_split_by, repeated_ids
+from wcacl_fast.workflows.init.groups import OF_GROUPS, best_to_split_by, gathers, repeated_ids
 from wcacl_fast.workflows.init.hints import Hints
 from wcacl_fast.workflows.init.labels import Keys, label_columns, label_keys, with_gathered_labels
 from wcacl_fast.workflows.init.pairing import DataSet, are_parts_of_a_series
 from wcacl_fast.workflows.init.profile import FEW, LABELS, Column, Holds
 from wcacl_fast.workflows.init.sampling import Table, sampled
 from wcacl_fast.workflows.init.texts import prose_in, unfit_texts, way_to_combine
-from wcacl_fast.workflows.init.untabled import keys_of_format
+from wcacl_fast.workflows.init.untabled import columns_of_questions, keys_of_format
 
 _OF_ANY_TASK = {"yes", "no", "true", "false", "y", "n", "pos", "neg", "positive", "negative", "neutral"}
 
@@ -40,9 +40,7 @@ class Guesser:
 
     def tasks_of(self, data_sets: Sequence[DataSet]) -> list[Guess]:
         contents = self._contents(data_sets)
-        self._hints.require_all_among(
-            [name for content in contents.values() for name in _columns_in(content)]
-        )
+        self._hints.require_all_among([name for each in contents.items() for name in self._columns_in(*each)])
         guesses = []
         for data_set, content in contents.items():
             reading = {"encoding": self._hints.encoding} if self._hints.encoding != "utf-8" else {}
@@ -50,6 +48,10 @@ class Guesser:
                 reading["sheet"] = self._hints.sheet
             if isinstance(content, Table):
                 found = list(self._of_table(data_set, content))
+            elif content["kind"] == "qa":
+                passage, *columns = columns_of_questions(data_set.files["train"][0], self._hints)
+                ids = [one for one in columns if one.holds in OF_GROUPS or plain(one.name) == "title"]
+                found = [self._grouped(data_set, content, columns, [i for i in ids if gathers(i, passage)])]
             else:
                 found = [Guess(data_set, data_set.files, content)]
             guesses += [replace(guess, keys=guess.keys | reading) for guess in found]
@@ -72,6 +74,13 @@ class Guesser:
             contents[data_set] = content
         return contents
 
+    def _columns_in(self, data_set: DataSet, content: Content) -> Sequence[str]:
+        if isinstance(content, Table):
+            return content.header
+        if content["kind"] == "qa" and self._hints.split_by:
+            return [one.name for one in columns_of_questions(data_set.files["train"][0], self._hints)]
+        return [str(content[key]) for key in ("text", "label") if key in content]
+
     def _of_table(self, data_set: DataSet, table: Table) -> Iterator[Guess]:
         where, columns = str(table.path), with_gathered_labels(table.columns())
         if table.is_headerless:
@@ -81,10 +90,10 @@ class Guesser:
         if table.more_headers:
             self.notes.append(f"{where}: its header goes on for {len(table.more_headers)} more line(s).")
         if by_word := self._keys_of_a_word_per_row(table, columns):
-            grouping = (
-                {"split_by": self._hints.split_by} if _named(columns, [self._hints.split_by or ""]) else {}
-            )
-            yield from (Guess(data_set, data_set.files, keys | grouping) for keys in by_word)
+            [sentence], tags = _named(columns, [by_word[0]["group"]]), [keys["label"] for keys in by_word]
+            ids = [one for one in columns if one.holds in OF_GROUPS or _parts_sentences(one)]
+            ids = [one for one in ids if one.name not in tags and gathers(one, sentence)]
+            yield from (self._grouped(data_set, keys, columns, ids) for keys in by_word)
             return
         texts, labels = self._roles(where, columns)
         words = texts[0] if len(texts) == 1 else None
@@ -104,6 +113,17 @@ class Guesser:
             files = {"train": data_set.files["train"]} | self._labelled_files(scored, texts, label)
             self._note_a_close_call(where, label, keys["kind"])
             yield Guess(data_set, files, keys, list(_comments(keys, label, ids, files)))
+
+    def _grouped(
+        self, data_set: DataSet, keys: Keys, columns: Sequence[Column], ids: Sequence[Column]
+    ) -> Guess:
+        """Tags and answers cannot show whether an id tells them, so dev and test files are trusted."""
+        split_by = next(iter(_named(columns, [self._hints.split_by or ""])), None)
+        if self._hints.split_by is None and data_set.files.keys() == {"train"}:
+            split_by = best_to_split_by(ids, [], [], False, data_set.name)
+        if not split_by:
+            return Guess(data_set, data_set.files, keys)
+        return Guess(data_set, data_set.files, keys | {"split_by": split_by.name}, [_together(split_by.name)])
 
     def _roles(self, where: str, columns: Sequence[Column]) -> tuple[list[Column], list[Column]]:
         """Finds the texts and the labels, and notes why each other column is neither."""
@@ -241,9 +261,13 @@ def _comments(
     if keys.get("flags"):
         yield "Each class is named by its position in the cell, from 0."
     if "split_by" in keys:
-        yield f"Rows that share their {keys['split_by']!r} are held out together."
+        yield _together(keys["split_by"])
     elif ids and "dev" not in files:
         yield f"If rows that share this id are alike, add: split_by = {ids[0].name!r}"
+
+
+def _together(column: str) -> str:
+    return f"Rows that share their {column!r} are held out together."
 
 
 def _why_unused(column: Column) -> str:
@@ -257,12 +281,6 @@ def _no_text(problem: str, where: str, columns: Sequence[Column]) -> InputError:
         f"{where}: {problem}. Name it with --text COLUMN, once for each column to read. The columns are "
         f"{_listed(columns)}."
     )
-
-
-def _columns_in(content: Content) -> Sequence[str]:
-    if isinstance(content, Table):
-        return content.header
-    return [str(content[key]) for key in ("text", "label") if key in content]
 
 
 def _key(column: Column, table: Table) -> Any:

@@ -11,7 +11,9 @@ ID = _words("id qid uid uuid guid idx index key url link number no nr num ref nu
 PERSON = _words(
     "customer client user username author sender recipient requester reporter assignee agent owner patient "
     "contact person name surname account email mail phone telephone mobile ip thread conversation session "
-    "cust from to tel kunde kundennummer telefon cliente usuario utilisateur nom nombre"
+    "cust from to tel kunde kundennummer telefon cliente usuario utilisateur nom nombre "
+    "company organisation organization org firma employer vendor supplier merchant seller buyer tenant "
+    "member student speaker reviewer"
 )
 OF_NAMES = _words("first last full given family middle screen display file")
 ADDRESS = _words("address street adresse anschrift straße dirección")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import permutations
 from statistics import StatisticsError, correlation
 
+from wcacl_fast.data.sketches import sketched
 from wcacl_fast.data.spellings import essence
 from wcacl_fast.errors import InputError
 from wcacl_fast.workflows.init import names
@@ -55,12 +56,17 @@ def _gives_away(text: Column, label: Column, texts: Sequence[Column]) -> bool:
     naming = [len(answer) > 2 and essence(answer) in essence(cell) for cell, answer in rows[:500]]
     if not is_named_as_input and sum(naming) > 0.8 * len(naming):
         return True
-    is_monotonous = any(other.distinct > 2 * text.distinct for other in texts)
+    is_monotonous = any(_n_wordings(other) > 2 * _n_wordings(text) for other in texts)
     if is_named_as_input and (text.is_named(names.HEADING | names.ASKING) or not is_monotonous):
         return False
     phrases = [re.sub(r"\d+", "", cell) for cell, _ in rows]
     n_repeated, skill = foretelling(phrases, [answer for _, answer in rows])
     return n_repeated > len(rows) / 2 and skill > 0.9
+
+
+def _n_wordings(text: Column) -> int:
+    """A ticket's number or a "Re:" makes no new one."""
+    return len(set(sketched([re.sub(r"\d+", "", cell[:999]) for cell in text.counts])[0].tolist()))
 
 
 def way_to_combine(texts: Sequence[Column], labels: Sequence[Column]) -> str | None:

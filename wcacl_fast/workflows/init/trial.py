@@ -43,7 +43,7 @@ def tried(guess: Guess, notes: list[str]) -> tuple[Guess, Survey]:
     """Adds the keys that only all rows show to be needed, and refuses what no key can mend."""
     keys, files = dict(guess.keys), dict(guess.files)
     config = _config(guess)
-    config = config.replace(not_labels=config.not_labels or [])
+    config = config.replace(not_labels=config.not_labels or [])  # what it settles, `init` has no flag for
     reader, sources = KINDS[config.kind].reader(config), sources_of(config, None)
     surveys = {split: reader.survey(source, split == "train") for split, source in sources.items()}
     train = surveys.pop("train")

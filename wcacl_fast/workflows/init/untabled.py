@@ -8,10 +8,13 @@ from typing import Any
 from wcacl_fast.data.files import read_lines, subfolders
 from wcacl_fast.data.formats.conll import Conll
 from wcacl_fast.data.formats.fasttext import HEADER, is_fasttext, read_fasttext
+from wcacl_fast.data.formats.questions import has_a_row_per_question, read_passages
 from wcacl_fast.data.formats.tables import table_format
 from wcacl_fast.data.sources import Columns, FileSource
 from wcacl_fast.workflows.init import names
 from wcacl_fast.workflows.init.hints import Hints
+from wcacl_fast.workflows.init.profile import Column
+from wcacl_fast.workflows.init.sampling import sampled
 
 _QUESTIONS = re.compile(r'"(paragraphs|qas|answer_start)"\s*:')  # SQuAD's, MRQA's or the hub's layout
 _OPENING = 200  # lines
@@ -40,6 +43,19 @@ def keys_of_format(path: Path, hints: Hints) -> dict[str, Any] | None:
     hinted = {key: given[0] for key, given in (("text", hints.texts), ("label", hints.labels)) if given}
     columns = {key: int(name) if name.isdecimal() else name for key, name in hinted.items()}
     return {"kind": "tagging"} | conll.guessed_keys() | columns
+
+
+def columns_of_questions(path: Path, hints: Hints) -> list[Column]:
+    """Gives the passages first, and then what else the file says of each."""
+    source = FileSource(Columns((), ()), path, hints.encoding)
+    if has_a_row_per_question(source):
+        return sorted(sampled(path, hints._replace(texts=(), labels=())).columns(), key=_is_no_passage)
+    rows = [(str(hash(passage.context)), str(passage.title or "")) for passage in read_passages(source)]
+    return [Column(name, [row[n] for row in rows]) for n, name in enumerate(["context", "title"])]
+
+
+def _is_no_passage(column: Column) -> bool:
+    return column.name != "context"
 
 
 def _is_a_table(opening: list[str]) -> bool:

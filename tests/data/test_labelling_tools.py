@@ -141,7 +141,6 @@ def test_decimal_marks(tmp_path):
 @pytest.mark.parametrize(
     ("content", "keys", "warning"),
     [
-        ("doccano-labels.csv", {"kind": "multilabel"}, "`separator` = '#'"),
         ("doccano-labels.csv", {}, "kind = \"multilabel\" and `separator` = '#'"),
         ("a B-X\nb I-X\nc X\nd O\ne B-Y\n", {"kind": "tagging"}, "the tags ['X'] do not fit"),
     ],
@@ -174,7 +173,10 @@ def test_spans_in_one_word_and_rejected_rows_are_counted(tmp_path, caplog):
         {"text": "nothing here", "answer": "accept", "_input_hash": 1},
         {"text": "Bergen", "spans": [{"start": 0, "end": 3, "label": "X"}], "answer": "reject"},
     ]
-    task = case(written(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows))), kind="tagging", label="spans")
+    path = written(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))
+    with pytest.raises(InputError, match=r"line 1: 1 span.s. share a word.*`layer = 1`"):
+        case(path, kind="tagging", label="spans")
+    task = case(path, kind="tagging", label="spans", layer=1)
     assert entities(task) == [("LOC", "OsloBus")] and task.train.n_rows == 2
     assert "line 1: 1 span(s) share a word" in task.label_warnings()[0]
     assert "1 row(s) with Prodigy's mark reject or ignore, the first at line 3" in caplog.text
@@ -403,18 +405,25 @@ def test_prodigys_yes_and_no_and_doccanos_single_classes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "expected", "warning"),
+    ("content", "expected"),
     [
-        ("to\tO\nNew York\tB-LOC\n", [("LOC", "New York")], None),
-        ("to -X- _ O\nAl -X- _ B-First Name\n", [("First Name", "Al")], None),
-        ("to TO B-NP O\nAl NNP I-NP B-PER\n", [("PER", "Al")], None),
-        ("Al B-PER O\nCo I-PER B-ORG\n", [("ORG", "Co")], "column 2 has tags too"),
+        ("to\tO\nNew York\tB-LOC\n", [("LOC", "New York")]),
+        ("to -X- _ O\nAl -X- _ B-First Name\n", [("First Name", "Al")]),
+        ("to TO B-NP O\nAl NNP I-NP B-PER\n", [("PER", "Al")]),
+        ("to O O\nAl O B-PER\n", [("PER", "Al")]),
     ],
 )
-def test_conll_with_spaces_in_a_field_or_more_tags(tmp_path, content, expected, warning):
+def test_conll_with_spaces_in_a_field_or_more_tags(tmp_path, content, expected):
     task = case(written(tmp_path, "a.conll", content), kind="tagging")
-    assert entities(task) == expected
-    assert [warning in own for own in set(task.label_warnings())] == [True] * bool(warning)
+    assert entities(task) == expected and not task.label_warnings()
+
+
+def test_a_second_column_of_entities_is_asked_about(tmp_path):
+    path = written(tmp_path, "a.conll", "Al B-PER O\nCo I-PER B-ORG\n")
+    with pytest.raises(InputError, match=r"columns 2 and 3 both have tags.*text = 1 and label = 3"):
+        case(path, kind="tagging")
+    assert entities(case(path, kind="tagging", text=1, label=2)) == [("PER", "Al Co")]
+    assert entities(case(path, kind="tagging", tidy=False)) == [("ORG", "Co")]
 
 
 def test_a_span_that_cuts_a_word_is_named(tmp_path):

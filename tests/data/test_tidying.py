@@ -113,6 +113,23 @@ def test_scattered_empty_rows_are_true_negatives(read, labels, kept):
     assert len(truths(read(table(labels), kind="multilabel"))) == kept
 
 
+@pytest.mark.parametrize("order", [sorted, lambda labels: sorted(labels, reverse=True)])
+def test_the_empty_rows_of_a_sorted_file_are_asked_about(read, order):
+    content = table(order(["x", "x;y", "y", "", ""] * 10))
+    with pytest.raises(InputError, match=r"sorted by its labels, and 20 rows.*`not_labels = \[\]`"):
+        read(content, kind="multilabel", separator=";")
+    assert truths(read(content, kind="multilabel", separator=";", not_labels=[])).count([]) == 20
+
+
+def test_a_label_that_is_others_joined_is_asked_about_unless_it_stands_in_a_list(read):
+    content = table(["x", "y", "x#y"])
+    with pytest.raises(InputError, match=r"line 4: 'x#y' could be one label or several.*'#'"):
+        read(content, kind="multilabel")
+    assert truths(read(content, kind="multilabel", separator="#"))[-1] == ["x", "y"]
+    assert truths(read(content, kind="multilabel", separator=","))[-1] == ["x#y"]
+    assert truths(read(table(["['x']", "['y']", "['x#y']"]), kind="multilabel"))[-1] == ["x#y"]
+
+
 def test_a_block_of_rows_that_say_that_no_label_applies_stays(read):
     zeros = read(
         "text,x\n" + "a,1\n" * 20 + "b,0\n" * 20 + "c,\n" * 30, kind="multilabel", label="x", flags=True

@@ -197,8 +197,8 @@ def test_exports_name_it(run, tmp_path, caplog):
     assert caplog.text.count(f"put {PREFIX!r} before each text") == 2
 
 
-def prefixes(encoder, *tasks, recipe="auto"):
-    experiment = Experiment(model=ModelConfig(encoder=str(encoder)), train={"recipe": recipe}, task=[*tasks])
+def prefixes(encoder, *tasks, **train):
+    experiment = Experiment(model=ModelConfig(encoder=str(encoder)), train=train, task=[*tasks])
     return [task.config.prefix for task in make_plan(experiment, single()).tasks if task.name == "new"]
 
 
@@ -221,7 +221,9 @@ def test_e5s_prefix_outlasts_generations_and_the_files_of_their_runs(tmp_path):
         encoder = api.train(experiment, tmp_path / name).path
         assert api.load_experiment(encoder / "experiment.toml").task[-1].prefix == used
     alone = shutil.copytree(encoder / "model", tmp_path / "alone")
-    assert prefixes(alone, task.replace(name="new")) == ["query: "]
+    with pytest.raises(InputError, match=r"lacks the files of its finished run.*train.replay = false"):
+        prefixes(alone, task.replace(name="third"))
+    assert prefixes(alone, task.replace(name="new"), replay=False) == ["query: "]
     for name, used in [("bare", None), ("third", "query: ")]:
         api.load_run(encoder).export(tmp_path / f"{name}-export", name)
         assert prefixes(tmp_path / f"{name}-export", task.replace(name="new")) == [used]

@@ -10,7 +10,7 @@ import toy_models
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from torch import nn
-from toy_data import LETTERS
+from toy_data import LETTERS, letter_tokenizer
 from toy_kinds import write_tasks
 from toy_models import random_items, random_model, save
 from toy_run import PAIR, assert_same_run, in_format, signal_after, train, wcacl, weights, write_pairs
@@ -160,6 +160,15 @@ def test_a_prompt_that_is_pooled_otherwise_is_named(tmp_path, caplog):
     assert load_base(folder := str(tmp_path / "sentences")).prefix == "p q: " and "leaves" not in caplog.text
     (tmp_path / "sentences" / "1_Pooling" / "config.json").write_text('{"include_prompt": false}')
     assert load_base(folder).prefix == "p q: " and "leaves its prompt out" in caplog.text
+
+
+def test_texts_are_put_in_lower_case_for_a_model_that_asks_for_it_also_once_it_is_saved(tmp_path):
+    sentence_model(tmp_path, [])
+    (cased := letter_tokenizer(do_lower_case=False)).save_pretrained(folder := tmp_path / "sentences")
+    (folder / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    train(experiment_on(folder, write_tasks(tmp_path)[:1], steps=1), tmp_path / "run")
+    for name in folder, tmp_path / "run":
+        assert load_base(str(name)).tokenizer("A b", "C") == cased("a b", "c") != cased("A b", "C")
 
 
 def test_a_head_that_the_configuration_hides_is_named(tmp_path, caplog):

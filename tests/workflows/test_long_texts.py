@@ -118,3 +118,8 @@ def test_an_onnx_graph_makes_the_windows_itself(tmp_path, caplog):
 
     run.export(tmp_path / "stock", "classification")
     assert "a transformers model cuts a text at 24 tokens" in caplog.text
+    with (tmp_path / "rows.jsonl").open("a") as file:
+        file.write("".join(f'\n{{"text": "{FILLER * 9}", "classification": "x"}}' for _ in range(5)))
+    with pytest.raises(InputError, match=r"% of its rows have over 24 tokens.*--format onnx"):
+        run.export(tmp_path / "cut", "classification")
+    assert not (tmp_path / "cut").exists()

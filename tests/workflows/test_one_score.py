@@ -320,3 +320,25 @@ def test_names_overrule_counts_and_an_earlier_choice_overrules_both(tmp_path, co
     assert with_positive(task, []).config.positive == positive
     earlier = TaskRecord(task.config.replace(positive=common), None, None)
     assert with_positive(task, [earlier]).config.positive == (positive and common)
+
+
+def test_a_run_of_experts_is_scored_again_under_the_thresholds_of_its_own_blend(tmp_path, monkeypatch):
+    toy = write_experiment(tmp_path, ("moods",), train={"steps": None}, meta={"steps": 1, "inner_steps": 1})
+    settings = tomllib.loads(toy.read_text())
+    toy.write_text(tomli_w.dumps(settings | {"task": [settings["task"][0] | {"name": n} for n in "ab"]}))
+    before = train(toy, path := tmp_path / "run", command="experts")
+    entry = {"thresholds": {"sad": 1e-9}, "figures": {"calibration_error": {}}, "warnings": []}
+    monkeypatch.setattr("wcacl_fast.workflows.calibrate.calibrations", lambda *given: {"a": dict(entry)})
+    api.load_run(path, blend="hard").calibrate("a")
+    assert results(path) == before
+    (run := api.load_run(path)).calibrate("a")
+    assert run.results == results(path) and run.results["tasks"]["a"]["classes"]["sad"]["recall"] == 100
+    assert run.results["average"] == api.load_run(path).evaluate()["average"]
+    assert before["tasks"]["a"]["classes"]["sad"]["recall"] < 100
+
+
+def test_a_scheme_that_forbids_the_training_tags_is_refused(tmp_path):
+    (tmp_path / "a.conll").write_text("".join(f"in O\nP{n} B-LOC\n\n" for n in range(30)))
+    toy = with_task(write_experiment(tmp_path, ()), name="tags", kind="tagging", train="a.conll")
+    with pytest.raises(api.InputError, match=r"`scheme` is 'bioes'.*Set it to 'bio'"):
+        planned(toy, "task.tags.scheme=bioes")

@@ -130,7 +130,7 @@ def _load_base(settings: Experiment, conventions: Conventions, is_new: bool) -> 
     if is_new:
         base.require_faithful()
     if base.is_a_run:  # whose tasks go on reading special tokens as they did
-        return _with_lineage(base, settings)
+        return _with_lineage(base, settings, is_new)
     if not conventions.reads_special_tokens:
         keep_text_as_text(base.tokenizer)
     return replace(base, start=Start(model.encoder, pooling)) if model.pretrained else base
@@ -169,7 +169,7 @@ def _before_training(former: Base, settings: Experiment, conventions: Convention
     return base
 
 
-def _with_lineage(base: Base, settings: Experiment) -> Base:
+def _with_lineage(base: Base, settings: Experiment, is_new: bool) -> Base:
     source = source_of(settings.model.encoder)
     if source.experiment_file.is_file() and source.experiment().experts:
         log.warning(
@@ -180,6 +180,12 @@ def _with_lineage(base: Base, settings: Experiment) -> Base:
     elif source.experiment_file.is_file() and source.finished:
         earlier = with_known_rows(source.with_rows(source.task_records()), settings, base)
         return replace(base, earlier=earlier, origin=source.origin())
+    elif is_new and settings.train.recipe == "auto" and is_open(settings, "train.replay"):
+        raise InputError(
+            f"model.encoder: {settings.model.encoder} lacks the files of its finished run, which say what it "
+            "was trained on. A run on it would forget that, and might be scored on rows that it has seen. "
+            "Name the run's whole folder, or set train.replay = false and give `dev` rows that are new to it."
+        )
     elif lost := sorted(base.known_heads.keys() - {task.head or task.name for task in settings.tasks}):
         log.warning(
             "%s has the heads %s, but lacks the files of its run, so this run will not answer their tasks. "

@@ -9,13 +9,12 @@ import numpy as np
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.formats.lists import joined_labels
 from wcacl_fast.data.spellings import ByLabel, respelt
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.kinds.base import FileLabels, Kind, Readout, Tallies
 
 RANKING_METRICS = ("roc_auc", "average_precision")
-
-_MARKS = "#|;,/+&"
 
 
 class UnknownClasses(InputError):
@@ -77,17 +76,12 @@ class ClassKind(Kind):
         """The fields of the gist, each with a row for each row of the logits."""
 
     def doubts(self) -> Iterator[str]:
-        labels = set(self.outputs)
-        for mark in _MARKS:
-            joined = sorted(
-                one for one in labels if mark in one and set(map(str.strip, one.split(mark))) <= labels
+        how = "" if self.name == "multilabel" else 'kind = "multilabel" and '
+        for label, mark in joined_labels(self.outputs):
+            yield (
+                f"the class {label!r} is other classes joined by {mark!r}. If it stands for all of them, set "
+                f"{how}`separator` = {mark!r}."
             )
-            if joined:
-                how = "" if self.name == "multilabel" else 'kind = "multilabel" and '
-                yield (
-                    f"the class {joined[0]!r} is other classes joined by {mark!r}. If it stands for all of "
-                    f"them, set {how}`separator` = {mark!r}."
-                )
 
     @property
     def ranks_rows(self) -> bool:

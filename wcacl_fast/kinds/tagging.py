@@ -19,6 +19,7 @@ from wcacl_fast.kinds.paths import DEMANDS, Paths
 from wcacl_fast.kinds.readers.tagging import TaggingReader, first_tokens, tags_of
 
 _SLIPS = 0.02  # of the entities: so many may break a scheme that the others follow
+_MOST_SLIPS = 0.25  # and one that the user has set
 
 
 class _Sentence(NamedTuple):
@@ -92,11 +93,22 @@ class Tagging(ClassKind):
 
     def scheme_followed_by(self, examples: Examples) -> str | None:
         """Finds the strictest scheme that these labels keep to. Without a `B-` they tell of none."""
-        tags, starts = np.searchsorted(list(self.names), tags_of(examples)), _row_starts(examples)
+        followed = (name for name in DEMANDS if self._keeps_to(name, examples, _SLIPS))
+        tags = (self.scheme.tags[self.names[tag]] for tag in np.unique(tags_of(examples)).tolist())
+        return next(followed, None) if any(tag.role == "B" for tag in tags) else None
+
+    def require_scheme_of(self, train: Examples) -> None:
+        if self.config.scheme in DEMANDS and not self._keeps_to(self.config.scheme, train, _MOST_SLIPS):
+            raise self.refusal(
+                f"`scheme` is {self.config.scheme!r}, which forbids much of what the training tags do, so "
+                f"those answers could never be given. Set it to {self.scheme_followed_by(train) or 'none'!r}."
+            )
+
+    def _keeps_to(self, scheme: str, examples: Examples, slips: float) -> bool:
+        tags = np.searchsorted(list(self.names), tags_of(examples))
         roles = np.array([self.scheme.tags[name].role for name in self.names.values()])[tags]
-        allowed = _SLIPS * np.isin(roles, ["B", "S"]).sum()
-        followed = (name for name in DEMANDS if self._paths_under(name).broken(tags, starts).sum() <= allowed)
-        return next(followed, None) if "B" in roles else None
+        broken = self._paths_under(scheme).broken(tags, _row_starts(examples))
+        return bool(broken.sum() <= slips * np.isin(roles, ["B", "S"]).sum())
 
     def doubts(self) -> Iterator[str]:
         if misfits := self.scheme.misfits:

@@ -80,7 +80,9 @@ def load_base(
     base = _from_stock(source, stock, encoder, pooler_name, pooling)
     if keeps_trained_parts:
         modules = SentenceModules(source)
-        base = replace(base, trained_length=modules.trained_length())
+        base = replace(
+            base, tokenizer=modules.with_its_case(base.tokenizer), trained_length=modules.trained_length()
+        )
         if prefix := base.prefix or modules.default_prompt() or ("query: " if _E5.search(name) else None):
             encoder.config.text_prefix = prefix
         if random_seed is None and not base.known_heads:

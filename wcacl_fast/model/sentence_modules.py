@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from tokenizers.normalizers import Lowercase, Sequence
+from transformers import PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
 from wcacl_fast.errors import InputError
@@ -15,6 +18,7 @@ from wcacl_fast.model.sentence_pooling import MODULES, read_json, sentence_pooli
 log = logging.getLogger(__name__)
 
 _WITHOUT_WEIGHTS = ("Pooling", "Normalize", "Dropout")
+_OF_A_TOKENIZER = ("model_input_names", "model_max_length", "truncation_side")
 _ACTIVATIONS = {
     "Identity": "linear",
     **{name: name.lower() for name in ("Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")},
@@ -40,8 +44,21 @@ class SentenceModules:
         return prompt
 
     def trained_length(self) -> int | None:
-        config = (self._modules and self._optional("sentence_bert_config.json")) or {}
-        return config.get("max_seq_length")
+        return self._reading().get("max_seq_length")
+
+    def with_its_case(self, tokenizer: Any) -> Any:
+        """A family's own class would build its normaliser anew on loading, so the plain one is taken."""
+        if not (self._reading().get("do_lower_case") and tokenizer.is_fast):
+            return tokenizer
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        if backend.normalizer and backend.normalizer.normalize_str("A").islower():
+            return tokenizer
+        backend.normalizer = Sequence([Lowercase(), *filter(None, [backend.normalizer])])
+        kept = {key: getattr(tokenizer, key) for key in _OF_A_TOKENIZER}
+        return PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map, **kept)
+
+    def _reading(self) -> dict[str, Any]:
+        return (self._modules and self._optional("sentence_bert_config.json")) or {}
 
     def layers(self, pooling: Pooling, is_chosen: bool) -> tuple[tuple[Layer, ...], Weights]:
         """A last Normalize is left out, since it only shrinks what the heads read.

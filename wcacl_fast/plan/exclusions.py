@@ -4,6 +4,7 @@ import logging
 from importlib.util import find_spec
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.kinds.tagging import Tagging
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.parameters import lowest_parameters, require_layers
 from wcacl_fast.model.precision import INTEGER_PRODUCTS, require_integers
@@ -47,6 +48,9 @@ def require_consistent(plan: Plan) -> None:
         raise InputError(
             "train.folds: one fold would leave a task no rows to train on. Add rows, or set it to 0."
         )
+    for task in plan.tasks:
+        if isinstance(task.kind, Tagging):
+            task.kind.require_scheme_of(task.train)
     # Each of these refuses an encoder that it cannot serve.
     require_layers(encoder, train)
     lowest_parameters(encoder, model.frozen_layers)

@@ -64,9 +64,9 @@ def undo(run: FinishedRun, names: Names = None) -> dict[str, Any]:
 def _store(run: FinishedRun, tasks: dict[str, Any]) -> None:
     """Other thresholds give other answers, so the run's scores and mistakes are replaced along with them."""
     stored, results, diagnoses = run.folder.calibrations(), run.folder.results(), run.folder.diagnoses()
-    as_trained, changed = FinishedRun(run.folder.path) if run.overrides else run, False
-    for name in () if run.experts else list(results["tasks"]):
-        then, now = (Calibration.from_json(entries.get(name, {})) for entries in (stored, tasks))
+    as_trained, changed = FinishedRun(run.folder.path) if run.overrides or run.experts else run, False
+    for name in list(results["tasks"]):
+        then, now = (as_trained.calibration_in(entries, name) for entries in (stored, tasks))
         if (
             then != now
             and results["tasks"][name]["score"] is not None

@@ -139,6 +139,11 @@ class FinishedRun:
             *(part.path for source in sources for part in source.parts if isinstance(part, FileSource)),
         ]
 
+    def calibration_in(self, entries: dict[str, Any], name: str) -> Calibration:
+        """One that was fitted on another blend does not hold."""
+        entry = entries.get(name, {})
+        return Calibration.from_json(entry if entry.get("blend") == self.blend else {})
+
     def save_calibrations(self, tasks: dict[str, Any]) -> None:
         try:
             self.folder.save_calibrations(tasks)
@@ -152,8 +157,7 @@ class FinishedRun:
                 f"{self.folder.path} has no head {head!r}. Keep the `name` and `kind` that it was trained "
                 "with."
             )
-        stored = self.folder.calibrations().get(name, {})
-        calibration = Calibration.from_json(stored if stored.get("blend") == self.blend else {})
+        calibration = self.calibration_in(self.folder.calibrations(), name)
         return replace(trained_task(record, self.experiment, self.base), calibration=calibration)
 
     def _load_model(self) -> Model:

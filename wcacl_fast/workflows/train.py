@@ -32,8 +32,10 @@ def train(
     if experiment.train.minutes and experiment.train.steps is not None:
         log.info("train.steps overrides train.minutes. Remove it to train by the clock.")
     results = fit_into(run, plan, ranks, resume, appraises=True)
+    told = {notice for task in plan.tasks for notice in task.notices}
     for task_scores in results["tasks"].values():
         for warning in task_scores.get("warnings", ()):
-            log.warning("%s", warning)
+            if warning not in told:
+                log.warning("%s", warning)
     ensure_report(run, ranks)
     return results

@@ -83,19 +83,18 @@ class Conll:
             return {"text": 2, "label": next(iter(self._tag_columns), self._width - 1) + 1}
         return {}
 
-    def doubts(self) -> list[str]:
+    def require_one_column_of_tags(self) -> None:
         """CoNLL-2003's column of phrases, which has tags such as I-NP, is never the one that is meant."""
         if self._header or self._source.layout.headerless or self._width < 3:
-            return []
-        tag = self._word_and_tag(labelled=True)[1]
-        others = [
-            n + 1 for n in self._tag_columns if n != tag and {"B-NP", "I-NP"}.isdisjoint(self._columns[n])
-        ]
-        return [
-            f"{self._source}: the tags are read from column {tag + 1}, but column {other} has tags too. To "
-            "choose, give the task's `text` and `label` as positions."
-            for other in others[:1]
-        ]
+            return
+        word, tag = self._word_and_tag(labelled=True)
+        for other in self._tag_columns:
+            values = set(self._columns[other])
+            if other != tag and len(values) > 1 and {"B-NP", "I-NP"}.isdisjoint(values):
+                raise self._unclear(
+                    f"columns {other + 1} and {tag + 1} both have tags",
+                    f"text = {word + 1} and label = {tag + 1}",
+                )
 
     def sentences(self, labelled: bool) -> Iterator[tuple[str, Fields, Fields]]:
         """Yields the place, the words and the tags of each sentence."""
@@ -212,7 +211,7 @@ class Conll:
         shown = "; ".join(f"{number}: {opening!r}" for number, opening in enumerate(openings, 1))
         return InputError(
             f"{self._source}: {problem}. Its columns are {shown}. Name those of the words and of the tags by "
-            f"their positions in the task, as in {example}."
+            f"their positions in the task, as in {example}. `init` takes them as --text and --label."
         )
 
 

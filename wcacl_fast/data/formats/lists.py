@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from wcacl_fast.data.formats.annotations import choices_in, parsed
@@ -57,6 +58,15 @@ def label_list(cell: str | list[str], separator: str = ",") -> list[str] | None:
 def label_items(cell: str | list[str], separator: str) -> list[str]:
     items = label_list(cell, separator)
     return cell_items(cell, separator) if items is None else items
+
+
+def joined_labels(labels: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Yields a label that is others joined by a mark, with that mark, once for each mark."""
+    known = set(labels)
+    for mark in "#|;,/+&":
+        joined = [one for one in known if mark in one and set(map(str.strip, one.split(mark))) <= known]
+        if joined:
+            yield min(joined), mark
 
 
 def flags_in(cell: str | list[str]) -> list[bool] | None:

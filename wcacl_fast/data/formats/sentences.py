@@ -47,9 +47,10 @@ def read_sentences(source: Source, labelled: bool) -> Iterator[Sentence]:
         yield sentence
 
 
-def doubts_about(source: Source) -> list[str]:
-    files = (part for part in source.parts if isinstance(part, FileSource) and not is_table(part))
-    return [doubt for file in files for doubt in Conll(file).doubts()]
+def require_one_column_of_tags(source: Source) -> None:
+    for part in source.parts:
+        if isinstance(part, FileSource) and not is_table(part):
+            Conll(part).require_one_column_of_tags()
 
 
 def is_table(source: Source) -> bool:

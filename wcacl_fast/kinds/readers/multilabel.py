@@ -8,7 +8,7 @@ import numpy as np
 
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.formats.columns import FLAGS, Flagged, Reviewed, Row
-from wcacl_fast.data.formats.lists import cell_items, flags_in, label_items, label_list
+from wcacl_fast.data.formats.lists import cell_items, flags_in, joined_labels, label_items, label_list
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
@@ -24,14 +24,27 @@ class MultilabelReader(RowReader):
 
     def parse_labels(self, rows: Iterator[Row], source: Source, notes: Notes) -> Labels:
         number, classes, counts = Numbering(source, notes), array("q"), array("q")
-        read, unreached = self._way_to_read(source), Unreached()
+        read, unreached, order, has_plain_cells = self._way_to_read(source), Unreached(), _Order(), False
         for row in rows:
             labels = read(row, source)
             classes.extend(number(label, row.place) for label in labels)
             counts.append(len(labels))
-            unreached.add(row.place, not (labels or _says_none(row)))
+            unreached.add(row.place, is_empty := not (labels or _says_none(row)))
+            order.add(labels, is_empty)
+            has_plain_cells = has_plain_cells or bool(labels and label_list(row.cells[0]) is None)
         targets = paired(np.repeat(np.arange(len(counts)), counts), np.asarray(classes), len(counts))
-        return Labels(targets, left_out=unreached.rows(notes) if self.config.tidies else ())
+        if not self.config.tidies:
+            return Labels(targets)
+        if read == self._listed and has_plain_cells and not self.config.separator:
+            _require_no_joined_labels(source, notes)
+        left_out = [] if self.config.not_labels == [] else unreached.rows(notes)
+        if left_out and order.is_sorted:
+            raise InputError(
+                f"{source} is sorted by its labels, and {len(left_out):,} rows at its start or end have "
+                "none. If no label applies to them, set the task's `not_labels = []`. If nobody has labelled "
+                "them yet, remove them."
+            )
+        return Labels(targets, left_out=left_out)
 
     def first_label(self, labels: Labels, notes: Notes) -> list[str]:
         return list(notes.labels)[: np.count_nonzero(labels.targets[0, 1::2])]
@@ -62,6 +75,33 @@ class MultilabelReader(RowReader):
     @staticmethod
     def labelled(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
         return unpaired(examples)[:2]
+
+
+def _require_no_joined_labels(source: Source, notes: Notes) -> None:
+    for label, mark in joined_labels(notes.labels):
+        raise InputError(
+            f"{source}, {notes.labels[label]}: {label!r} could be one label or several. Set the task's "
+            f"`separator` = {mark!r} to part it, or ',' to keep it whole."
+        )
+
+
+class _Order:
+    """Tells whether rows stand in the order of their labels, which would gather the true negatives too."""
+
+    def __init__(self) -> None:
+        self._firsts: list[str | None] = []  # the first label of each run of rows
+        self._n_labelled, self._may_be_sorted = 0, True
+
+    def add(self, labels: list[str], is_empty: bool) -> None:
+        self._n_labelled += bool(labels)
+        self._may_be_sorted &= bool(labels) or is_empty  # true negatives have another way to say so
+        if self._may_be_sorted and self._firsts[-1:] != [first := next(iter(labels), None)]:
+            self._may_be_sorted = first not in self._firsts
+            self._firsts.append(first)
+
+    @property
+    def is_sorted(self) -> bool:
+        return self._may_be_sorted and self._n_labelled >= 2 * len(self._firsts)
 
 
 def _says_none(row: Row) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.formats.annotations import in_layers
-from wcacl_fast.data.formats.sentences import Sentence, doubts_about, is_table, read_sentences
+from wcacl_fast.data.formats.sentences import Sentence, is_table, read_sentences, require_one_column_of_tags
 from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.records import lookup
@@ -38,16 +38,18 @@ class TaggingReader(Reader):
         for sentences in chunked(labelled(), CHUNK_ROWS):
             collector.add(sentences, number)
         if places := collector.overlapped:
-            notes.doubts.append(
-                f"{places[0]}: {len(places):,} span(s) share a word with an earlier one, the first here. A "
-                "word has one tag, so they are left out. Put a space between the two in the text."
-            )
+            shared = f"{places[0]}: {len(places):,} span(s) share a word with an earlier one, the first here."
+            if self.config.tidies and not self.config.layer:
+                raise InputError(
+                    f"{source}, {shared} A word has one tag. Put a space between the two in the text, or set "
+                    "`layer = 1` to learn only the first."
+                )
+            notes.doubts.append(f"{shared} A word has one tag, so they are left out.")
         if places := collector.widened:
             notes.doubts.append(
                 f"{places[0]}: {len(places):,} span(s) start or end within a word, the first here, and are "
                 "widened to whole words. If that surprises you, check how the file counts characters."
             )
-        notes.doubts += doubts_about(source)
         left_out = unreached.rows(notes) if self.config.tidies else ()
         return without_rows(identities.attached_to(collector.examples()), left_out), notes
 
@@ -64,6 +66,8 @@ class TaggingReader(Reader):
 
     def _labelled(self, source: Source, notes: Notes, unreached: Unreached) -> Iterator[Sentence]:
         """Gives the sentences to learn from, with the spans of the task's layer."""
+        if self.config.tidies:
+            require_one_column_of_tags(source)
         for sentence in read_sentences(source, labelled=True):
             if sentence.left_out:
                 notes.skip(sentence.left_out, sentence.place)

@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
+from wcacl_fast.data.locations import sources_of
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.onnx import in_the_heads_terms
 from wcacl_fast.kinds import TaskSpec
@@ -16,14 +17,18 @@ from wcacl_fast.model.encoders import PackedEncoder
 from wcacl_fast.model.heads import LINEAR
 from wcacl_fast.model.stock import quietly
 from wcacl_fast.model.storage import save_stock
+from wcacl_fast.tasks.files import read_file
 from wcacl_fast.workflows.export.card import write_card
 from wcacl_fast.workflows.export.decoding import decoding_of, reading_of
 from wcacl_fast.workflows.export.probe import Probe
 from wcacl_fast.workflows.finished_run import FinishedRun
 
+_MOST_CUT = 0.01  # of the rows, which could cost a point
+
 
 def write_stock(run: FinishedRun, task: TaskSpec, folder: Path) -> None:
     model, probe = _assembled(run, task), Probe(run, [task])
+    _require_short_rows(run, task)
     with torch.no_grad():
         outputs = model(**probe.inputs)
     spans = "start_logits" in outputs
@@ -35,6 +40,23 @@ def write_stock(run: FinishedRun, task: TaskSpec, folder: Path) -> None:
     tokenizer.model_max_length = task.config.max_length  # so that `truncation=True` cuts where training did
     save_stock(model, tokenizer, folder)
     write_card(run, task, folder)
+
+
+def _require_short_rows(run: FinishedRun, task: TaskSpec) -> None:
+    """A stock model cuts a text where the run reads on, so on long rows the run's score is not its own."""
+    if not task.reader.window(run.sequencer):
+        return
+    try:
+        source = sources_of(task.config, None)["train"]
+        lengths = read_file(task.config, run.sequencer, "train", source).examples.lengths
+    except InputError:  # they were in memory, or are gone
+        return
+    if (share := (lengths > task.reader.max_length).mean()) > _MOST_CUT:
+        raise task.kind.refusal(
+            f"{share:.0%} of its rows have over {task.reader.max_length} tokens. The run reads them in "
+            "windows, but a model of transformers would cut them, and answer otherwise. Use --format onnx, "
+            'or train it with model.pooling = "first".'
+        )
 
 
 def _assembled(run: FinishedRun, task: TaskSpec) -> PreTrainedModel:

@@ -1,5 +1,6 @@
 """Tokenisers that need no download, and small tasks made with them."""
 
+import csv
 import json
 import string
 
@@ -54,6 +55,14 @@ def to_answer(config, tokenizer, max_length, head, data):
     return TaskSpec.of(config.replace(max_length=max_length), head).stream(
         unlabelled_source(config, data), tokenizer
     )
+
+
+def write(path, rows):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return str(path)
 
 
 def table(labels):

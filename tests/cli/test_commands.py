@@ -82,7 +82,7 @@ def test_check_warns_and_its_table_keeps_text_as_text(tmp_path, capsys):
     assert wcacl("check", toy) == 0
     output = capsys.readouterr()
     assert "[RED]x 2" in output.out and "\\x1b[2J 1" in output.out
-    assert "read '[red]x' as '[RED]x'" in output.err and "3 of 3 dev rows" in output.err
+    assert "read '[red]x' as '[RED]x'" in output.err and "is a training score" in output.err
 
 
 def test_a_terminal_that_cannot_show_a_label_gets_its_escape(tmp_path):

@@ -1,6 +1,5 @@
 """No task trains on what any task holds out."""
 
-import csv
 import json
 import random
 from collections import Counter
@@ -8,20 +7,12 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toy_data import LETTERS, question, squad, texts
+from toy_data import LETTERS, question, squad, texts, write
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.identity import Identities, keys_of
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks import leaks_between, leaks_of_held_out, load_tasks
-
-
-def write(path, rows):
-    with path.open("w", newline="") as file:
-        table = csv.DictWriter(file, list(rows[0]))
-        table.writeheader()
-        table.writerows(rows)
-    return str(path)
 
 
 def load(*tasks, **options):

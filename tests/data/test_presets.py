@@ -172,7 +172,7 @@ def test_mnli_is_scored_on_both_dev_files(tmp_path):
     result = measure(task, logits, task.dev)
     classes = result.pop("classes")
     assert classes["entailment"] == {"precision": 50, "recall": 100, "f1": 200 / 3, "examples": 1}
-    assert result == {"score": 75, "metrics": metrics, "examples": 5}
+    assert result == {"score": 75, "metrics": metrics, "examples": 5, "scored_on": "training"}
 
 
 def test_mistakes_in_presets_are_named(tmp_path):

@@ -143,7 +143,7 @@ def test_data_sets_in_memory(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"group": "query"}, r"`group` is for the kinds \['ranking'\]"),
+        ({"group": "query"}, r"`group` is for the kinds \['ranking', 'tagging'\]"),
         ({"kind": "regression", "class_weights": "balanced"}, "`class_weights` is for"),
         ({"metric": "macro-f1"}, "Did you mean 'macro_f1'"),
         ({"metric": "f1", "positive": "c"}, "no label 'c'. Name one as `positive`"),

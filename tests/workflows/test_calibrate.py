@@ -149,7 +149,8 @@ def test_too_few_rows_keep_a_calibration_and_trained_rows_are_named(noisy, tmp_p
     run, file = api.load_run(tmp_path / "run"), tmp_path / "run" / "calibration.json"
     before = file.read_text()
     run.calibrate(data=[("j j j j j j j 1", "sad")])
-    assert file.read_text() == before and "training file" not in caplog.text
-    run.calibrate(data=tmp_path / "moods-train.csv")
-    run.evaluate("moods", data=tmp_path / "moods-train.csv")
-    assert caplog.text.count("27 of these rows are in its training file") == 2
+    assert file.read_text() == before and "training score" not in caplog.text
+    with pytest.raises(api.InputError, match="only 0 of these rows are new"):
+        run.calibrate(data=tmp_path / "moods-train.csv")
+    assert file.read_text() == before
+    assert run.evaluate("moods", data=tmp_path / "moods-train.csv")["scored_on"] == "training"

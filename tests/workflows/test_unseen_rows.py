@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
+from toy_data import write
 from toy_run import in_format, planned, results, train, wcacl, write_encoder
 
 from wcacl_fast import api
@@ -18,14 +19,6 @@ CASES = Path(__file__).parents[1] / "cases"
 def rows_of(path):
     with path.open(newline="") as file:
         return list(csv.DictReader(file))
-
-
-def write(path, rows):
-    with path.open("w", newline="") as file:
-        table = csv.DictWriter(file, list(rows[0]))
-        table.writeheader()
-        table.writerows(rows)
-    return str(path)
 
 
 @pytest.fixture(scope="module")

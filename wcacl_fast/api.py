@@ -88,15 +88,16 @@ class Run:
         return evaluate(self._model, task, _kept(data), None if errors is None else Path(errors), metrics)
 
     def predict(
-        self, data: Any, task: Names = None, *, copy: str | Sequence[str] = ()
+        self, data: Any, task: Names = None, *, copy: str | Sequence[str] = (), top: int | None = None
     ) -> Iterator[dict[str, Any]]:
         """An answer for each row, in order; for a list of tasks, by name. Several threads may call it at
         once.
 
         `data` is the path of a file; a list or a generator of texts, of tuples or of dicts; a DataFrame; or a
-        `datasets.Dataset`. The columns in `copy` are copied into the answers.
+        `datasets.Dataset`. The columns in `copy` are copied into the answers. With `top`, `probabilities` has
+        only so many classes, the likeliest first.
         """
-        return self._model.predict(task, data, listed(copy))
+        return self._model.predict(task, data, listed(copy), top)
 
     def write_predictions(
         self,
@@ -106,9 +107,10 @@ class Run:
         *,
         format: str | None = None,
         copy: str | Sequence[str] = (),
+        top: int | None = None,
     ) -> None:
         """As `wcacl predict --out`. `format` is by default the one that the name says."""
-        write_predictions(self._model, task, data, Path(out), format, listed(copy))
+        write_predictions(self._model, task, data, Path(out), format, listed(copy), top)
 
     def calibrate(
         self, task: Names = None, data: Any = None, *, precision: float | None = None, undo: bool = False

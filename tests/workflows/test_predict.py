@@ -288,3 +288,24 @@ def test_labels_that_the_leaderboard_does_not_know_are_refused_until_mapped(tmp_
     lines = printed(capsys, *arguments, "--set", 'task.cola.label_map={1="yes", 0="no"}').out.splitlines()
     answers = [int(row["prediction"] == "yes") for row in as_evaluated(run, "cola", tmp_path / "a.csv")]
     assert lines == ["index\tprediction", f"0\t{answers[0]}", f"1\t{answers[1]}"]
+
+
+def test_top_keeps_the_likeliest_classes_and_changes_nothing_else(run):
+    opened = api.load_run(run)
+    whole, cut = (list(opened.predict(TEXTS, TABLE_TASKS, top=top)) for top in (None, 1))
+    for name in ("classification", "multilabel"):
+        for row in whole:
+            row[name]["probabilities"] = dict([max(row[name]["probabilities"].items(), key=lambda p: p[1])])
+    assert cut == whole
+    for row in opened.predict(TEXTS, "multilabel", top=99):
+        assert len(falling := list(row["probabilities"].values())) == 3 and falling == sorted(falling)[::-1]
+
+
+def test_top_has_the_same_columns_for_every_row(run, table, capsys):
+    lines = printed(capsys, run, table, "--task", "multilabel", "--top", 2, "--format", "csv").out
+    header, *rows = csv.reader(lines.splitlines())
+    assert header == ["prediction", "top.1.label", "top.1.probability", "top.2.label", "top.2.probability"]
+    for row, answer in zip(rows, api.load_run(run).predict(table, "multilabel", top=2), strict=True):
+        assert row[1:] == [str(part) for pair in answer["probabilities"].items() for part in pair]
+    assert "1 or more" in refusal(capsys, run, table, "--task", "multilabel", "--top", 0)
+    assert "not 'ranking'" in refusal(capsys, run, table, "--task", "ranking", "--top", 1)

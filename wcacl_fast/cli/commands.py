@@ -100,7 +100,9 @@ def predict(arguments: Namespace) -> None:
 
     run, names = FinishedRun(arguments.run, arguments.overrides, arguments.blend), arguments.tasks
     names = names[0] if len(names) == 1 else names
-    write_predictions(run, names, arguments.file, arguments.out, arguments.format, arguments.copy)
+    write_predictions(
+        run, names, arguments.file, arguments.out, arguments.format, arguments.copy, arguments.top
+    )
 
 
 def export(arguments: Namespace) -> None:

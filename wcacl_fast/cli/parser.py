@@ -117,6 +117,7 @@ _COMMANDS: dict[str, list[Flag]] = {
         _tasks("needed if the run has several; repeat it to answer several at once"),
         _path("--out FILE", "instead of standard output"),
         _repeated("--copy COLUMN", "into the answers; repeat it for more"),
+        _flag("--top K", "give the probabilities of only the likeliest K classes", type=int),
         _flag(
             "--format",
             "default: as --out is named, else jsonl; for GLUE's whole archive, FILE is the GLUE folder",

@@ -4,6 +4,8 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from wcacl_fast.data.sources import Source
@@ -42,6 +44,19 @@ def answers(
     for task in (task for task in tasks if cut[task.name]):
         rows, key = f"{cut[task.name]:,} of {answered:,}", task.reader.limiting_key
         log.warning("task %r: %s rows were cut to fit its `%s`.", task.name, rows, key)
+
+
+def with_top(tasks: Sequence[TaskSpec], top: int | None) -> Sequence[TaskSpec]:
+    """Makes the tasks that have classes give the probabilities of only the `top` likeliest."""
+    if top is None:
+        return tasks
+    if not isinstance(top, Integral) or top < 1:
+        raise InputError(f"top is {top!r}. Give a number of classes, 1 or more.")
+    if not any(task.kind.lists_classes for task in tasks):
+        raise tasks[0].kind.refusal(
+            f"--top is for `classification` and `multilabel`, not {tasks[0].kind.name!r}. Leave it out."
+        )
+    return [replace(task, top=top) if task.kind.lists_classes else task for task in tasks]
 
 
 def _copies(task: TaskSpec, source: Source, names: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -53,11 +53,13 @@ class Kind(ABC):
     config: TaskConfig
     head: Head
     calibration: Calibration = field(default_factory=Calibration)
+    top: int | None = None  # answers give the probabilities of only so many classes, the likeliest
 
     name: ClassVar[str]
     head_kind: ClassVar[str]  # the objective that trains it. Kinds that have the same can share a head
     reader: ClassVar[type[Reader]]
     per_token: ClassVar[bool] = False  # whether the head reads every token, or only the first
+    lists_classes: ClassVar[bool] = False  # whether `top` applies to its answers
     default_max_length: ClassVar[int] = 512
     keys: ClassVar[tuple[str, ...]] = ()  # of a task's settings, those that not every kind has
     known_metrics: ClassVar[tuple[str, ...]]

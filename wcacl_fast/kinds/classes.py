@@ -25,6 +25,10 @@ class UnknownClasses(InputError):
         self.unknown, self.has_known = unknown, has_known
 
 
+class Likeliest(dict[str, float]):
+    """The probabilities of a row's likeliest classes, falling. Other rows may have other classes."""
+
+
 class ClassKind(Kind):
     @classmethod
     def new_head(
@@ -58,6 +62,15 @@ class ClassKind(Kind):
     def names(self) -> dict[int, str]:
         """The task's name for each output that it uses. Labels that share one go by the first of them."""
         return dict(sorted({number: label for label, number in reversed(self.outputs.items())}.items()))
+
+    def by_name(self, probabilities: np.ndarray) -> list[dict[str, float]]:
+        """Names each row's probabilities, which are in the order of `names`, or only its `top` ones."""
+        names = list(self.names.values())
+        if self.top is None:
+            return [dict(zip(names, row, strict=True)) for row in probabilities.tolist()]
+        best = np.argsort(-probabilities, axis=1, kind="stable")[:, : self.top]
+        rows = zip(best.tolist(), np.take_along_axis(probabilities, best, axis=1).tolist(), strict=True)
+        return [Likeliest(zip(map(names.__getitem__, classes), row, strict=True)) for classes, row in rows]
 
     def readout(self) -> Readout:
         return super().readout()._replace(names=self.names)

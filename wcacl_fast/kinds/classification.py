@@ -29,6 +29,7 @@ class Classification(ClassKind):
 
     name = head_kind = "classification"
     reader = ClassificationReader
+    lists_classes = True
     keys: ClassVar[tuple[str, ...]] = ("label_map", "class_weights", "positive")
     known_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1", "f1", "matthews", *RANKING_METRICS)
     default_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1")
@@ -66,11 +67,8 @@ class Classification(ClassKind):
     def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
         names, tempered = self.names, softmax(self.masked(logits), axis=1)
         probabilities = self._mapped(tempered)[:, list(names)]
-        rows = zip(self._decided(tempered).tolist(), probabilities.tolist(), strict=True)
-        return [
-            {"prediction": names[best], "probabilities": dict(zip(names.values(), row, strict=True))}
-            for best, row in rows
-        ]
+        rows = zip(self._decided(tempered).tolist(), self.by_name(probabilities), strict=True)
+        return [{"prediction": names[best], "probabilities": row} for best, row in rows]
 
     def _decided(self, probabilities: np.ndarray) -> np.ndarray:
         """Only a task with two classes has a threshold, for one of them."""

@@ -20,6 +20,7 @@ class Multilabel(ClassKind):
 
     name = head_kind = "multilabel"
     reader = MultilabelReader
+    lists_classes = True
     keys = ("label_map", "class_weights", "separator", "flags")
     known_metrics = ("f1", "macro_f1", "exact_match", *RANKING_METRICS)
     default_metrics = ("f1", "macro_f1")
@@ -57,9 +58,9 @@ class Multilabel(ClassKind):
         return logits
 
     def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
-        rows = sigmoid(self.masked(logits)[:, list(self.names)]).tolist()
+        rows = self.by_name(sigmoid(self.masked(logits)[:, list(self.names)]))
         return [
-            {"prediction": labels, "probabilities": dict(zip(self.names.values(), row, strict=True))}
+            {"prediction": labels, "probabilities": row}
             for labels, row in zip(self._named(*self._chosen(logits), len(rows)), rows, strict=True)
         ]
 

@@ -16,6 +16,7 @@ from wcacl_fast.kinds.readers.ranking import RankingReader
 class Ranking(Classification):
     name = "ranking"
     reader = RankingReader
+    lists_classes = False
     keys = (*Classification.keys, "group")
     known_metrics = default_metrics = ("map", "mrr")
     ranks_rows = True

@@ -25,6 +25,7 @@ class TaskSpec:
     fingerprint: str = ""  # of its tokenised rows, wherever their files lie
     held_out: np.ndarray | None = None  # the keys of the dev rows in its training file, if keys tell them
     replayed: tuple[TaskConfig, ...] = ()  # each names a file of an earlier run, which it trains on too
+    top: int | None = None  # as in `Kind`
 
     @classmethod
     def of(cls, config: TaskConfig, head: Head, **fields: Any) -> Self:
@@ -39,7 +40,7 @@ class TaskSpec:
 
     @cached_property
     def kind(self) -> Kind:
-        return KINDS[self.config.kind](self.config, self.head, self.calibration)
+        return KINDS[self.config.kind](self.config, self.head, self.calibration, self.top)
 
     @property
     def reader(self) -> Reader:

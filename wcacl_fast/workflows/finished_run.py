@@ -15,7 +15,7 @@ from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import FileSource
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.hardware.ranks import single
-from wcacl_fast.inference.answers import answers
+from wcacl_fast.inference.answers import answers, with_top
 from wcacl_fast.inference.blend import Blend
 from wcacl_fast.inference.model import Answer, Model
 from wcacl_fast.inference.network import NetworkModel
@@ -94,9 +94,11 @@ class FinishedRun:
             self._model = self._model or self._load_model()
             return self._model
 
-    def predict(self, names: Names, data: Any, copy: Sequence[str] = ()) -> Iterator[Answer]:
+    def predict(
+        self, names: Names, data: Any, copy: Sequence[str] = (), top: int | None = None
+    ) -> Iterator[Answer]:
         """Yields an answer for each row. For a list of names, it holds each task's under its name."""
-        tasks, by_name = self.tasks(names), bool(names) and not isinstance(names, str)
+        tasks, by_name = with_top(self.tasks(names), top), bool(names) and not isinstance(names, str)
         require_no_text(data)
         return answers(self.model, tasks, self.sequencer, data, copy, by_name)
 

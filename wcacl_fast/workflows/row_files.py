@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from wcacl_fast.errors import InputError
+from wcacl_fast.kinds.classes import Likeliest
 from wcacl_fast.text import printable
 
 Row = Mapping[str, Any]
@@ -67,7 +68,10 @@ def _flat(row: Row, prefix: str = "") -> dict[str, Any]:
     """A dictionary within becomes columns, such as `probabilities.spam`, and a list JSON."""
     cells: dict[str, Any] = {}
     for key, value in row.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Likeliest):  # its classes differ from row to row, and columns cannot
+            for rank, (label, probability) in enumerate(value.items(), 1):
+                cells |= _flat({"label": label, "probability": probability}, f"{prefix}top.{rank}.")
+        elif isinstance(value, Mapping):
             cells |= _flat(value, f"{prefix}{key}.")
         elif isinstance(value, list):
             cells[prefix + key] = json.dumps(value, ensure_ascii=False, default=str)

@@ -16,7 +16,13 @@ from wcacl_fast.workflows.row_files import FORMATS, format_of, write_rows, write
 
 
 def write_predictions(
-    run: FinishedRun, names: Names, data: Any, out: Path | None, format: str | None, copy: Sequence[str] = ()
+    run: FinishedRun,
+    names: Names,
+    data: Any,
+    out: Path | None,
+    format: str | None,
+    copy: Sequence[str] = (),
+    top: int | None = None,
 ) -> None:
     """Without `out`, to standard output. Without `format`, in the one that its name says."""
     format = format or (format_of(out, "--out") if out else "jsonl")
@@ -25,6 +31,8 @@ def write_predictions(
         raise InputError(f"There is no format {format!r}. {suggest(format, (*FORMATS, *_LEADERBOARDS))}")
     if copy and format in _LEADERBOARDS:
         raise InputError(f"A file of --format {format} has no place for other columns. Leave out --copy.")
+    if top is not None and format in _LEADERBOARDS:
+        raise InputError(f"A file of --format {format} has no place for probabilities. Leave out --top.")
     needed = [Path(data), *run.needed_files()] if is_path(data) else run.needed_files()
     data = list(data) if format == "glue" and isinstance(data, Iterator) else data  # it is read twice
     if format == "glue" and is_path(data) and Path(data).is_dir():
@@ -36,11 +44,11 @@ def write_predictions(
         sys.stdout.writelines(_LEADERBOARDS[format](run, _only(run, names, format), data))
     elif out:
         with file_at(out, needed) as draft:
-            write_rows(run.predict(names, data, copy), draft, format)
+            write_rows(run.predict(names, data, copy, top), draft, format)
     elif format == "xlsx":
         raise InputError("A workbook cannot go to standard output. Name it, as in --out answers.xlsx.")
     else:
-        write_text_rows(run.predict(names, data, copy), sys.stdout, format)
+        write_text_rows(run.predict(names, data, copy, top), sys.stdout, format)
 
 
 def _squad(run: FinishedRun, task: TaskSpec, data: Any) -> Iterator[str]:

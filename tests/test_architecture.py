@@ -15,7 +15,8 @@ BELOW = {
     "train": ["cli"],
     "cli": ["workflows"],
     "api": ["workflows"],
-    "workflows": ["fitting", "text"],
+    "workflows": ["fitting", "serving", "text"],
+    "serving": ["inference"],
     "fitting": ["run", "scoring"],
     "scoring": ["inference", "tasks"],
     "run": ["plan"],
@@ -25,8 +26,9 @@ BELOW = {
     "hardware": ["model", "process"],
     "model": ["kinds", "batching", "ops", "files"],
     "tasks": ["kinds"],
-    "kinds": ["data", "_kernels"],
+    "kinds": ["data"],
     "data": ["config"],
+    "config": ["terms"],
     "batching": ["data"],
     "integrations": ["sampling"],
     "sampling": ["_sampler"],
@@ -92,7 +94,8 @@ def test_optional_libraries_are_imported_only_where_they_are_used(modules):
 
 def test_only_the_migrations_know_the_number_of_a_runs_format():
     """A sampler's state and an export go where the engine does not, and the token cache is never migrated."""
-    apart = ("run/migrate.py", "sampling/", "integrations/", "workflows/export/onnx_file.py", "data/cache.py")
+    apart = ("run/migrate.py", "sampling/", "integrations/", "data/cache.py")
+    apart += ("workflows/export/onnx_file.py", "serving/metadata.py")
     knows = re.compile(
         r"""(?i:format[ _]\d|release \d)|_FORMAT\b|FORMATS\[|["']format["']\]\)? *(<|>|[=!]=|in\b)"""
     )

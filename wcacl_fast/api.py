@@ -20,7 +20,6 @@ from wcacl_fast.config import (
     TrainConfig,
     file,
 )
-from wcacl_fast.config.section import listed
 from wcacl_fast.errors import InputError, Interrupted, TrainingError, suggest
 from wcacl_fast.model.objectives import Loss
 from wcacl_fast.plan.extensions import Extensions
@@ -28,6 +27,7 @@ from wcacl_fast.run import folder
 from wcacl_fast.sampling.custom import TaskProgress, Weigh
 from wcacl_fast.tasks import IN_MEMORY
 from wcacl_fast.tasks.task import Metric
+from wcacl_fast.terms import listed
 from wcacl_fast.training.ranks import join
 from wcacl_fast.workflows import calibrate as calibration
 from wcacl_fast.workflows import train as training

@@ -16,8 +16,8 @@ from toy_run import assert_same_run, planned, signal_after, train, wcacl, write_
 
 from wcacl_fast import api
 from wcacl_fast.fitting import ngrams as fitting
-from wcacl_fast.inference.onnx import OnnxModel
 from wcacl_fast.plan import effort
+from wcacl_fast.workflows.export.probe import AsTrained
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 CASES, TINY = Path(__file__).parents[1] / "cases", "google/bert_uncased_L-2_H-128_A-2"
@@ -72,7 +72,7 @@ def test_one_graph_holds_them_and_a_stock_model_is_refused(tmp_path, capsys):
     run = FinishedRun(tmp_path / "run")
     task = run.task(None)
     rows = planned(tmp_path / "run/experiment.toml").tasks[0].dev["dev"]
-    exported = OnnxModel(tmp_path / "run.onnx", run.base.tokenizer).logits(rows, task)
+    exported = AsTrained(tmp_path / "run.onnx").logits(rows, task)
     np.testing.assert_allclose(exported, run.model.logits(rows, task), atol=1e-4)
     assert wcacl("export", tmp_path / "run", "--out", tmp_path / "stock") == 2
     assert 'pooling = "first"' in capsys.readouterr().err

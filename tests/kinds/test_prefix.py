@@ -194,7 +194,7 @@ def test_exports_name_it(run, tmp_path, caplog):
     assert json.loads(metadata["tasks"])["classification"]["prefix"] == PREFIX
     api.load_run(run).export(tmp_path / "stock", "classification")
     assert AutoConfig.from_pretrained(tmp_path / "stock").text_prefix == PREFIX
-    assert caplog.text.count(f"put {PREFIX!r} before each text") == 2
+    assert caplog.text.count(f"put {PREFIX!r} before each text") == 1
 
 
 def prefixes(encoder, *tasks, **train):

@@ -199,7 +199,7 @@ def test_prediction_reads_a_spreadsheet_of_questions(tmp_path, content, id):
     [
         ("", "train: the file is empty"),
         ("text,label\n", "train: Invalid JSON.*line 1"),
-        ('{"question": "a"}\n{"question": "b"}', "train, line 1, context: Field required"),
+        ('{"question": "a"}\n{"question": "b"}', "train, line 1, context: this needs a text"),
         ('{"data": []}', "train: there are no labelled rows"),
         (squad(("a", {"id": "x"})), r"train, data\[0\]\.paragraphs\[0\]\.qas\[0\]\.question: Field required"),
         ('{"header": {}}\n\n{"context": "a"}', "train, line 3, qas: Field required"),

@@ -20,11 +20,11 @@ from toy_kinds import nearly, quick_run, write_tasks
 from toy_run import assert_same_run, results, train, wcacl, write_experiment
 
 from wcacl_fast import api
-from wcacl_fast.inference.onnx import OnnxModel
 from wcacl_fast.scoring import evaluation
 from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.workflows.destinations import file_at
 from wcacl_fast.workflows.evaluate import with_dev_rows
+from wcacl_fast.workflows.export.probe import AsTrained
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 TEXTS = ["a x b", "y z c d", "e f x z"]
@@ -240,15 +240,15 @@ def test_a_quantised_graph_is_scored_and_a_loss_is_refused(tmp_path, monkeypatch
     run.export(tmp_path / "blocks.onnx", format="onnx", quantize="int8", max_loss=float("inf"))
     (tmp_path / "gone.csv").rename(tmp_path / "colours-dev.csv")
     [task] = with_dev_rows(saved := FinishedRun(run.path), "colours")
-    logits = OnnxModel(tmp_path / "blocks.onnx", saved.base.tokenizer).logits(task.dev["dev"], task)
+    logits = AsTrained(tmp_path / "blocks.onnx").logits(task.dev["dev"], task)
     np.testing.assert_allclose(logits, saved.model.logits(task.dev["dev"], task), atol=0.15)
     assert b"MatMulNBits" in (tmp_path / "blocks.onnx").read_bytes()
 
-    class Contrary(OnnxModel):
+    class Contrary(AsTrained):
         def logits(self, examples, task):
             return -super().logits(examples, task)
 
-    monkeypatch.setattr("wcacl_fast.workflows.export.quantised.OnnxModel", Contrary)
+    monkeypatch.setattr("wcacl_fast.workflows.export.quantised.AsTrained", Contrary)
     with pytest.raises(
         api.InputError, match=rf"'colours' scores 0 .*--max-loss {ceil(scores['colours']['fp32'])}\."
     ):

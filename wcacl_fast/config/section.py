@@ -14,10 +14,6 @@ Length = Annotated[int, Field(ge=8)]
 Name = Annotated[str, Field(min_length=1)]
 
 
-def listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True

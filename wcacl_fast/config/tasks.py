@@ -14,14 +14,11 @@ from wcacl_fast.config.section import (
     Natural,
     Positive,
     Section,
-    listed,
 )
+from wcacl_fast.terms import TaskTerms, listed
 
 MOST_TASKS = 1000
 GLUE_TASKS = ("CoLA", "SST-2", "MRPC", "STS-B", "QQP", "MNLI", "QNLI", "RTE")
-ERRORS = frozenset({"mae", "rmse"})  # the metrics where lower is better, which are in the labels' own unit
-SAN, SIAMESE, ALIGNED = "san", "siamese", "aligned"  # values of `head_type` that need two texts
-COMPARING_HEADS = SIAMESE, ALIGNED  # they encode the texts apart
 _GLUE_PAIRS_WITH_CLASSES = ("MRPC", "QQP", "MNLI", "QNLI", "RTE")
 
 
@@ -92,7 +89,7 @@ class GlueConfig(Section):
         return TaskConfig(name=name, preset=name.lower(), path=path, prefix=self.prefix, **keys.get(name, {}))
 
 
-class TaskConfig(Section):
+class TaskConfig(Section, TaskTerms):
     name: Name
     """Names the task and its head."""
     kind: Literal["classification", "multilabel", "regression", "ranking", "qa", "tagging"] = "classification"
@@ -193,14 +190,6 @@ class TaskConfig(Section):
     30."""
     dropout: BelowOne | None = None
     """Dropout before the head. Default: 0.1, or the preset's."""
-
-    @property
-    def tidies(self) -> bool:
-        return self.tidy is not False
-
-    @property
-    def joins_texts(self) -> bool:
-        return len(self.text) > 2 or (len(self.text) == 2 and self.texts == "joined")
 
     @model_validator(mode="after")
     def _has_texts_to_combine(self) -> Self:

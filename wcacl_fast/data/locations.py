@@ -1,11 +1,11 @@
 """Where a task's settings say that its splits are."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from wcacl_fast.config import TaskConfig
-from wcacl_fast.config.section import listed
 from wcacl_fast.data.files import matching, subfolders
 from wcacl_fast.data.formats.delimited import Layout
 from wcacl_fast.data.memory import ItemSource, is_dataset, items_of
@@ -20,6 +20,10 @@ from wcacl_fast.data.sources import (
     Source,
 )
 from wcacl_fast.errors import InputError, suggest
+from wcacl_fast.terms import listed
+
+if TYPE_CHECKING:
+    from wcacl_fast.config import TaskConfig
 
 IN_MEMORY = "<memory>"  # stands in a task's settings for a split that a program hands over
 SPLITS = ("train", "dev", "test")

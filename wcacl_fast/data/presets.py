@@ -1,13 +1,18 @@
 """Known data sets: where their original files and their hub copies keep things, and how they are scored."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.formats.delimited import Layout
 from wcacl_fast.data.sources import Columns, FileSource, FolderSource, HubSource, Source
 from wcacl_fast.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from wcacl_fast.config import TaskConfig
 
 GLUE_ON_THE_HUB = "nyu-mll/glue"
 

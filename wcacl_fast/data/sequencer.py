@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import groupby, islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -61,10 +61,14 @@ class Sequencer:
         self._backend.no_padding()
         self._backend.no_truncation()
         self._backend.encode_special_tokens = split_special_tokens
-        self._keep_end = keep_end
+        self._typed, self._keep_end = typed, keep_end
         self._templates = {n: self._template(n, typed) for n in (1, 2)}
-        content = (self._backend.to_str(), typed, keep_end, split_special_tokens)
-        self.digest = hashlib.sha256(repr(content).encode()).hexdigest()
+        self._prefixes: dict[str, list[list[int]]] = {}
+
+    @cached_property
+    def digest(self) -> str:
+        content = self._backend.to_str(), self._typed, self._keep_end, self._backend.encode_special_tokens
+        return hashlib.sha256(repr(content).encode()).hexdigest()
 
     @staticmethod
     def of(tokenizer: Any) -> "Sequencer":
@@ -134,7 +138,9 @@ class Sequencer:
 
         A space at its end is left out, because tokenisers that keep spaces make it part of the next word.
         """
-        whole, opening = self.ids([prefix, prefix.rstrip(" ")])
+        if prefix not in self._prefixes:
+            self._prefixes[prefix] = self.ids([prefix, prefix.rstrip(" ")])
+        whole, opening = self._prefixes[prefix]
         if whole and len(whole) >= room:
             raise InputError(
                 f"the `prefix` {prefix!r} takes {len(whole)} tokens, and a text has only {room} in all. "

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from wcacl_fast.config import Experiment, ModelConfig
-from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.lineage import Start
 from wcacl_fast.data.sequencer import keep_text_as_text
 from wcacl_fast.errors import InputError
@@ -28,6 +27,7 @@ from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Known, Stage, is_
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.tasks import InMemory, Task
 from wcacl_fast.tasks.cross_validation import can_be_folded, cross_validated
+from wcacl_fast.terms import COMPARING_HEADS
 from wcacl_fast.training.backends.deepspeed.settings import read_ds_config
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.training.ranks.variables import naming_lost_variables

@@ -1,43 +1,73 @@
-"""An exported graph as a `Model`, run as its users would: on padded batches of like lengths."""
+"""An exported graph as a `Model`, run on padded batches of like lengths."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from wcacl_fast.batching.passes import plan_passes
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.inference.model import Model
+from wcacl_fast.errors import InputError
+from wcacl_fast.inference.model import Answer, Model
 from wcacl_fast.kinds import TaskSpec
 
-_TOKENS_A_PASS = 1024
+_TOKENS_A_PASS = 512
+_ERRORS_ONLY = 3
 
 
 class OnnxModel(Model):
-    def __init__(self, path: Path, tokenizer: Any) -> None:
-        import onnxruntime
+    """Its logits are the graph's: of a task's own labels, in its units and at its temperature."""
 
-        self._tokenizer = tokenizer
-        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    def __init__(self, path: Path, threads: int | None = None) -> None:
+        import onnxruntime
+        from onnxruntime.capi import onnxruntime_pybind11_state as failures
+
+        if not path.is_file():
+            raise InputError(f"{path} is no file. Give one that `wcacl export --format onnx` wrote.")
+        options = onnxruntime.SessionOptions()
+        # Left to itself, it would take every core of the machine, also those that the process is denied.
+        options.intra_op_num_threads = threads or len(os.sched_getaffinity(0))
+        options.log_severity_level = _ERRORS_ONLY
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        except (
+            failures.InvalidProtobuf,
+            failures.InvalidGraph,
+            failures.InvalidArgument,
+            failures.Fail,
+        ) as error:
+            raise InputError(
+                f"{path} cannot be opened ({error}). Copy or export it again, or upgrade ONNX Runtime."
+            ) from error
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        self.takes_types = any(given.name == "token_type_ids" for given in self._session.get_inputs())
 
     def logits(self, examples: Examples, task: TaskSpec) -> np.ndarray:
-        parts: dict[int, np.ndarray] = {}
-        for sequences in plan_passes(examples.lengths.tolist(), 1, _TOKENS_A_PASS, pads=True)[0]:
-            inputs = padded_inputs(examples, sequences, self._tokenizer)
-            [outputs] = self._session.run([output_of(task.name)], inputs)
-            for sequence, output in zip(sequences, outputs, strict=True):
-                parts[sequence] = (
-                    output[: examples.lengths[sequence]] if task.kind.per_token else output[None]
-                )
-        return in_the_heads_terms(np.concatenate([parts[number] for number in range(len(examples))]), task)
+        return self._outputs(examples, [output_of(task.name)])[0]
 
+    def answers(self, chunks: Sequence[Examples], tasks: Sequence[TaskSpec]) -> list[list[Answer]]:
+        """Tasks that have the same chunk share its passes."""
+        found = {}
+        for chunk in dict.fromkeys(chunks):
+            readers = [task for task, its in zip(tasks, chunks, strict=True) if its is chunk]
+            outputs = self._outputs(chunk, [output_of(task.name) for task in readers])
+            for task, logits in zip(readers, outputs, strict=True):
+                found[task] = task.answers(logits, chunk)
+        return [found[task] for task in tasks]
 
-def in_the_heads_terms(outputs: np.ndarray, task: TaskSpec) -> np.ndarray:
-    """An export has only the task's labels, and its units and temperature built in. This undoes that."""
-    readout, logits = task.kind.readout(), np.zeros((len(outputs), len(task.head.labels)), dtype=np.float32)
-    logits[:, list(readout.names)] = (outputs - readout.shift) / readout.scale
-    return logits
+    def _outputs(self, examples: Examples, names: list[str]) -> list[np.ndarray]:
+        """Each has a row for each sequence, or for each token."""
+        if len(examples) == 1:
+            outputs = self._session.run(names, padded_inputs(examples, [0], self.takes_types))
+            return [output[0] if output.ndim == 3 else output for output in outputs]
+        lengths, parts = examples.lengths.tolist(), [[np.empty(0)] * len(examples) for _ in names]
+        for sequences in plan_passes(lengths, 1, _TOKENS_A_PASS, pads=True)[0]:
+            outputs = self._session.run(names, padded_inputs(examples, sequences, self.takes_types))
+            for rows, output in zip(parts, outputs, strict=True):
+                for sequence, row in zip(sequences, output, strict=True):
+                    rows[sequence] = row[: lengths[sequence]] if output.ndim == 3 else row[None]
+        return list(map(np.concatenate, parts))
 
 
 def output_of(task: str) -> str:
@@ -45,13 +75,13 @@ def output_of(task: str) -> str:
     return f"{task}.logits"
 
 
-def padded_inputs(examples: Examples, sequences: Sequence[int], tokenizer: Any) -> dict[str, np.ndarray]:
-    """Lays these sequences out as the tokeniser would."""
-    places, real = examples.padded_places(sequences)
-    inputs = {
-        "input_ids": np.where(real, examples.tokens[places], tokenizer.pad_token_id or 0),
-        "attention_mask": real,
-    }
-    if "token_type_ids" in tokenizer.model_input_names:
-        inputs["token_type_ids"] = examples.segments[places] * real
-    return {name: rows.astype(np.int64) for name, rows in inputs.items()}
+def padded_inputs(examples: Examples, sequences: Sequence[int], typed: bool) -> dict[str, np.ndarray]:
+    """Lays these sequences out as a tokeniser would. The mask hides which token pads."""
+    if len(examples) == 1:
+        ids, types = examples.tokens[None], examples.segments[None]
+        real = np.ones(ids.shape, np.int64)
+    else:
+        places, real = examples.padded_places(sequences)
+        ids, types = examples.tokens[places] * real, examples.segments[places] * real
+    inputs = {"input_ids": ids.astype(np.int64), "attention_mask": real.astype(np.int64, copy=False)}
+    return inputs | {"token_type_ids": types.astype(np.int64)} if typed else inputs

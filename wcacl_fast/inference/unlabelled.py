@@ -1,14 +1,15 @@
 """Reading rows that have no labels, for one task or for several in step."""
 
+from __future__ import annotations
+
 import os
 import re
 import reprlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.files import read_lines
 from wcacl_fast.data.formats.columns import n_named, plain
@@ -17,12 +18,15 @@ from wcacl_fast.data.formats.lists import cell_items
 from wcacl_fast.data.formats.tables import read_header
 from wcacl_fast.data.locations import file_source, memory_source
 from wcacl_fast.data.memory import ItemSource, is_dataset, is_path, items_of
+from wcacl_fast.data.presets import preset_of
 from wcacl_fast.data.sequencer import chunked
 from wcacl_fast.data.sources import FileSource, LinesSource, Source
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds import KINDS, TaskSpec
 from wcacl_fast.kinds.readers.base import CHUNK_ROWS
-from wcacl_fast.kinds.settings import resolved
+
+if TYPE_CHECKING:
+    from wcacl_fast.config import TaskConfig
 
 _HEADER = re.compile(r'"?\w+"?([,;|]"?\w+"?)+')  # names of columns: prose has a space after a comma
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
@@ -47,7 +51,8 @@ def unlabelled_source(config: TaskConfig, data: Any, first: int = 1) -> Source:
 def _holds_plain_lines(config: TaskConfig, source: FileSource) -> bool:
     """As fastText takes them: a .txt file whose first line is neither a header nor a row of a table."""
     texts, is_txt = source.columns.text, source.path.name.lower().removesuffix(".gz").endswith(".txt")
-    if not is_txt or len(texts) > 1 or source.layout.headerless or KINDS[resolved(config).kind].per_token:
+    kind = KINDS[(preset_of(config) or config).kind]
+    if not is_txt or len(texts) > 1 or source.layout.headerless or kind.per_token:
         return False
     first = next(filter(str.strip, read_lines(source.path, source.encoding)), "").strip()
     names = [name.strip('" ') for name in re.split("[,;|]", first)]

@@ -1,18 +1,22 @@
 """What a kind of task provides, once its rows are examples."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.presets import preset_of
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.readers.base import Reader
+
+if TYPE_CHECKING:
+    from wcacl_fast.config import TaskConfig
 
 # By label: how often it was predicted rightly, predicted at all, and in the gold labels.
 Tallies = dict[str, np.ndarray]

@@ -1,18 +1,23 @@
 """What the kinds share whose outputs are named classes: matching labels by name, weights and F1."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.formats.lists import joined_labels
 from wcacl_fast.data.spellings import ByLabel, respelt
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.kinds.base import FileLabels, Kind, Readout, Tallies
+
+if TYPE_CHECKING:
+    from wcacl_fast.config import TaskConfig
 
 RANKING_METRICS = ("roc_auc", "average_precision")
 

@@ -1,5 +1,7 @@
 """Span question answering."""
 
+from __future__ import annotations
+
 import re
 import string
 import unicodedata
@@ -7,11 +9,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.scripts import UNSPACED
@@ -21,6 +22,9 @@ from wcacl_fast.kinds.logistic import softmax
 from wcacl_fast.kinds.readers.qa import QAReader
 from wcacl_fast.kinds.spans import Spans, best_spans
 from wcacl_fast.kinds.thresholds import best_of, has_enough
+
+if TYPE_CHECKING:
+    from wcacl_fast.config import TaskConfig
 
 _MARGINS = np.linspace(-12, 12, 97)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")

@@ -1,16 +1,20 @@
 """One number per row."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wcacl_fast.config import TaskConfig
-from wcacl_fast.config.tasks import ERRORS
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.kinds.base import FileLabels, Kind, Readout, Verdicts, refusal
 from wcacl_fast.kinds.readers.regression import RegressionReader
+from wcacl_fast.terms import ERRORS
+
+if TYPE_CHECKING:
+    from wcacl_fast.config import TaskConfig
 
 
 class Regression(Kind):

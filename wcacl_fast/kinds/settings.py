@@ -1,9 +1,10 @@
 """What a task's settings come to, once its preset and the model's heads have had their say."""
 
-from collections.abc import Collection
+from __future__ import annotations
 
-from wcacl_fast.config import TaskConfig
-from wcacl_fast.config.tasks import COMPARING_HEADS, ERRORS, SAN
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.presets import Preset, preset_of
 from wcacl_fast.errors import suggest
@@ -14,6 +15,10 @@ from wcacl_fast.kinds.qa import SpanQA
 from wcacl_fast.kinds.ranking import Ranking
 from wcacl_fast.kinds.regression import Regression
 from wcacl_fast.kinds.tagging import Tagging
+from wcacl_fast.terms import COMPARING_HEADS, ERRORS, SAN
+
+if TYPE_CHECKING:
+    from wcacl_fast.config import TaskConfig
 
 KINDS: dict[str, type[Kind]] = {
     kind.name: kind for kind in (Classification, Multilabel, Regression, Ranking, SpanQA, Tagging)

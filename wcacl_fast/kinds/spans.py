@@ -1,12 +1,10 @@
-"""The best span of each window, by the kernel of `ops.best_spans`, but on NumPy's arrays."""
+"""The best span of each window, as `ops.best_spans` finds it, but in NumPy alone."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from wcacl_fast.data.examples import Examples
-
-_FP32, _THREADS_AS_THEY_ARE = 0, 0
 
 
 class Spans(NamedTuple):
@@ -20,26 +18,32 @@ class Spans(NamedTuple):
 
 def best_spans(logits: np.ndarray, examples: Examples, longest: int) -> Spans:
     """Searches each window's passage, given [total tokens, 2] logits. Ties go to the earliest span."""
-    from wcacl_fast import _kernels  # only now, so that it finds the OpenMP runtime of any PyTorch in use
-
-    (start, end), mask = _padded(logits, examples), _in_passage(examples)
-    found = [np.empty(len(mask), dtype) for dtype in (np.int64, np.int64, np.float32)]
-    inputs, outputs = ([array.ctypes.data for array in side] for side in ((start, end, mask), found))
-    one_model, search = (1, *mask.shape, 0, False), (*inputs, min(longest, mask.shape[1]), *outputs)
-    _kernels.blend_spans(_FP32, _THREADS_AS_THEY_ARE, one_model, search)
-    return Spans._make([*found, start[:, 0] + end[:, 0]])
-
-
-def _padded(logits: np.ndarray, examples: Examples) -> np.ndarray:
-    """Start and end logits [2, N, longest window]."""
-    real = np.arange(examples.lengths.max()) < examples.lengths[:, None]
-    start, end = both = np.zeros((2, *real.shape), dtype=np.float32)
-    start[real], end[real] = logits[:, 0], logits[:, 1]
-    return both
+    (start, end), windows = _in_passages(logits, examples, longest), np.arange(len(examples))
+    longest = end.shape[1] - start.shape[1] + 1
+    with np.errstate(invalid="ignore"):  # fmax turns the NaN of inf - inf into a score that never wins
+        first = np.fmax(start + _running_best(end, longest), -np.inf).argmax(axis=1)
+        ends = end[windows[:, None], first[:, None] + np.arange(longest)]
+        scores = np.fmax(start[windows, first, None] + ends, -np.inf)
+    score, last = scores.max(axis=1), first + scores.argmax(axis=1)
+    found, null = score > -np.inf, logits[examples.offsets[:-1]].sum(axis=1)
+    return Spans(np.where(found, first, -1), np.where(found, last, -1), score, null)
 
 
-def _in_passage(examples: Examples) -> np.ndarray:
-    """[N, longest window] bool: where a span may begin or end."""
-    positions = np.arange(examples.lengths.max())
-    start, end = examples.extras["context_start"][:, None], examples.extras["context_end"][:, None]
-    return (start <= positions) & (positions < end)
+def _in_passages(logits: np.ndarray, examples: Examples, longest: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gives [N, longest window] starts, and ends with room for a last span. Outside a passage is -inf."""
+    positions = np.arange(length := examples.lengths.max())
+    opening, closing = examples.extras["context_start"][:, None], examples.extras["context_end"][:, None]
+    inside = (opening <= positions) & (positions < closing)
+    of_passages = logits[inside[positions < examples.lengths[:, None]]]
+    start, end = np.full((2, len(examples), length + min(longest, length) - 1), -np.inf, dtype=np.float32)
+    start[:, :length][inside], end[:, :length][inside] = of_passages.T
+    return start[:, :length], end
+
+
+def _running_best(values: np.ndarray, width: int) -> np.ndarray:
+    """Gives the highest of every `width` neighbouring columns, by doubling the width that is covered."""
+    covered = 1
+    while covered < width:
+        step = min(covered, width - covered)
+        values, covered = np.fmax(values[:, :-step], values[:, step:]), covered + step
+    return values

@@ -1,13 +1,14 @@
 """The one description of a task, which is all that it takes to read its rows and decode its logits."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
@@ -15,6 +16,9 @@ from wcacl_fast.kinds.base import Kind
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.readers.base import Reader
 from wcacl_fast.kinds.settings import KINDS, reading_head
+
+if TYPE_CHECKING:
+    from wcacl_fast.config import TaskConfig
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,14 +1,15 @@
 """A tag per word, as for named entities."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.examples import CLASSIFIER, Examples, Head
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.schemes import OUTSIDE, Entity, Scheme, scheme_of
@@ -17,6 +18,9 @@ from wcacl_fast.kinds.classes import ClassKind, entropy, f1_scores, is_gist
 from wcacl_fast.kinds.logistic import softmax
 from wcacl_fast.kinds.paths import DEMANDS, Paths
 from wcacl_fast.kinds.readers.tagging import TaggingReader, first_tokens, tags_of
+
+if TYPE_CHECKING:
+    from wcacl_fast.config import TaskConfig
 
 _SLIPS = 0.02  # of the entities: so many may break a scheme that the others follow
 _MOST_SLIPS = 0.25  # and one that the user has set

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.hardware import Machine
 from wcacl_fast.plan import card
 from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.plan.rules import DataFacts, Facts, is_open
 from wcacl_fast.tasks.sharing import distinct_shares
+from wcacl_fast.terms import COMPARING_HEADS
 
 FEW_ROWS = 5000  # of all tasks together
 LEAST_PASSES = 2

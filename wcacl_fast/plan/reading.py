@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from wcacl_fast.config import Experiment, TaskConfig
-from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.data.sequencer import Sequencer
@@ -29,6 +28,7 @@ from wcacl_fast.tasks import (
 from wcacl_fast.tasks.loading import Splitting, with_rows_recovered
 from wcacl_fast.tasks.positive import with_positive
 from wcacl_fast.tasks.replay import require_readable
+from wcacl_fast.terms import COMPARING_HEADS
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,6 @@
 """`recipe = "auto"`: a rule for each key that follows from the encoder, the data or the machine."""
 
 from wcacl_fast.config import Experiment, TaskConfig
-from wcacl_fast.config.tasks import ALIGNED, COMPARING_HEADS
 from wcacl_fast.data.presets import preset_of
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.kinds import Kind
@@ -17,6 +16,7 @@ from wcacl_fast.tasks import head_name, resolved
 from wcacl_fast.tasks.cross_validation import can_be_folded, cross_validated, trains_every_task
 from wcacl_fast.tasks.prefixes import expected_prefix
 from wcacl_fast.tasks.sharing import shared_rows
+from wcacl_fast.terms import ALIGNED, COMPARING_HEADS
 
 LOADING, READING, HEADS, TRAINING = Stage[Facts](), Stage[BaseFacts](), Stage[DataFacts](), Stage[DataFacts]()
 

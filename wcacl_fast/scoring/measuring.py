@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from wcacl_fast.config.tasks import ERRORS
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.identity import Identities
 from wcacl_fast.data.lineage import keys_from_text
@@ -19,6 +18,7 @@ from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.classes import class_scores, is_gist
 from wcacl_fast.tasks.out_of_fold import CROSS_VALIDATION, folds_of
 from wcacl_fast.tasks.task import TRAINING, Task, name_of
+from wcacl_fast.terms import ERRORS
 
 
 class Outputs(NamedTuple):

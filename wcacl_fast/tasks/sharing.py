@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from wcacl_fast.config.tasks import COMPARING_HEADS
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.tasks.task import Task
+from wcacl_fast.terms import COMPARING_HEADS
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from wcacl_fast.config.tasks import ERRORS
+from wcacl_fast.terms import ERRORS
 
 Results = Mapping[str, Any]
 

@@ -149,6 +149,13 @@ def spell(value: Any, column: str, where: str) -> Any:
     raise wrong_type(value, column, where)
 
 
+def require_whole_characters(text: str, where: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where}: an escape such as \\ud83d is half of a character. Remove it.") from None
+
+
 def wrong_type(value: Any, column: str, where: str) -> InputError:
     return InputError(
         f"{where}: column {column!r} holds a value of type {type(value).__name__}. Name a column with one "

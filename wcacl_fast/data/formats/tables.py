@@ -11,7 +11,16 @@ from wcacl_fast.data import limits
 from wcacl_fast.data.files import read_lines, reading
 from wcacl_fast.data.formats import fasttext
 from wcacl_fast.data.formats.annotations import flattened, is_flat_header, with_verdicts
-from wcacl_fast.data.formats.columns import LeftOut, MissingColumn, Reviewed, Row, find_column, plain, spell
+from wcacl_fast.data.formats.columns import (
+    LeftOut,
+    MissingColumn,
+    Reviewed,
+    Row,
+    find_column,
+    plain,
+    require_whole_characters,
+    spell,
+)
 from wcacl_fast.data.formats.delimited import Layout, delimited_header, read_delimited
 from wcacl_fast.data.formats.documents import rows_in
 from wcacl_fast.data.formats.workbooks import read_workbook, workbook_header
@@ -166,12 +175,9 @@ def record_rows(
             if starts_the_text and not any(_json_key(other, record, where) for other in columns[1:n_joined]):
                 raise MissingColumn(column, list(record), where)
             cells.append("" if key is None else spell(record[key], column, where))
-        try:
-            "".join(cell if isinstance(cell, str) else "".join(cell) for cell in cells).encode()
-        except UnicodeEncodeError:
-            raise InputError(
-                f"{where}: an escape such as \\ud83d is half of a character. Remove it."
-            ) from None
+        require_whole_characters(
+            "".join(cell if isinstance(cell, str) else "".join(cell) for cell in cells), where
+        )
         row = Reviewed(place, cells) if is_reviewed else Row(place, cells)
         yield LeftOut.of(row, reason) if reason else row
     if first and unseen:

@@ -1,16 +1,16 @@
 """What a reader provides."""
 
+from __future__ import annotations
+
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from wcacl_fast.config import TaskConfig
-from wcacl_fast.config.tasks import COMPARING_HEADS, SAN
 from wcacl_fast.data.examples import Examples, Window, fixed_order
 from wcacl_fast.data.formats.columns import plain
 from wcacl_fast.data.notes import Notes
@@ -19,6 +19,10 @@ from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Columns, Source
 from wcacl_fast.data.spellings import usual_spellings, usual_tags
 from wcacl_fast.errors import InputError
+from wcacl_fast.terms import COMPARING_HEADS, SAN
+
+if TYPE_CHECKING:
+    from wcacl_fast.config import TaskConfig
 
 log = logging.getLogger(__name__)
 

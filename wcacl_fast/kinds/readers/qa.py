@@ -8,7 +8,8 @@ import numpy as np
 
 from wcacl_fast.data.examples import Examples, fixed_order
 from wcacl_fast.data.formats.columns import plain
-from wcacl_fast.data.formats.questions import Question, has_a_row_per_question, read_passages
+from wcacl_fast.data.formats.passages import Question
+from wcacl_fast.data.formats.questions import has_a_row_per_question, read_passages
 from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.records import lookup

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.data.formats.questions import Passage, Question
+from wcacl_fast.data.formats.passages import Passage, Question
 from wcacl_fast.data.records import Records
 from wcacl_fast.data.sequencer import Collector, Sequencer
 from wcacl_fast.data.windows import answer_tokens, checked_overlap, windows

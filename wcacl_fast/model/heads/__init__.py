@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from wcacl_fast.batching.packing import Batch
-from wcacl_fast.config.tasks import ALIGNED, SAN, SIAMESE
 from wcacl_fast.data.examples import Head
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.heads.aligned import AlignedHeads
@@ -18,6 +17,7 @@ from wcacl_fast.model.heads.pooling import Features, PackedStates, Pooler, State
 from wcacl_fast.model.heads.san import SanHeads
 from wcacl_fast.model.heads.siamese import SiameseHeads
 from wcacl_fast.model.objectives import OBJECTIVES, Loss, users_losses, widened
+from wcacl_fast.terms import ALIGNED, SAN, SIAMESE
 
 LINEAR = "linear"
 # By a task's `head_type`.

@@ -62,9 +62,9 @@ def export(
                 "For the run's answers to longer texts, use --format onnx.",
                 *(tasks[0].name, tasks[0].config.max_length),
             )
-    for config in (task.config for task in tasks if task.config.prefix):
+    for config in (task.config for task in tasks if task.config.prefix and format != "onnx"):
         log.warning(
-            "task %r: an export does not add the prefix. Whoever calls it has to put %r before each %s.",
+            "task %r: a transformers model does not add the prefix. Its caller has to put %r before each %s.",
             *(config.name, config.prefix, "question" if config.kind == "qa" else "text"),
         )
     return written

@@ -16,19 +16,20 @@ from transformers import AutoModel
 
 from wcacl_fast.batching.pairs import padded_halves
 from wcacl_fast.batching.windows import padded_windows
-from wcacl_fast.config.tasks import SAN
 from wcacl_fast.data.examples import Window
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.errors import InputError
-from wcacl_fast.inference.onnx import OnnxModel, output_of
+from wcacl_fast.inference.onnx import output_of
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.adapters.base import AdapterWeights
 from wcacl_fast.model.encoders import PackedEncoder
 from wcacl_fast.model.heads.pooling import PaddedStates
 from wcacl_fast.model.stock import quietly
+from wcacl_fast.serving.metadata import READING_KEYS
+from wcacl_fast.terms import SAN
 from wcacl_fast.workflows.export.decoding import decoding_of, reading_of
-from wcacl_fast.workflows.export.probe import Probe
+from wcacl_fast.workflows.export.probe import AsTrained, Probe
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 # A reader that ignores the keys it does not know still answers rightly, but for these. They raise the format.
@@ -145,7 +146,7 @@ def write_onnx(run: FinishedRun, tasks: Sequence[TaskSpec], path: Path) -> None:
     model.metadata_props.update(_metadata(tasks, run.base.tokenizer, run.sequencer))
     onnx_ir.save(model, path, format="protobuf")
 
-    graph = OnnxModel(path, run.base.tokenizer)
+    graph = AsTrained(path)
     trials = ((task, rows) for task in tasks for rows in (probe.examples, probe.long_rows(task)) if rows)
     if not all(probe.agrees(task, graph.logits(rows, task), rows) for task, rows in trials):
         raise _refusal(run, "it answers differently in ONNX Runtime")
@@ -184,6 +185,7 @@ def _metadata(tasks: Sequence[TaskSpec], stock: Any, sequencer: Sequencer) -> di
         "tasks": json.dumps(described),
         "tokenizer": tokenizer.to_str(),
         "encode_special_tokens": json.dumps(stock.split_special_tokens),  # which a tokeniser's JSON lacks
+        "truncation_side": stock.truncation_side,
     }
 
 
@@ -199,6 +201,7 @@ def _described(task: TaskSpec, sequencer: Sequencer) -> dict[str, Any]:
         **({"prefix": task.config.prefix} if task.config.prefix else {}),
         **({"second_text_first": True} if task.config.head_type == SAN else {}),
         **{key: value for key, value in decoding_of(task).items() if value != {} and key != "characters"},
+        "settings": task.config.model_dump(include=set(READING_KEYS), exclude_none=True),
     }
 
 

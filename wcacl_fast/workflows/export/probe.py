@@ -7,13 +7,27 @@ import torch
 from torch import Tensor
 
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.inference.onnx import padded_inputs
+from wcacl_fast.inference.onnx import OnnxModel, padded_inputs
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.model.precision import examples_of
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 _PAIRS = [("Which way is the old harbour?", "Go left at the mill, 20 yards on."), ("Yes", "No"), ("a b", "c")]
 _TOLERANCE = 1e-3  # of a logit
+
+
+class AsTrained(OnnxModel):
+    """An export as a stand-in for its run's network, which the run's own tasks can score."""
+
+    def logits(self, examples: Examples, task: TaskSpec) -> np.ndarray:
+        return in_the_heads_terms(super().logits(examples, task), task)
+
+
+def in_the_heads_terms(outputs: np.ndarray, task: TaskSpec) -> np.ndarray:
+    """An export has only the task's labels, and its units and temperature built in. This undoes that."""
+    readout, logits = task.kind.readout(), np.zeros((len(outputs), len(task.head.labels)), dtype=np.float32)
+    logits[:, list(readout.names)] = (outputs - readout.shift) / readout.scale
+    return logits
 
 
 class Probe:
@@ -39,7 +53,8 @@ class Probe:
         return {name: rows[[0, 1, 0, 1], :-1] for name, rows in longest.items()}
 
     def _padded(self, examples: Examples) -> dict[str, Tensor]:
-        inputs = padded_inputs(examples, range(len(examples)), self._run.base.tokenizer)
+        typed = "token_type_ids" in self._run.base.tokenizer.model_input_names
+        inputs = padded_inputs(examples, range(len(examples)), typed)
         return {name: torch.from_numpy(rows) for name, rows in inputs.items()}
 
     def agrees(self, task: TaskSpec, logits: np.ndarray, examples: Examples) -> bool:

@@ -12,13 +12,13 @@ import numpy as np
 
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.model import Model
-from wcacl_fast.inference.onnx import OnnxModel
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.scoring.evaluation import evaluate
 from wcacl_fast.scoring.measuring import is_scored_in_percent
 from wcacl_fast.tasks import Task
 from wcacl_fast.workflows.evaluate import with_dev_rows
 from wcacl_fast.workflows.export.onnx_file import write_onnx
+from wcacl_fast.workflows.export.probe import AsTrained
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def write_quantised(
         write_onnx(run, tasks, whole := Path(scratch, "fp32.onnx"))
         for in_blocks in (False, True) if scored else (True,):
             quantise(whole, path, in_blocks)
-            graph = OnnxModel(path, run.base.tokenizer)
+            graph = AsTrained(path)
             figures = {
                 task.name: _figures(task, before[task.name], _outcome(graph, task, rows)) for task in scored
             }

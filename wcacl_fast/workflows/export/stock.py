@@ -10,7 +10,6 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from wcacl_fast.data.locations import sources_of
 from wcacl_fast.errors import InputError
-from wcacl_fast.inference.onnx import in_the_heads_terms
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.encoders import PackedEncoder
@@ -20,7 +19,7 @@ from wcacl_fast.model.storage import save_stock
 from wcacl_fast.tasks.files import read_file
 from wcacl_fast.workflows.export.card import write_card
 from wcacl_fast.workflows.export.decoding import decoding_of, reading_of
-from wcacl_fast.workflows.export.probe import Probe
+from wcacl_fast.workflows.export.probe import Probe, in_the_heads_terms
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 _MOST_CUT = 0.01  # of the rows, which could cost a point

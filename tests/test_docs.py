@@ -46,7 +46,7 @@ def follow(page, *flags, heading=""):
             Path(re.findall(r"Save this as `(.+?)`", prose)[-1]).write_text(code)
         elif language == "python":
             exec(code, {})
-        elif language and "configs/" not in code:  # those repeat a measurement, on data that a reader fetches
+        elif language and not re.search("configs/|pip install", code):  # those fetch data or packages
             for program, *arguments in commands(code):
                 if program == "wcacl":
                     trains = arguments[0] in ("train", "transfer", "compare", "experts")
@@ -74,7 +74,8 @@ def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, caps
         list(map(json.loads, Path(name).read_text().splitlines())) for name in ("answers.jsonl", "both.jsonl")
     )
     assert [row["team"] for row in after] == nearly([row["team"] for row in before])
-    follow("answers.md", "--set", "train.steps=25")
+    follow("answers.md")
+    follow("serving.md", "--set", "train.steps=25")
     printed = capsys.readouterr().out
     assert "['billing', 'delivery']" in printed and "'label': 'billing'" in printed
 

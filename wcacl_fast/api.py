@@ -77,15 +77,17 @@ class Run:
         data: Any = None,
         *,
         errors: _Path | None = None,
+        copy: str | Sequence[str] = (),
         metrics: Mapping[str, Metric] | None = None,
     ) -> dict[str, Any]:
         """On the run's dev rows, or on labelled `data`, in any form that `predict` takes.
 
-        `errors` names a file for the wrong rows. `metrics` is as for `train`.
+        `errors` names a file for the wrong rows, with the columns in `copy`. `metrics` is as for `train`.
         """
         _require_names(task)
         Extensions(metrics=metrics or {}).require_fitting(list(self._model.records))
-        return evaluate(self._model, task, _kept(data), None if errors is None else Path(errors), metrics)
+        path = None if errors is None else Path(errors)
+        return evaluate(self._model, task, _kept(data), path, metrics, listed(copy))
 
     def predict(
         self, data: Any, task: Names = None, *, copy: str | Sequence[str] = (), top: int | None = None

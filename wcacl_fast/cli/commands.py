@@ -82,7 +82,8 @@ def evaluate(arguments: Namespace) -> None:
     from wcacl_fast.workflows.finished_run import FinishedRun
 
     run = FinishedRun(arguments.run, arguments.overrides, arguments.blend)
-    _show(arguments, evaluate(run, arguments.tasks, arguments.data, arguments.errors), tables.scores)
+    scores = evaluate(run, arguments.tasks, arguments.data, arguments.errors, copy=arguments.copy)
+    _show(arguments, scores, tables.scores)
 
 
 def calibrate(arguments: Namespace) -> None:

@@ -64,6 +64,10 @@ def _tasks(purpose: str) -> Flag:
     return _repeated("--task NAME", purpose, dest="tasks")
 
 
+def _copy(where: str) -> Flag:
+    return _repeated("--copy COLUMN", f"{where}; repeat it for more")
+
+
 _LOCAL_RANK = _flag("--local_rank|--local-rank", argparse.SUPPRESS)  # the deepspeed launcher passes it
 _DS_CONFIG = "--ds_config|--deepspeed_config FILE"
 _OVERRIDE = "override a key of the experiment, such as train.lr=1e-4 or task.NAME.weight=2"
@@ -104,6 +108,7 @@ _COMMANDS: dict[str, list[Flag]] = {
     "evaluate: Score a saved model.": [
         *(_RUN, _SET, _BLEND, _tasks("only this task; repeat it for more")),
         _path("--errors FILE", "write the wrong rows here, the most confident first"),
+        _copy("into that file"),
         _path("--data FILE", "a labelled file, instead of the dev rows"),
     ],
     "calibrate: Fit temperatures and thresholds on the dev rows, and store them in the run.": [
@@ -116,7 +121,7 @@ _COMMANDS: dict[str, list[Flag]] = {
         _path("file FILE", "with the task's text columns; needs no labels"),
         _tasks("needed if the run has several; repeat it to answer several at once"),
         _path("--out FILE", "instead of standard output"),
-        _repeated("--copy COLUMN", "into the answers; repeat it for more"),
+        _copy("into the answers"),
         _flag("--top K", "give the probabilities of only the likeliest K classes", type=int),
         _flag(
             "--format",

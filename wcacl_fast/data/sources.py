@@ -114,10 +114,10 @@ class Source(ABC):
             return self.with_texts(*choices[1:])
         return source
 
-    def values(self, names: Sequence[str]) -> Iterator[list[Any]]:
-        """These columns of the rows that are answered, with the types that the source gives them."""
+    def values(self, names: Sequence[str]) -> Iterator[tuple[str, list[Any]]]:
+        """Yields each row's place and these columns, with the types that the source gives them."""
         if (records := self.records()) is None:
-            return (list(row.cells) for row in self._rows(names))
+            return ((row.place, list(row.cells)) for row in self._rows(names))
         return _picked(records, names, str(self))
 
     def records(self) -> Iterator[tuple[str, Any]] | None:
@@ -136,13 +136,15 @@ def _as_text(cell: str | list[str]) -> str:
     return str(cell) if (words := cell_list(cell)) is None else " ".join(words)
 
 
-def _picked(records: Iterator[tuple[str, Any]], names: Sequence[str], source: str) -> Iterator[list[Any]]:
+def _picked(
+    records: Iterator[tuple[str, Any]], names: Sequence[str], source: str
+) -> Iterator[tuple[str, list[Any]]]:
     """The first record has to have them all. A later one that lacks one gives None."""
     keys: list[str] = []
     for place, record in records:
         record = flattened(record) if isinstance(record, dict) else {}
         keys = keys or [list(record)[find_column(name, list(record), f"{source}, {place}")] for name in names]
-        yield [record.get(key) for key in keys]
+        yield place, [record.get(key) for key in keys]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.model import Answer, Model
 from wcacl_fast.inference.unlabelled import load_in_step, portions
@@ -30,7 +29,7 @@ def answers(
     """Yields the first task's answer to each row, or `by_name` all tasks'. `copy` names columns to keep."""
     names, answered, cut, told = [task.name for task in tasks], 0, Counter[str](), time.monotonic()
     for sources in portions(tasks, data):
-        copies = _copies(tasks[0], sources[0], copy) if copy else None
+        copies = tasks[0].reader.copied(sources[0], copy) if copy else None
         for chunks in load_in_step(tasks, sources, tokenizer):
             if time.monotonic() - told > _SECONDS_BETWEEN_NEWS:
                 told = time.monotonic()
@@ -39,7 +38,7 @@ def answers(
             cut.update({name: chunk.n_truncated for name, chunk in zip(names, chunks, strict=True)})
             for by_task in zip(*model.answers(chunks, tasks), strict=True):
                 answer = dict(zip(names, by_task, strict=True)) if by_name else by_task[0]
-                yield _with(next(copies), answer) if copies else answer
+                yield _with(next(copies)[1], answer) if copies else answer
         assert not copies or next(copies, None) is None
     for task in (task for task in tasks if cut[task.name]):
         rows, key = f"{cut[task.name]:,} of {answered:,}", task.reader.limiting_key
@@ -57,14 +56,6 @@ def with_top(tasks: Sequence[TaskSpec], top: int | None) -> Sequence[TaskSpec]:
             f"--top is for `classification` and `multilabel`, not {tasks[0].kind.name!r}. Leave it out."
         )
     return [replace(task, top=top) if task.kind.lists_classes else task for task in tasks]
-
-
-def _copies(task: TaskSpec, source: Source, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    if not task.reader.is_table(source):
-        raise InputError(
-            f"{source} is no table, and has no columns to copy. Leave out --copy, or give a table."
-        )
-    return (dict(zip(names, values, strict=True)) for values in source.values(names))
 
 
 def _with(copied: dict[str, Any], answer: Answer) -> Answer:

@@ -1,7 +1,7 @@
 """Where a model is wrong: its mistakes one by one, which classes it confuses, and how sure it is."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,13 +28,15 @@ class Diagnosis:
         """Gives those of a report, with their texts."""
         return list(self.mistakes(_MISTAKES, names_files=True))
 
-    def mistakes(self, most: int | None = None, names_files: bool = False) -> Iterator[dict[str, Any]]:
+    def mistakes(
+        self, most: int | None = None, names_files: bool = False, copy: Sequence[str] = ()
+    ) -> Iterator[dict[str, Any]]:
         """Yields the most confident first, or of numbers the farthest off."""
         answers, right, confidences = self._verdicts
         gravity = np.abs(np.subtract(answers, self._truths)) if self._is_numeric else confidences
         order = np.argsort(-gravity, kind="stable")
         rows = order[~right[order]][:most].tolist()
-        inputs = self._inputs(rows, names_files)
+        inputs = self._inputs(rows, names_files, copy)
         for row in rows:
             mistake = inputs[row] | {"truth": self._truths[row], "answer": answers[row]}
             if self._is_numeric:
@@ -57,14 +59,14 @@ class Diagnosis:
         error = calibration_error(confidences, right)
         return shown | {"reliability": reliability(confidences, right), "calibration_error": error}
 
-    def _inputs(self, rows: list[int], names_files: bool) -> dict[int, dict[str, Any]]:
+    def _inputs(self, rows: list[int], names_files: bool, copy: Sequence[str]) -> dict[int, dict[str, Any]]:
         """Reads the texts of these rows, which are counted through all splits."""
         found: dict[int, dict[str, Any]] = {}
         first, wanted = 0, np.sort(np.array(rows, dtype=np.int64))
         for name, examples in self._splits.items():
             here = wanted[(first <= wanted) & (wanted < first + examples.n_rows)]
             if len(here):
-                inputs = self._task.inputs(name, examples.take_rows(here - first))
+                inputs = self._task.inputs(name, examples.take_rows(here - first), copy)
                 if names_files and isinstance(source := self._task.source_of(name), FileSource):
                     inputs = [row | {"place": f"{source.path.name}, {row['place']}"} for row in inputs]
                 found |= dict(zip(here.tolist(), inputs, strict=True))

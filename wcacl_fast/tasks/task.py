@@ -9,9 +9,11 @@ import numpy as np
 
 from wcacl_fast.data.copies import NearCopies
 from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.identity import Identities, keys_of
 from wcacl_fast.data.sources import Source
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.kinds.base import FileLabels
+from wcacl_fast.kinds.readers.base import BESIDE_A_ROW, Reader
 from wcacl_fast.tasks.files import File, Files
 from wcacl_fast.tasks.split import DEV, LEFT_OUT
 
@@ -62,22 +64,36 @@ class Task(TaskSpec):
         """The rows of all its files that could not be used."""
         return sum(sum(file.entry.notes.skipped.values()) for file in self.files.values())
 
-    def inputs(self, split: str, examples: Examples) -> list[dict[str, Any]]:
-        """Reads the texts of these rows of a split again, for people to see."""
-        if source := self.source_of(split):
-            return self.reader.inputs(source, examples)
-        origins, found = examples.extras["origin"][examples.row_starts], []
-        for number, (config, source) in enumerate(self.files["train"].origins):
-            rows = examples.take_rows(np.flatnonzero(origins == number))
-            for row in self.kind.reader(config).inputs(source, rows) if len(rows) else ():
-                found.append(
-                    row | {"place": f"{Path(str(source)).name}, {row['place']}"} if "place" in row else row
-                )
-        return found
+    def inputs(self, split: str, examples: Examples, copy: Sequence[str] = ()) -> list[dict[str, Any]]:
+        """Reads the texts of these rows of a split again, for people to see, and the columns in `copy`.
+
+        A reader knows a row by its text alone. So it gets all that have these texts, and their labels and
+        groups then tell them apart.
+        """
+        file = self._file_of(split)
+        has_the_text = np.isin(Identities.of(file.examples).inputs, Identities.of(examples).inputs)
+        alike, found = file.examples.take_rows(np.flatnonzero(has_the_text)), []
+        origins = alike.extras["origin"][alike.row_starts] if file.origins else np.zeros(alike.n_rows)
+        for number, (config, source) in enumerate(file.origins or [(self.config, file.source)]):
+            rows = alike.take_rows(np.flatnonzero(origins == number))
+            prefix = f"{Path(str(source)).name}, " if file.origins else ""
+            for row in _read_again(self.kind.reader(config), source, rows, copy) if len(rows) else ():
+                found.append(row | {"place": prefix + row["place"]})
+        if alike.n_rows == examples.n_rows:
+            return found
+        remaining = zip(self._marks(in_terms_of(self, file, alike, None)), found, strict=True)
+        return [next(row for mark, row in remaining if mark == wanted) for wanted in self._marks(examples)]
+
+    def _marks(self, examples: Examples) -> Iterator[tuple[int, int, Any]]:
+        hashes = keys_of(examples).tolist(), examples.token_hashes().tolist()
+        return zip(*hashes, self.kind.truths(examples), strict=True)
+
+    def _file_of(self, split: str) -> File:
+        return self.files[split if split in self.files else "train"]
 
     def source_of(self, split: str) -> Source | None:
         """Rows that were joined to those of earlier runs have none. Their places name their files."""
-        file = self.files[split if split in self.files else "train"]
+        file = self._file_of(split)
         return None if file.origins else file.source
 
     def with_fraction(self, fraction: float, seed: int) -> "Task":
@@ -149,6 +165,19 @@ class Task(TaskSpec):
                 f"{f'{windows} windows of ' * (windows > 1)}{self.config.max_length} tokens. "
                 f"Raise `{self.reader.limiting_key}` if their ends matter."
             )
+
+
+def _read_again(
+    reader: Reader, source: Source, examples: Examples, copy: Sequence[str]
+) -> list[dict[str, Any]]:
+    rows = reader.inputs(source, examples)
+    by_place = {row["place"]: dict[str, Any]() for row in rows}
+    for place, columns in reader.copied(source, copy) if copy else ():
+        if place in by_place:
+            by_place[place] = {
+                f"copied {name}" if name in BESIDE_A_ROW else name: value for name, value in columns.items()
+            }
+    return [by_place[row["place"]] | row | by_place[row["place"]] for row in rows]  # as `predict` has them
 
 
 def in_terms_of(spec: TaskSpec, file: File, examples: Examples, copies: NearCopies | None) -> Examples:

@@ -33,8 +33,11 @@ def evaluate(
     data: Any = None,
     errors: Path | None = None,
     metrics: Mapping[str, Metric] | None = None,
+    copy: Sequence[str] = (),
 ) -> Results:
-    """Scores the run's dev rows, or all of `data`. The file `errors` gets the wrong ones."""
+    """Scores the run's dev rows, or all of `data`. The file `errors` gets the wrong ones, with `copy`."""
+    if copy and not errors:
+        raise InputError("--copy puts columns into the file of mistakes. Name that with --errors FILE.")
     with ExitStack() as stack:
         if errors:
             inputs = [Path(data)] if is_path(data) else []
@@ -42,7 +45,7 @@ def evaluate(
             draft = stack.enter_context(file_at(errors, inputs + run.needed_files(), "--errors"))
         outputs = answered(run, names, data, metrics)
         if errors:
-            write_rows(_mistakes(outputs), draft, format)
+            write_rows(_mistakes(outputs, copy), draft, format)
     trained = run.results["tasks"]
     scores = reported(outputs)
     for task in (each.task for each in outputs):
@@ -119,9 +122,9 @@ def _with_metric(run: FinishedRun, task: Task, metrics: Mapping[str, Metric]) ->
     return replace(task, custom_metric=metrics.get(task.name))
 
 
-def _mistakes(outputs: Sequence[Outputs]) -> list[dict[str, Any]]:
+def _mistakes(outputs: Sequence[Outputs], copy: Sequence[str]) -> list[dict[str, Any]]:
     """Numbers have no confidence. They come last, task by task."""
-    rows = [{"task": each.task.name} | row for each in outputs for row in Diagnosis(each).mistakes()]
+    rows = [{"task": each.task.name} | row for each in outputs for row in Diagnosis(each).mistakes(copy=copy)]
     return sorted(rows, key=lambda row: -(row["confidence"] or 0))
 
 

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CHUNK_ROWS = 1024  # tokenised at once. Readers of the same table give it in the same chunks
+# The keys that stand beside a row's own columns, in a list of mistakes or of doubtful labels.
+BESIDE_A_ROW = ("task", "place", "truth", "answer", "confidence", "error", "doubt", "conflicts")
 
 
 class Survey(NamedTuple):
@@ -96,6 +98,14 @@ class Reader(ABC):
     @abstractmethod
     def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
         """The texts of each of these rows, which were read from the source, for people to see."""
+
+    def copied(self, source: Source, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yields the place of each row of a table, and these of its columns."""
+        if not self.is_table(source):
+            raise InputError(
+                f"{source} is no table, and has no columns to copy. Leave out --copy, or give a table."
+            )
+        return ((place, dict(zip(names, values, strict=False))) for place, values in source.values(names))
 
     def classes(self, source: Source, notes: Notes) -> list[str]:
         """Lists the source's labels in order, each under its usual spelling."""

@@ -17,11 +17,16 @@ from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.sequencer import Collector, Sequencer, chunked
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, Survey, changed_in_use, without_rows
+from wcacl_fast.kinds.readers.base import (
+    BESIDE_A_ROW,
+    CHUNK_ROWS,
+    Reader,
+    Survey,
+    changed_in_use,
+    without_rows,
+)
 
 BETWEEN_COLUMNS = "\n"  # of one document
-
-_TAKEN = ("task", "place", "truth", "answer", "confidence", "error")  # by what is shown beside the texts
 
 
 class Labels(NamedTuple):
@@ -100,7 +105,9 @@ class RowReader(Reader):
         found: list[dict[str, Any]] = []
         for place, cells in self._labelled_rows(source, Notes()):
             if hashes_of(self._as_read(texts := cells[: len(names)])) == wanted[len(found)]:
-                keys = [f"text {name}" if name in _TAKEN or name.isdecimal() else name for name in names]
+                keys = [
+                    f"text {name}" if name in BESIDE_A_ROW or name.isdecimal() else name for name in names
+                ]
                 found.append({"place": place, **dict(zip(keys, texts, strict=True))})
                 if len(found) == len(wanted):
                     return found

@@ -94,12 +94,12 @@ class TaggingReader(Reader):
 
     def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
         texts = [lookup(examples, "sentence", window)[0] for window in examples.row_starts]
-        wanted, places = set(texts), dict[str, str]()
+        found: list[dict[str, Any]] = []
         for sentence in read_sentences(source, labelled=True):
-            if sentence.text in wanted and not sentence.left_out:
-                places.setdefault(sentence.text, sentence.place)
-            if len(places) == len(wanted):
-                return [{"place": places[text], "text": text} for text in texts]
+            if sentence.text == texts[len(found)] and not sentence.left_out:
+                found.append({"place": sentence.place, "text": sentence.text})
+                if len(found) == len(texts):
+                    return found
         raise changed_in_use(source)
 
     def is_table(self, source: Source) -> bool:

@@ -1,3 +1,6 @@
+import pickle
+
+import pandas as pd
 import pytest
 from datasets import Dataset
 from toy_run import assert_same_run, results, train, write_experiment
@@ -52,3 +55,17 @@ def test_mistakes_are_input_errors(toy, tmp_path):
         api.train(experiment.replace(train=experiment.train.replace(lr=-1)), tmp_path)
     with pytest.raises(api.InputError, match="no finished run"):
         api.load_run(tmp_path)
+
+
+def test_a_run_pickles_and_answers_as_a_frame_with_the_index_of_its_input(toy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = api.train(api.load_experiment(toy, ["train.steps=1"]), "run")
+    frame = pd.DataFrame({"id": [7, 8, 9], "text": ["j k", None, "m n"]}, index=["z", "a", "a"])
+    answers = list(run.predict(frame))
+    pickled = pickle.dumps(run)
+    monkeypatch.chdir("/")
+    found = pickle.loads(pickled).predict_frame(frame, copy="id")
+    assert len(pickled) < 10_000 and found.index.equals(frame.index)
+    assert list(found) == ["id", "prediction", "probabilities.glad", "probabilities.sad"]
+    assert found["probabilities.sad"].tolist() == [answer["probabilities"]["sad"] for answer in answers]
+    assert run.predict_frame(["j", "m"], top=1)["top.1.probability"].index.tolist() == [0, 1]

@@ -14,6 +14,7 @@ BELOW = {
     "__main__": ["cli"],
     "train": ["cli"],
     "cli": ["workflows"],
+    "sklearn": ["api"],
     "api": ["workflows"],
     "workflows": ["fitting", "serving", "text"],
     "serving": ["inference"],

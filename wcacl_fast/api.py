@@ -36,6 +36,7 @@ from wcacl_fast.workflows.export import export
 from wcacl_fast.workflows.finished_run import FinishedRun, Names
 from wcacl_fast.workflows.predict import write_predictions
 from wcacl_fast.workflows.report import write_report
+from wcacl_fast.workflows.row_files import flattened
 
 __all__ = [
     "IN_MEMORY",
@@ -70,6 +71,11 @@ class Run:
         self.path, self.results = path, results
         self._overrides, self._blend = overrides, blend
         self._opened: FinishedRun | None = None
+        self._folder = path.absolute()  # the current folder may change before the model is loaded
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle names the run's folder, and holds no weights."""
+        return vars(self) | {"path": self._folder, "_opened": None}
 
     def evaluate(
         self,
@@ -100,6 +106,16 @@ class Run:
         only so many classes, the likeliest first.
         """
         return self._model.predict(task, data, listed(copy), top)
+
+    def predict_frame(
+        self, data: Any, task: Names = None, *, copy: str | Sequence[str] = (), top: int | None = None
+    ) -> Any:
+        """The answers as a DataFrame with the columns of `predict --out A.csv`, and any index of `data`."""
+        import pandas
+
+        rows = list(map(flattened, self.predict(data, task, copy=copy, top=top)))
+        has_its_rows = hasattr(data, "iloc") and len(data) == len(rows)  # not if a row is one word
+        return pandas.DataFrame(rows, index=data.index if has_its_rows else None)
 
     def write_predictions(
         self,
@@ -140,12 +156,12 @@ class Run:
 
     def write_report(self, *, texts: bool = False) -> Path:
         """As `wcacl report`. With `texts`, the page shows the texts of the mistakes."""
-        return write_report(self.path, texts)
+        return write_report(self._folder, texts)
 
     @property
     def _model(self) -> FinishedRun:
         with _OPENING:
-            self._opened = self._opened or FinishedRun(self.path, self._overrides, self._blend)
+            self._opened = self._opened or FinishedRun(self._folder, self._overrides, self._blend)
         return self._opened
 
 

@@ -7,7 +7,8 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +40,19 @@ class Entry(NamedTuple):
     name: str  # follows from the key
 
 
+_in_memory: ContextVar[dict[str, Entry] | None] = ContextVar("entries", default=None)
+
+
+@contextmanager
+def in_memory_only() -> Iterator[None]:
+    """Within it, this thread's entries never reach a disk. They are dropped at its end."""
+    before = _in_memory.set({})
+    try:
+        yield
+    finally:
+        _in_memory.reset(before)
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("WCACL_CACHE"):
         return Path(chosen).expanduser()
@@ -47,7 +61,13 @@ def cache_folder() -> Path:
 
 def cached(key: object, build: Callable[[], tuple[Parts, Notes]]) -> Entry:
     """The entry for `repr(key)`. Of several processes that want it at once, one builds it."""
-    folder = cache_folder() / "tokens" / hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:32]
+    name = hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:32]
+    if (entries := _in_memory.get()) is not None:
+        if name not in entries:
+            parts, notes = build()
+            entries[name] = Entry(parts, notes, _digests(dict(_arrays(parts)), notes)[0], name)
+        return entries[name]
+    folder = cache_folder() / "tokens" / name
     _keep_private(folder.parent)
     with suppress(Exception):  # a whole entry needs no lock, so a read-only cache serves too
         return _load(folder)

@@ -60,7 +60,7 @@ class ItemSource(Source):
         for number, item in enumerate(self.items, self.first):
             place = f"row {number}"
             pairs = self._keyed(item) if isinstance(item, Mapping) else self._named(item, place)
-            yield place, {str(key): _plain(value) for key, value in pairs}
+            yield place, {str(key): as_plain(value) for key, value in pairs}
 
     def _keyed(self, item: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
         """If the task names its columns by position, a row's are `text` and `label`, or else in order."""
@@ -78,7 +78,7 @@ class ItemSource(Source):
             return item._asdict().items()
         if isinstance(item, Set):
             raise InputError(f"{self}, {place}: this row is a set, which has no order. Give it as a tuple.")
-        item = _plain(item) if not isinstance(item, tuple) else item
+        item = as_plain(item) if not isinstance(item, tuple) else item
         is_words = self.has_words and isinstance(item, list) and all(isinstance(word, str) for word in item)
         parts = item if isinstance(item, tuple | list) and not is_words else [item]
         if len(parts) not in (self.n_texts, len(self.fields)):
@@ -106,15 +106,15 @@ class ItemSource(Source):
         return digest.hexdigest(), self.columns
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     """Gives NumPy's arrays and numbers as Python's, and the missing values of pandas as None."""
     if isinstance(value, str):
         return value
     if isinstance(value, Mapping):
-        return {key: _plain(part) for key, part in value.items()}
+        return {key: as_plain(part) for key, part in value.items()}
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple | set):
-        return [_plain(part) for part in (sorted(value) if isinstance(value, set) else value)]
+        return [as_plain(part) for part in (sorted(value) if isinstance(value, set) else value)]
     return value

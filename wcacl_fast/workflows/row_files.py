@@ -55,29 +55,33 @@ def write_text_rows(rows: Iterable[Row], file: IO[str], format: str) -> None:
 
 def _table(rows: Iterable[Row]) -> Iterator[list[Any]]:
     """The header, then the cells. Of rows that are not all at hand, the first has to have every column."""
-    flat = map(_flat, rows)
+    flat = map(flattened, rows)
     known = list(flat if isinstance(rows, Sequence) else islice(flat, 1))
     header = list(dict.fromkeys(name for row in known for name in row))
     if header:
         yield header
     for row in chain(known, flat):
-        yield [row.get(name) for name in header]
+        yield [_cell(row.get(name)) for name in header]
 
 
-def _flat(row: Row, prefix: str = "") -> dict[str, Any]:
-    """A dictionary within becomes columns, such as `probabilities.spam`, and a list JSON."""
+def flattened(row: Row, prefix: str = "") -> dict[str, Any]:
+    """A dictionary within becomes columns, such as `probabilities.spam`."""
     cells: dict[str, Any] = {}
     for key, value in row.items():
         if isinstance(value, Likeliest):  # its classes differ from row to row, and columns cannot
             for rank, (label, probability) in enumerate(value.items(), 1):
-                cells |= _flat({"label": label, "probability": probability}, f"{prefix}top.{rank}.")
+                cells |= flattened({"label": label, "probability": probability}, f"{prefix}top.{rank}.")
         elif isinstance(value, Mapping):
-            cells |= _flat(value, f"{prefix}{key}.")
-        elif isinstance(value, list):
-            cells[prefix + key] = json.dumps(value, ensure_ascii=False, default=str)
+            cells |= flattened(value, f"{prefix}{key}.")
         else:
-            cells[prefix + key] = value if isinstance(value, int | float | None) else str(value)
+            cells[prefix + key] = value
     return cells
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return value if isinstance(value, int | float | None) else str(value)
 
 
 def _defused(cell: Any) -> Any:

@@ -15,6 +15,7 @@ from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.parameters import freeze
 from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.feeder import Feeder
 from wcacl_fast.training.ranks import Ranks
 
 PACKED = ("bert", "distilbert", "roberta", "electra", "mpnet", "deberta-v2", "modernbert")
@@ -137,3 +138,19 @@ def adapted(folder, adapter, heads=HEADS, dropout=0.0, types=None, **keys):
         for parameter in (*network.adapters.parameters(), *network.heads.types.parameters()):
             parameter += torch.randn(parameter.shape, generator=generator) * 0.15
     return network
+
+
+def assert_frozen_parts_are_free(backend):
+    """Of two layers, the lower is frozen. An output that needs no gradient has no activations behind it."""
+    encoder, in_graph = backend.network.encoder, []
+    for layer in encoder.layer_list():
+        layer.register_forward_hook(
+            lambda _, __, out: in_graph.append(
+                any(x.requires_grad for x in torch.utils._pytree.tree_leaves(out) if torch.is_tensor(x))
+            )
+        )
+    Feeder(backend, max_tokens=1000).learn(random_batches(), 0, 0)
+    assert in_graph[:2] == [False, True]
+    frozen = {name for name in backend.gather() if "embed" in name or ".0." in name}
+    assert not frozen and all(p.grad is None for p in encoder.layer_list()[0].parameters())
+    assert all(backend.gather(moment).keys() == backend.gather().keys() for moment in backend.moments)

@@ -14,7 +14,7 @@ from tests.distributed.runs import allowing_fp16
 from wcacl_fast.batching.packing import pack
 from wcacl_fast.config import Experiment
 from wcacl_fast.errors import InputError
-from wcacl_fast.model.parameters import freeze
+from wcacl_fast.model.parameters import freeze, lowest_parameters
 from wcacl_fast.ops.mode import using_kernels
 from wcacl_fast.training.backends.base import WEIGHTS
 from wcacl_fast.training.backends.deepspeed.backend import zero_backend
@@ -34,10 +34,11 @@ def encoders(tmp_path_factory):
     }
 
 
-def make_backend(ranks, encoder, config, dropout=0.0, build=toy_models.network, **train):
+def make_backend(ranks, encoder, config, dropout=0.0, build=toy_models.network, frozen_layers=0, **train):
     experiment = Experiment.model_validate({"glue": {}, "train": {"precision": "fp32"} | train})
     experiment, settings = read_ds_config(config, experiment, ranks)
-    network = freeze(build(encoder, dropout), experiment.train)
+    network = build(encoder, dropout)
+    freeze(network, experiment.train, *lowest_parameters(network.encoder, frozen_layers))
     if experiment.train.activation_checkpointing:
         network.encoder.recompute_activations()
     return zero_backend(network, experiment.train, ranks, settings)
@@ -287,3 +288,12 @@ def test_own_rates_and_frozen_layers_equal_the_plain_back_end(
     expected = trajectory(toy_models.backend(encoders["bert"], **settings))
     assert actual.weights.keys() == expected.weights.keys()
     assert_close(actual, expected, 1e-3 if precision == "fp32" else 0.05)
+
+
+def with_a_frozen_layer(ranks, encoder, config):
+    toy_models.assert_frozen_parts_are_free(make_backend(ranks, encoder, config, frozen_layers=1))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_frozen_layers_cost_no_gradient_state_or_activation(on_ranks, ds_config, encoders, stage):
+    on_ranks(with_a_frozen_layer, encoders["bert"], ds_config(stage))

@@ -48,6 +48,9 @@ def overridden_task(task: TaskConfig, overrides: Sequence[str]) -> TaskConfig:
 
 
 def validated(table: Table, path: str, overrides: Sequence[str] = ()) -> Experiment:
+    model, keys = table.get("model"), [override.partition("=")[0].strip() for override in overrides]
+    if "model.encoder" in keys and isinstance(model, dict):
+        model.pop("revision", None)  # which is of the encoder that gives way
     for override in overrides:
         _apply(table, override)
     _anchor_paths(table, Path())

@@ -23,6 +23,10 @@ _MOST_TOKENS_IN_INT8 = 100_000  # with room for fillers, below what ops/int8 can
 class ModelConfig(Section):
     encoder: Name = "google-bert/bert-base-uncased"
     """A hub name, a folder, or an earlier run. Heads that it has are kept."""
+    revision: Name | None = None
+    """For a hub model: a commit, a tag or a branch. Default: the latest. A run records the commit."""
+    layers: Count | None = None
+    """Keep only so many of the encoder's lowest layers. Default: all."""
     max_length: Length | None = None
     """Tokens read at once. Default: 512, or 384 for `qa`, or the encoder's positions if they are fewer."""
     dropout: BelowOne | None = None
@@ -47,6 +51,12 @@ class ModelConfig(Section):
     proportion."""
     pal_heads: Count = 12
     """For `pals`: the heads of that attention."""
+
+    @model_validator(mode="after")
+    def _revision_has_its_encoder(self) -> Self:
+        if self.revision and "encoder" not in self.model_fields_set:
+            raise ValueError("`revision` belongs to one model on the hub: name that as `encoder`")
+        return self
 
 
 class TrainConfig(Section):

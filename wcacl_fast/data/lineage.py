@@ -26,6 +26,8 @@ class Start(NamedTuple):
     encoder: str
     pooling: str | None
     weights: int | None = None  # their checksum, once a run has recorded it
+    revision: str | None = None
+    layers: int | None = None
 
 
 class TaskRecord(NamedTuple):

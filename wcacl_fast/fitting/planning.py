@@ -64,7 +64,7 @@ def make_plan(
         if ds_config:
             settings, deepspeed = read_ds_config(ds_config, settings, ranks, floats)
     if begun.settings:
-        settings = recipe.with_choices_of(begun.settings, settings)
+        settings = _at_the_commit_of(begun.settings, recipe.with_choices_of(begun.settings, settings))
     decides = settings.train.recipe == "auto" and not begun.settings
 
     def decided(stage: Stage[Known], facts: Known) -> Known:
@@ -115,12 +115,28 @@ def make_plan(
     return plan
 
 
+def _at_the_commit_of(begun: Experiment, settings: Experiment) -> Experiment:
+    """A branch or a tag may have moved since the run began."""
+    model, commit = settings.model, begun.model.revision
+    if not commit or model.encoder != begun.model.encoder:
+        return settings
+    if model.revision not in (None, commit):
+        log.warning(
+            "model.revision is %r, but the run keeps the commit that it began with, %s.",
+            model.revision,
+            commit,
+        )
+    return settings.replace(model=model.replace(revision=commit))
+
+
 def _load_base(settings: Experiment, conventions: Conventions, is_new: bool) -> Base:
     model = settings.model
     pooling = None if is_open(settings, "model.pooling") else model.pooling
     base = load_base(
         model.encoder,
         model.dropout,
+        revision=model.revision,
+        layers=model.layers,
         pooling=pooling,
         random_seed=None if model.pretrained else settings.seed,
         unpadded=conventions.unpadded,
@@ -129,11 +145,17 @@ def _load_base(settings: Experiment, conventions: Conventions, is_new: bool) -> 
     )
     if is_new:
         base.require_faithful()
+    if base.is_a_run and not base.heads:
+        raise InputError(
+            f"model.layers would cut off the layers that the heads of {model.encoder} read. Remove the key, "
+            "or start from that run's own starting point."
+        )
     if base.is_a_run:  # whose tasks go on reading special tokens as they did
         return _with_lineage(base, settings, is_new)
     if not conventions.reads_special_tokens:
         keep_text_as_text(base.tokenizer)
-    return replace(base, start=Start(model.encoder, pooling)) if model.pretrained else base
+    start = Start(model.encoder, pooling, revision=base.commit, layers=model.layers)
+    return replace(base, start=start) if model.pretrained else base
 
 
 def _restarted(facts: BaseFacts, conventions: Conventions, may_go_on: bool) -> BaseFacts:
@@ -161,7 +183,7 @@ def _before_training(former: Base, settings: Experiment, conventions: Convention
         raise InputError("all earlier tasks have to train again, with train.replay and no model.frozen.")
     if not source_of(settings.model.encoder).results()["train"]["steps"]:
         return replace(former, heads={})
-    keys = {"encoder": origin.encoder, "dropout": settings.model.dropout, "pooling": origin.pooling}
+    keys = origin._asdict() | {"weights": None, "dropout": settings.model.dropout}
     model = ModelConfig.model_validate({key: value for key, value in keys.items() if value is not None})
     base = _load_base(settings.replace(model=model), conventions, is_new=False)
     if base.checksum() != origin.weights:
@@ -197,7 +219,7 @@ def _with_lineage(base: Base, settings: Experiment, is_new: bool) -> Base:
 
 def _require_alike(ranks: Ranks, encoder: str, base: Base, tasks: Sequence[Task]) -> None:
     """Nodes may hold copies of their own. Ranks that then draw different batches hang, or go wrong."""
-    here = {"the run has another encoder or pooling": [Path(encoder).name, base.design.pooling]}
+    here = {"the run has another encoder or pooling": [Path(encoder).name, base.commit, base.design.pooling]}
     here |= {f"task {task.name!r} has other data": [task.fingerprint] for task in tasks}
     first = ranks.everyones(here)[0]
     with ranks.together():
@@ -232,6 +254,10 @@ def _filled_in(settings: Experiment, base: Base, tasks: Sequence[Task], floats: 
         if train.steps and not train.plans:
             log.warning("train.steps has no effect under [meta], which takes meta.steps meta-steps.")
     longest = min(Kind.default_max_length, base.encoder.max_length)
-    model = model.replace(max_length=model.max_length or longest, pooling=base.design.pooling)
+    model = model.replace(
+        max_length=model.max_length or longest,
+        pooling=base.design.pooling,
+        revision=None if base.former else base.commit,
+    )
     listed = tasks[len(tasks) - len(settings.task) :]  # GLUE's come first
     return settings.replace(model=model, train=train, task=[task.config for task in listed])

@@ -40,6 +40,7 @@ class Base:
     heads: dict[Head, OwnWeights] = field(default_factory=dict)
     classifier: tuple[Head, OwnWeights] | None = None  # a hub model's, which has no task's name
     is_a_run: bool = False
+    commit: str | None = None  # of a model on the hub
     embeds_sentences: bool = False  # by the mean. Only `pooling = "auto"` finds that out
     trained_length: int | None = None  # the most tokens that a sentence encoder is meant for
     earlier: Sequence[TaskRecord] = ()  # the tasks of the run that it is the model of

@@ -27,6 +27,7 @@ from wcacl_fast.model.stock import (
     SPANS,
     TOKENS,
     StockModel,
+    commit_of,
     read_stock,
     with_a_row_for_every_token,
 )
@@ -48,6 +49,8 @@ def load_base(
     name: str,
     dropout: float | None = None,
     *,
+    revision: str | None = None,
+    layers: int | None = None,
     pooling: Pooling | Literal["auto"] | None = None,
     random_seed: int | None = None,
     unpadded: Sequence[str] | None = None,
@@ -57,12 +60,14 @@ def load_base(
     """`dropout`, if given, replaces every rate of the encoder. With a `random_seed`, the weights are new.
 
     `pooling` defaults to that of the model's own heads. `unpadded` narrows the families that run packed.
+    A model that is cut to fewer `layers` loses its heads.
     """
     folder = Path(name, MODEL_FOLDER) if Path(name, MODEL_FOLDER, HEAD_NAMES).is_file() else Path(name)
     source = str(folder) if folder.is_dir() else name
     packed = {each: PACKED[each] for each in unpadded or PACKED}
     require_intact(folder)
-    stock = read_stock(source, packed, dropout, random_seed)
+    commit = commit_of(source, revision)
+    stock = read_stock(source, commit, packed, dropout, layers, random_seed)
     if grows_table:
         stock = with_a_row_for_every_token(stock)
     pooler_name = _name_of_stock_pooler(stock)  # before the padded route takes it out
@@ -76,24 +81,27 @@ def load_base(
                 f"model.pooling is {pooling!r}, but the heads of {name} were trained with {trained!r}. "
                 "Remove the key, or start from that run's own starting point."
             )
-        return Base(stock.tokenizer, encoder, design, pooler, heads, is_a_run=True)
-    base = _from_stock(source, stock, encoder, pooler_name, pooling)
+        return Base(stock.tokenizer, encoder, design, pooler, {} if stock.is_cut else heads, is_a_run=True)
+    base = _from_stock(source, commit, stock, encoder, pooler_name, pooling)
     if keeps_trained_parts:
-        modules = SentenceModules(source)
+        modules = SentenceModules(source, commit)
         base = replace(
             base, tokenizer=modules.with_its_case(base.tokenizer), trained_length=modules.trained_length()
         )
         if prefix := base.prefix or modules.default_prompt() or ("query: " if _E5.search(name) else None):
             encoder.config.text_prefix = prefix
         if random_seed is None and not base.known_heads:
-            layers, weights = modules.layers(base.design.pooling, is_chosen=pooling != "auto")
-            design = PoolerDesign(base.design.pooling, on_sentences=False, layers=layers)
-            base = replace(base, design=design, pooler=weights) if layers else base
+            above, weights = modules.layers(base.design.pooling, is_chosen=pooling != "auto")
+            design = PoolerDesign(base.design.pooling, on_sentences=False, layers=above)
+            base = replace(base, design=design, pooler=weights) if above else base
+    if stock.is_cut:
+        return replace(base, heads={}, classifier=None, embeds_sentences=False)
     return base if random_seed is None else replace(base, embeds_sentences=False)
 
 
 def _from_stock(
     name: str,
+    commit: str | None,
     stock: StockModel,
     encoder: Encoder,
     pooler_name: str,
@@ -106,7 +114,7 @@ def _from_stock(
     heads = {_QA_HEAD: OwnWeights(span)} if span else {}
     classifier = _classifier(stock, encoder, pools=bool(pooler_name))
     trained_with = layout.pooler.pooling if classifier and stock.purpose == SEQUENCES else None
-    as_sentences = sentence_pooling(name) if pooling == "auto" and not trained_with else None
+    as_sentences = sentence_pooling(name, commit) if pooling == "auto" and not trained_with else None
     if pooling == "auto":
         pooling = trained_with or as_sentences or layout.pooler.pooling
         log.info("model.pooling: %s calls for %r.", name, pooling)
@@ -118,9 +126,8 @@ def _from_stock(
         classifier = None
     if design.pooling == "mean" and not (layout.can_average and pooler):  # no new layer comes between
         design, pooler = replace(design, on_sentences=False), None
-    return Base(
-        stock.tokenizer, encoder, design, pooler, heads, classifier, embeds_sentences=as_sentences == "mean"
-    )
+    base = Base(stock.tokenizer, encoder, design, pooler, heads, classifier)
+    return replace(base, commit=commit, embeds_sentences=as_sentences == "mean")
 
 
 def _encoder(name: str, stock: StockModel, packed: Mapping[str, type[PackedEncoder]]) -> Encoder:

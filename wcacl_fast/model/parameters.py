@@ -25,7 +25,10 @@ def freeze(network: Network, train: TrainConfig, *parts: nn.Module | nn.Paramete
 
 
 def lowest_parameters(encoder: Encoder, count: int) -> list[nn.Parameter]:
-    """Those of so many layers, and of the embeddings below them."""
+    """Those of so many layers, and of the embeddings below them.
+
+    A padded encoder's other weights outside its layers count too, since any might feed the lowest layer.
+    """
     if not count:
         return []
     layers = encoder.layer_list()
@@ -35,7 +38,8 @@ def lowest_parameters(encoder: Encoder, count: int) -> list[nn.Parameter]:
             f"{len(layers or ())} layers with weights of their own. Lower it."
         )
     in_layers = set(layers.parameters())
-    below = [p for name, p in encoder.named_parameters() if "embed" in name and p not in in_layers]
+    outside = {name: p for name, p in encoder.named_parameters() if p not in in_layers}
+    below = [p for name, p in outside.items() if "embed" in name or not encoder.packed]
     return [*below, *layers[:count].parameters()]
 
 

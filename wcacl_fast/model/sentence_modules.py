@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,8 +29,8 @@ _ACTIVATIONS = {
 class SentenceModules:
     """A model of another origin has none."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, commit: str | None) -> None:
+        self._name, self._commit = name, commit
         listed = self._optional(MODULES) or []
         self._modules = [(module["type"].rpartition(".")[2], module["path"]) for module in listed[1:]]
 
@@ -71,7 +72,7 @@ class SentenceModules:
         if not modules or "Pooling" not in dict(self._modules):
             return (), {}
         try:
-            if (trained_with := sentence_pooling(self._name)) != pooling:
+            if (trained_with := sentence_pooling(self._name, self._commit)) != pooling:
                 raise ValueError(f"they were trained with model.pooling = {trained_with!r}")
             if modules[0][0] != "Pooling":
                 raise ValueError(f"its module {modules[0][0]} comes before the pooling")
@@ -92,7 +93,7 @@ class SentenceModules:
     def _layer(self, kind: str, folder: str) -> tuple[Layer, Weights]:
         if kind == "Normalize":
             return Layer("unit"), {}
-        config = read_json(self._name, f"{folder}/config.json")
+        config = read_json(self._name, self._commit, f"{folder}/config.json")
         if kind == "LayerNorm":
             return Layer("norm", config["dimension"]), self._weights(folder)
         activation = _ACTIVATIONS.get(config.get("activation_function", "Tanh").rpartition(".")[2])
@@ -101,17 +102,18 @@ class SentenceModules:
         return Layer("dense", config["out_features"], activation, config["bias"]), self._weights(folder)
 
     def _weights(self, folder: str) -> Weights:
+        fetch = partial(cached_file, self._name, revision=self._commit)
         try:
-            tensors = load_file(str(cached_file(self._name, f"{folder}/model.safetensors")))
+            tensors = load_file(str(fetch(f"{folder}/model.safetensors")))
         except OSError:
-            older = str(cached_file(self._name, f"{folder}/pytorch_model.bin"))
+            older = str(fetch(f"{folder}/pytorch_model.bin"))
             tensors = torch.load(older, map_location="cpu", weights_only=True)
         return {key.rpartition(".")[2]: tensor for key, tensor in tensors.items()}
 
     def _optional(self, file: str) -> Any:
         try:
             with suppress(OSError):
-                return read_json(self._name, file)
+                return read_json(self._name, self._commit, file)
         except ValueError as error:
             raise InputError(
                 f"model.encoder: {file} of {self._name} is damaged ({error}). Restore it."

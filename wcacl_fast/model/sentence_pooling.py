@@ -20,15 +20,15 @@ _COMPANIONS = ("1_Pooling/config.json", "config_sentence_transformers.json", "se
 _POOLINGS: dict[str, Pooling] = {"cls": "first", "cls_token": "first", "mean": "mean", "mean_tokens": "mean"}
 
 
-def sentence_pooling(name: str) -> Pooling | None:
+def sentence_pooling(name: str, commit: str | None = None) -> Pooling | None:
     """None for a model of another origin."""
     remedy = 'Set it to "first" or "mean".'
     try:
-        modules = read_json(name, MODULES) if _is_sentence_model(name) else []
+        modules = read_json(name, commit, MODULES) if _is_sentence_model(name, commit) else []
         folder = next((module["path"] for module in modules if module["type"].endswith(".Pooling")), None)
         if folder is None:
             return None
-        config = read_json(name, f"{folder}/config.json")
+        config = read_json(name, commit, f"{folder}/config.json")
         switched = [
             key.removeprefix("pooling_mode_")
             for key in config
@@ -44,19 +44,20 @@ def sentence_pooling(name: str) -> Pooling | None:
     return _POOLINGS[mode]
 
 
-def _is_sentence_model(name: str) -> bool:
+def _is_sentence_model(name: str, commit: str | None) -> bool:
     """Offline, a list of modules that is not cached counts as absent, unless there is a sign of one."""
     if Path(name).is_dir():
         return Path(name, MODULES).is_file()
     try:
-        return bool(hub.hf_hub_download(name, MODULES))
+        return bool(hub.hf_hub_download(name, MODULES, revision=commit))
     except hub.errors.RemoteEntryNotFoundError:
         return False
     except hub.errors.LocalEntryNotFoundError as error:  # also for a mirror's 404, which gives no reason
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        if status == HTTPStatus.NOT_FOUND or hub.try_to_load_from_cache(name, MODULES):  # noted as absent
+        is_noted_as_absent = hub.try_to_load_from_cache(name, MODULES, revision=commit)
+        if status == HTTPStatus.NOT_FOUND or is_noted_as_absent:
             return False
-        if status or _has_signs_of_a_sentence_model(name):
+        if status or _has_signs_of_a_sentence_model(name, commit):
             raise
     log.warning(
         "model.pooling: the hub is out of reach, and no %s of %s is cached, so it is not taken for one of "
@@ -67,10 +68,10 @@ def _is_sentence_model(name: str) -> bool:
     return False
 
 
-def _has_signs_of_a_sentence_model(name: str) -> bool:
-    is_cached = (isinstance(hub.try_to_load_from_cache(name, file), str) for file in _COMPANIONS)
-    return name.startswith("sentence-transformers/") or any(is_cached)
+def _has_signs_of_a_sentence_model(name: str, commit: str | None) -> bool:
+    cached = (hub.try_to_load_from_cache(name, file, revision=commit) for file in _COMPANIONS)
+    return name.startswith("sentence-transformers/") or any(isinstance(path, str) for path in cached)
 
 
-def read_json(name: str, file: str) -> Any:
-    return json.loads(Path(str(cached_file(name, file))).read_bytes())
+def read_json(name: str, commit: str | None, file: str) -> Any:
+    return json.loads(Path(str(cached_file(name, file, revision=commit))).read_bytes())

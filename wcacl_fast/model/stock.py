@@ -15,7 +15,7 @@ from huggingface_hub.errors import GatedRepoError
 from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import cached_file
+from transformers.utils import CONFIG_NAME, cached_file
 
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.encoders import PackedEncoder
@@ -23,6 +23,7 @@ from wcacl_fast.model.encoders import PackedEncoder
 log = logging.getLogger(__name__)
 
 SEQUENCES, TOKENS, SPANS = "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"
+_BY_LAYER = ("layer_types", "mlp_layer_types", "attention_window", "attn_layers")  # keys that may be lists
 _OF_A_HEAD = re.compile(r"(classifier|score|qa_outputs)\.")
 
 
@@ -31,6 +32,7 @@ class StockModel(NamedTuple):
     weights: dict[str, Tensor]  # without those that its files lack
     purpose: str | None  # SEQUENCES, TOKENS or SPANS, if it was trained for one of them
     tokenizer: PreTrainedTokenizerBase
+    is_cut: bool  # whether it has lost its top layers, which any head of its own was trained to read
 
 
 @contextmanager
@@ -54,27 +56,53 @@ def quietly() -> Iterator[None]:
             (hub.enable_progress_bars if hub_had_bars else hub.disable_progress_bars)()
 
 
+def commit_of(name: str, revision: str | None) -> str | None:
+    """All of a hub model's files are then read at that commit, though its branch may move meanwhile."""
+    if Path(name).is_dir():
+        if revision:
+            raise InputError(f"model.revision is for a model on the hub, and {name} is a folder. Remove it.")
+        return None
+    try:
+        with quietly():
+            return Path(str(cached_file(name, CONFIG_NAME, revision=revision))).parent.name
+    except Exception as error:  # the hub's client has no one base class
+        asked = f"{name!r} at model.revision {revision!r}" if revision else repr(name)
+        raise InputError(f"model.encoder: cannot load {asked}: {_explained(error, name)}") from error
+
+
 def read_stock(
-    name: str, packed: Mapping[str, type[PackedEncoder]], dropout: float | None, random_seed: int | None
+    name: str,
+    commit: str | None,
+    packed: Mapping[str, type[PackedEncoder]],
+    dropout: float | None,
+    layers: int | None,
+    random_seed: int | None,
 ) -> StockModel:
     """`dropout`, if given, replaces every rate of the encoder. With a `random_seed`, no weights are read."""
     try:
         with quietly():
-            config = _config(name, dropout)
+            config = _config(name, commit, dropout)
+            if is_cut := bool(layers and layers != config.num_hidden_layers):
+                _keep_lowest(config, layers or 0, name)
             if random_seed is None:
-                model, missing, purpose = _trained(name, config, packed.get(config.model_type, PackedEncoder))
+                encoder = packed.get(config.model_type, PackedEncoder)
+                model, missing, purpose = _trained(name, commit, config, encoder)
             else:
                 torch.default_generator.manual_seed(random_seed)
                 model = transformers.AutoModel.from_config(
                     config, dtype=torch.float32, trust_remote_code=False
                 )
                 missing, purpose = set(), None
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name, revision=commit, trust_remote_code=False
+            )
         _require_whole(model, missing, tokenizer)
+    except InputError:
+        raise
     except Exception as error:  # the hub's client and the readers of each file share no base class
         raise InputError(f"model.encoder: cannot load {name!r}: {_explained(error, name)}") from error
     weights = {key: value for key, value in model.state_dict().items() if key not in missing}
-    return StockModel(model, weights, purpose, tokenizer)
+    return StockModel(model, weights, purpose, tokenizer, is_cut)
 
 
 def read_tokenizer(name: str) -> Tokenizer:
@@ -121,7 +149,7 @@ def with_a_row_for_every_token(stock: StockModel) -> StockModel:
 
 
 def _trained(
-    name: str, config: PretrainedConfig, encoder: type[PackedEncoder]
+    name: str, commit: str | None, config: PretrainedConfig, encoder: type[PackedEncoder]
 ) -> tuple[PreTrainedModel, set[str], str | None]:
     """The model, the weights that its files lack, and its purpose."""
     architecture = (config.architectures or [""])[0]
@@ -129,6 +157,7 @@ def _trained(
     auto_class = getattr(transformers, f"AutoModel{purpose}" if purpose else encoder.loads_as)
     model, report = auto_class.from_pretrained(
         name,
+        revision=commit,
         config=config,
         dtype=torch.float32,
         trust_remote_code=False,
@@ -144,8 +173,8 @@ def _trained(
     return model, set(report["missing_keys"]), purpose
 
 
-def _config(name: str, dropout: float | None) -> PretrainedConfig:
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+def _config(name: str, commit: str | None, dropout: float | None) -> PretrainedConfig:
+    config = transformers.AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=False)
     only_generates = (
         type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         and type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -159,6 +188,16 @@ def _config(name: str, dropout: float | None) -> PretrainedConfig:
         rates = [key for key, value in vars(config).items() if "drop" in key and type(value) in (int, float)]
         config.update({key: dropout for key in rates if "layerdrop" not in key})
     return config
+
+
+def _keep_lowest(config: PretrainedConfig, layers: int, name: str) -> None:
+    """`transformers` then builds the shallower model, and passes over the other layers' weights."""
+    if layers > config.num_hidden_layers:
+        raise InputError(f"model.layers is {layers}, but {name} has {config.num_hidden_layers}. Lower it.")
+    if getattr(config, "num_hidden_groups", 1) > 1 or hasattr(config, "block_sizes"):  # ALBERT and Funnel
+        raise InputError(f"model.layers: the layers of {name} come in groups, and cannot be cut. Remove it.")
+    lists = {key: value for key in _BY_LAYER if isinstance(value := getattr(config, key, None), list | tuple)}
+    config.update({"num_hidden_layers": layers} | {key: value[:layers] for key, value in lists.items()})
 
 
 def _require_whole(model: PreTrainedModel, missing: set[str], tokenizer: PreTrainedTokenizerBase) -> None:

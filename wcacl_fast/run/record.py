@@ -75,7 +75,7 @@ def changes(
 
 
 def _binding(settings: Experiment, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    free = {"predict.precision", *(f"train.{key}" for key in _FREE_KEYS)}
+    free = {"predict.precision", "model.revision", *(f"train.{key}" for key in _FREE_KEYS)}
     free |= {f"task.{task.name}.{key}" for task in settings.tasks for key in _PATH_KEYS}
     keys = {key: value for key, value in flatten(settings).items() if key not in free}
     return {"tasks": [task.name for task in settings.tasks]} | keys | dict(leaves(inputs))

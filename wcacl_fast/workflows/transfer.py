@@ -40,7 +40,11 @@ def transfer(
         log.warning("model.pretrained = false has no effect on a transfer, which starts from %s.", run)
     # Keys that are set are not the recipe's to choose. It would freeze the run, and count steps for all rows.
     model = experiment.model.replace(
-        encoder=str(run.resolve()), pretrained=True, frozen=experiment.model.frozen
+        encoder=str(run.resolve()),
+        revision=None,
+        layers=None,
+        pretrained=True,
+        frozen=experiment.model.frozen,
     )
     train = experiment.train.replace(epochs=experiment.train.epochs)
     from_the_run = experiment.replace(model=model, train=train, transfer=settings, meta=None)

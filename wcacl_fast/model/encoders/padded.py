@@ -81,6 +81,7 @@ class PaddedEncoder(Encoder):
                 f"train.activation_checkpointing: {self.config.model_type} encoders do not support it. "
                 "Set it to false, and lower train.max_tokens instead."
             ) from error
+        self.backbone.disable_input_require_grads()  # or the backward pass would go through frozen layers
 
     def layer_list(self) -> nn.ModuleList | None:
         lists = (module for module in self.backbone.modules() if isinstance(module, nn.ModuleList))

@@ -31,7 +31,7 @@ from wcacl_fast.terms import listed
 from wcacl_fast.training.ranks import join
 from wcacl_fast.workflows import calibrate as calibration
 from wcacl_fast.workflows import train as training
-from wcacl_fast.workflows.evaluate import evaluate
+from wcacl_fast.workflows.evaluate import Asked, evaluate
 from wcacl_fast.workflows.export import export
 from wcacl_fast.workflows.finished_run import FinishedRun, Names
 from wcacl_fast.workflows.predict import write_predictions
@@ -85,15 +85,22 @@ class Run:
         errors: _Path | None = None,
         copy: str | Sequence[str] = (),
         metrics: Mapping[str, Metric] | None = None,
+        against: "Run | _Path | None" = None,
+        changes: _Path | None = None,
+        by: str | None = None,
+        require: str | Sequence[str] = (),
     ) -> dict[str, Any]:
         """On the run's dev rows, or on labelled `data`, in any form that `predict` takes.
 
         `errors` names a file for the wrong rows, with the columns in `copy`. `metrics` is as for `train`.
+        The others are the flags of `wcacl evaluate`. With `require`, the result's `passed` is the verdict.
         """
         _require_names(task)
         Extensions(metrics=metrics or {}).require_fitting(list(self._model.records))
-        path = None if errors is None else Path(errors)
-        return evaluate(self._model, task, _kept(data), path, metrics, listed(copy))
+        wrong, changed = (None if path is None else Path(path) for path in (errors, changes))
+        other = against if isinstance(against, Run | None) else load_run(against)
+        asked = Asked(wrong, changed, listed(copy), other._model if other else None, by, listed(require))
+        return evaluate(self._model, task, _kept(data), metrics, asked)
 
     def predict(
         self, data: Any, task: Names = None, *, copy: str | Sequence[str] = (), top: int | None = None

@@ -8,7 +8,7 @@ from toy_run import train, write_experiment
 
 from wcacl_fast import api
 from wcacl_fast.kinds.readers.classification import classes_of
-from wcacl_fast.scoring.appraisal import _margin, appraised
+from wcacl_fast.scoring.appraisal import appraised, margin
 from wcacl_fast.scoring.baselines import baselines
 from wcacl_fast.scoring.measuring import Outputs, measure
 
@@ -27,7 +27,7 @@ def test_the_interval_covers_the_true_score_nineteen_times_in_twenty(tmp_path, r
     covered, margins = [], []
     for _ in range(100):
         outputs = answers(task, rng.random(rows) < 0.2)
-        margins.append(_margin(outputs))
+        margins.append(margin(outputs))
         covered.append(abs(outputs.measure()["score"] - 80) <= margins[-1])
     assert sum(covered) >= 90
     assert np.mean(margins) == pytest.approx(196 * (0.8 * 0.2 / rows) ** 0.5, rel=0.15)
@@ -38,8 +38,8 @@ def test_copies_of_a_row_do_not_narrow_it_and_a_perfect_score_has_one(tmp_path):
     copied = load(tmp_path, table("ab"), table("ab" * 30) + table("ab" * 30).partition("\n")[2] * 9)
     wrong = np.arange(60) % 3 == 0
     margins = (
-        _margin(answers(once, wrong)),
-        _margin(answers(copied, np.tile(wrong, 10))),
+        margin(answers(once, wrong)),
+        margin(answers(copied, np.tile(wrong, 10))),
     )
     assert margins[0] == pytest.approx(margins[1])
     assert appraised(answers(once, False))["interval"] == [95, 100]

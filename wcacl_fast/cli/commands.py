@@ -15,7 +15,7 @@ from typing import Any
 
 from wcacl_fast.cli import tables
 from wcacl_fast.config.file import DEMO, load_experiment
-from wcacl_fast.errors import InputError, Interrupted
+from wcacl_fast.errors import Failure, InputError, Interrupted
 
 log = logging.getLogger(__name__)
 
@@ -78,12 +78,16 @@ def check(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    from wcacl_fast.workflows.evaluate import evaluate
+    from wcacl_fast.workflows.evaluate import Asked, evaluate
     from wcacl_fast.workflows.finished_run import FinishedRun
 
     run = FinishedRun(arguments.run, arguments.overrides, arguments.blend)
-    scores = evaluate(run, arguments.tasks, arguments.data, arguments.errors, copy=arguments.copy)
-    _show(arguments, scores, tables.scores)
+    other = arguments.against and FinishedRun(arguments.against)
+    asked = Asked(arguments.errors, arguments.changes, arguments.copy, other, arguments.by, arguments.require)
+    scores = evaluate(run, arguments.tasks, arguments.data, asked=asked)
+    _show(arguments, scores, tables.evaluation)
+    if unmet := [each["requirement"] for each in scores.get("requirements", ()) if not each["met"]]:
+        raise Failure(f"{arguments.run} does not meet {', '.join(dict.fromkeys(unmet))}.")
 
 
 def calibrate(arguments: Namespace) -> None:

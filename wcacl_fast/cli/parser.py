@@ -108,8 +108,14 @@ _COMMANDS: dict[str, list[Flag]] = {
     "evaluate: Score a saved model.": [
         *(_RUN, _SET, _BLEND, _tasks("only this task; repeat it for more")),
         _path("--errors FILE", "write the wrong rows here, the most confident first"),
-        _copy("into that file"),
         _path("--data FILE", "a labelled file, instead of the dev rows"),
+        _path("--against RUN0", "compare it with this run, on rows that neither has trained on"),
+        _path("--changes FILE", "write the rows here that the two runs answer differently"),
+        _copy("into those files"),
+        _flag("--by COLUMN", "score each of its values too"),
+        _repeated(
+            "--require BOUND", 'such as "score>=85" or "fraud.recall>=80"; exit with 1 unless all hold'
+        ),
     ],
     "calibrate: Fit temperatures and thresholds on the dev rows, and store them in the run.": [
         *(_RUN, _SET, _tasks("only this task; repeat it for more")),

@@ -11,11 +11,13 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from wcacl_fast.terms import ERRORS
 from wcacl_fast.text import printable, shorten
 from wcacl_fast.workflows import tables
 from wcacl_fast.workflows.tables import MISSING, Cell, Record, Results, Table, cell, number, tabulate
 
-_LABELS_SHOWN = 6
+_LABELS_SHOWN, _CLASSES_SHOWN = 6, 200
+_CHANGES = "{changed:,} of {0:,} answers changed: {better:,} for the better, and {worse:,} for the worse."
 _SCORE_HEADINGS = {  # the report's columns that a terminal has room for, under shorter names
     "Task": "task",
     "Score": "score",
@@ -42,6 +44,85 @@ def scores(results: Results) -> None:
     if "test" in results:
         print("\nOn the test files:")
         scores(results["test"])
+
+
+def evaluation(results: Results) -> None:
+    scores(results)
+    for name, task in results["tasks"].items():
+        if sure := task.get("sure"):
+            right = "" if sure["precision"] is None else f", and {sure['precision']:.1f}% of those are right"
+            print("\n" + printable(f"{name}: {sure['share']:.1f}% of the answers are sure{right}."))
+        if other := task.get("against"):
+            print("\n" + printable(f"{name}: {_standing(task, other)}"))
+            print(_CHANGES.format(task["examples"], **other))
+        if classes := task.get("classes"):
+            print()
+            _print_classes(name, classes, other.get("classes", {}) if other else {})
+        for column, values in task.get("by", {}).items():
+            print()
+            _print(
+                tabulate(
+                    f"{name} by {column}",
+                    {key or "(empty)": row for key, row in values.items()},
+                    _value_record,
+                )
+            )
+    if judged := results.get("requirements"):
+        print()
+        _print(Table(("requirement", "figure", "value", "met"), list(map(_verdict_row, judged))))
+
+
+def _standing(task: Results, other: Results) -> str:
+    (low, high), spec = other["interval"], _spec_of(task)
+    verdict = "better than" if low > 0 else "worse than" if high < 0 else "not clearly different from"
+    return (
+        f"it is {verdict} {other['run']}, which scores {other['score']:{spec}} on the same rows. The "
+        f"difference is {_gain(other, spec)}."
+    )
+
+
+def _print_classes(task: str, classes: Results, before: Results) -> None:
+    shown = (
+        classes if len(classes) <= _CLASSES_SHOWN else sorted(classes, key=lambda label: classes[label]["f1"])
+    )
+    rows = {
+        label: classes[label]
+        | {f"{key} before": before.get(label, {}).get(key) for key in ("precision", "recall", "f1")}
+        for label in list(shown)[:_CLASSES_SHOWN]
+    }
+    _print(tabulate(task, rows, dict))
+    if len(classes) > len(rows):
+        print(f"These have the lowest F1 of {len(classes):,} classes. --json has them all.")
+
+
+def _value_record(row: Results) -> Record:
+    spec, other = _spec_of(row), row.get("against")
+    return {
+        "score": number(row["score"], spec),
+        "95% interval": " to ".join(number(end, spec) for end in row["interval"]),
+        "examples": row["examples"],
+        "before": other and number(other["score"], spec),
+        "difference": other and _gain(other, spec),
+    }
+
+
+def _gain(other: Results, spec: str) -> str:
+    return "{0:+{spec}} ({1:+{spec}} to {2:+{spec}})".format(
+        other["difference"], *other["interval"], spec=spec
+    )
+
+
+def _spec_of(scores: Results) -> str:
+    return ".4g" if ERRORS & scores["metrics"].keys() else ".1f"
+
+
+def _verdict_row(verdict: Results) -> tuple[str, list[Cell]]:
+    value = "no score" if verdict["value"] is None else f"{verdict['value']:g}"
+    return verdict["requirement"], [
+        Cell(verdict["figure"], words=True),
+        Cell(value),
+        Cell("yes" if verdict["met"] else "NO"),
+    ]
 
 
 def transfer(results: Results) -> None:

@@ -16,6 +16,7 @@ APPRAISAL = ("interval", "baselines", "warnings", "chose_thresholds")  # keys th
 
 _FOLDS = 20
 _ROWS = 1000  # about so many of each split tell its spread
+_PAIRED_ROWS = 20_000  # and that of a difference, which only the few rows that changed have
 _SHUFFLES = 3
 _ROWS_TO_JUDGE, _LEAST_RECALL, _CLASSES_NAMED = 10, 50, 3
 _CORRELATIONS = {"matthews", "pearson", "spearman"}
@@ -24,14 +25,19 @@ _CORRELATIONS = {"matthews", "pearson", "spearman"}
 def appraised(outputs: Outputs, known_baselines: Mapping[str, float] | None = None) -> dict[str, Any]:
     """Adds a 95% interval, the baselines' scores and any warnings to what is measured."""
     task, measured, outputs = outputs.task, outputs.measure(), outputs.cross_validated()
-    margin = _margin(outputs)
-    low, high = measured["score"] - margin, measured["score"] + margin
-    if is_scored_in_percent(task):
-        low, high = max(low, -100 if _CORRELATIONS & measured["metrics"].keys() else 0), min(high, 100)
     others = baselines(task, outputs.splits) if known_baselines is None else known_baselines
-    measured |= {"interval": [low, high], "baselines": others}
+    measured |= {"interval": interval(outputs, measured), "baselines": others}
     warnings = [f"task {task.name!r}: {text}" for text in _warnings(outputs, measured)]
     return measured | {"warnings": warnings + class_warnings(task.name, measured)}
+
+
+def interval(outputs: Outputs, measured: Mapping[str, Any]) -> list[float]:
+    """Gives the ends of the 95% interval of what was measured on these outputs."""
+    reach = margin(outputs)
+    low, high = measured["score"] - reach, measured["score"] + reach
+    if is_scored_in_percent(outputs.task):
+        low, high = max(low, -100 if _CORRELATIONS & measured["metrics"].keys() else 0), min(high, 100)
+    return [low, high]
 
 
 def without_appraisal(scores: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,21 +73,27 @@ def _lowest(figures: Mapping[str, float], form: str) -> str:
     return ", ".join(f"{label!r} ({form.format(figures[label])})" for label in named) + more
 
 
-def _margin(outputs: Outputs) -> float:
-    """The jackknife scores the rows without each fold in turn. Rows that belong together share a fold."""
+def margin(outputs: Outputs, less: Outputs | None = None) -> float:
+    """Gives half the interval of a score, or of that score `less` another model's on the same rows.
+
+    The jackknife scores the rows without each fold in turn. Rows that belong together share a fold.
+    """
+    rows = _PAIRED_ROWS if less else _ROWS
     folds, in_sample, independent = {}, {}, 0
     for name, examples in outputs.splits.items():
         count = (units := units_of(examples)).max() + 1
         places = fixed_order(count)[units]
-        in_sample[name] = places < max(_ROWS * count // len(units), _FOLDS)
+        in_sample[name] = places < max(rows * count // len(units), _FOLDS)
         folds[name], independent = places[in_sample[name]] % _FOLDS, independent + count
     if (count := min(of_rows.max() + 1 for of_rows in folds.values())) < 2:
         return 100.0
-    sample = outputs.only(in_sample)
-    scores = [
-        sample.only({name: folds[name] % count != fold for name in folds}).measure()["score"]
-        for fold in range(count)
-    ]
+
+    def without_each_fold(sample: Outputs) -> np.ndarray:
+        others = ({name: folds[name] % count != fold for name in folds} for fold in range(count))
+        return np.array([sample.only(kept).measure()["score"] for kept in others])
+
+    scores = without_each_fold(outputs.only(in_sample))
+    scores -= without_each_fold(less.only(in_sample)) if less else 0
     sampled, total = sum(map(len, folds.values())), sum(map(len, in_sample.values()))
     error = np.sqrt((count - 1) * np.var(scores) * sampled / total)
     # Rows that are all right have no spread, yet n of them only show that under 3 in n would be wrong.

@@ -20,14 +20,19 @@ _MOST_TARGETS = 200_000  # rows times labels
 
 
 def baselines(task: Task, splits: Mapping[str, Examples]) -> dict[str, float]:
-    """Scores each baseline on `splits`. The kinds that label every token have none."""
+    """Scores each baseline on `splits`. The kinds that label every token have none.
+
+    Without training rows, the constant answer is taken from the scored ones, and there is no other baseline.
+    """
     affordable = _MOST_TARGETS // len(task.head.labels)
-    train = task.train.sample_rows(min(max(affordable, _LEAST_ROWS), _MOST_ROWS))
+    train = (task.train or next(iter(splits.values()))).sample_rows(
+        min(max(affordable, _LEAST_ROWS), _MOST_ROWS)
+    )
     if (targets := task.kind.ideal_logits(train)) is None:
         return {}
     mean = targets.mean(axis=0)
     logits = {"constant": [np.broadcast_to(mean, (len(rows), len(mean))) for rows in splits.values()]}
-    if len(train) <= affordable:
+    if len(task.train) and len(train) <= affordable:
         out_of_fold = _tfidf_out_of_fold(task, train, targets, next(iter(splits.values())))
         logits["tfidf"] = out_of_fold or _tfidf_logits(train, targets, list(splits.values()))
     scores = {}

@@ -51,9 +51,9 @@ class Outputs(NamedTuple):
         return Verdicts(list(chain(*answers)), np.concatenate(right), mapped)
 
     def only(self, kept: Mapping[str, np.ndarray]) -> "Outputs":
-        """`kept` has a bool for each row of each split."""
+        """`kept` has a bool for each row of each split. A split that keeps none is left out."""
         logits, splits = {}, {}
-        for name, examples in self.splits.items():
+        for name, examples in ((name, rows) for name, rows in self.splits.items() if kept[name].any()):
             logits[name] = self.logits[name][_for_each_output(self.task, examples, kept[name])]
             splits[name] = examples.take_rows(np.flatnonzero(kept[name]))
         return Outputs(self.task, logits, splits)

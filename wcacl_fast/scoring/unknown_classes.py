@@ -15,7 +15,7 @@ from wcacl_fast.tasks import Task
 log = logging.getLogger(__name__)
 
 
-def with_any_classes(spec: TaskSpec, load: Callable[[TaskSpec], Task]) -> Task:
+def with_any_classes(spec: TaskSpec, load: Callable[[TaskSpec], Task], whose: str = "") -> Task:
     """Loads rows under a head that is widened by their unknown classes, for `Widened` to answer.
 
     A file with no known class at all is refused, since its labels are probably another task's.
@@ -29,9 +29,9 @@ def with_any_classes(spec: TaskSpec, load: Callable[[TaskSpec], Task]) -> Task:
     wider = replace(spec, head=replace(spec.head, labels=(*spec.head.labels, *unknown)))
     wider.kind.check()
     log.warning(
-        "task %r was not trained on %s, so rows with such a label count as mistakes. Correct the label, or "
+        "%stask %r was not trained on %s, so rows with such a label count as mistakes. Correct the label, or "
         "train on it.",
-        *(spec.name, listed(unknown)),
+        *(whose, spec.name, listed(unknown)),
     )
     return load(wider)
 

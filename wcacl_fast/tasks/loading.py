@@ -23,7 +23,15 @@ from wcacl_fast.kinds.base import refusal
 from wcacl_fast.kinds.readers.base import Reader
 from wcacl_fast.kinds.settings import default_head, head_name, resolved
 from wcacl_fast.tasks.apart import Division, divided_apart, scoring_unseen_rows
-from wcacl_fast.tasks.files import File, Files, divided, has_dev, near_copies_in, read_files
+from wcacl_fast.tasks.files import (
+    File,
+    Files,
+    divided,
+    has_dev,
+    near_copies_in,
+    read_files,
+    read_with_any_groups,
+)
 from wcacl_fast.tasks.history import History, known_rows
 from wcacl_fast.tasks.replay import joined, with_earlier_rows
 from wcacl_fast.tasks.split import DEV, EXPOSED, LEFT_OUT, TRAIN, divide, held_out_before
@@ -99,6 +107,15 @@ def load_for_evaluation(
     if has_dev(sources):
         sources.pop("train", None)
     return _as_trained(spec, tokenizer, sources)
+
+
+def load_training_file(spec: TaskSpec, tokenizer: Any) -> Task:
+    """Gives every row of it, and of the earlier files that the task trains on too, as a dev row."""
+    config, sequencer = spec.config, Sequencer.of(tokenizer)
+    file = read_with_any_groups(config, sequencer, "train", sources_of(config, None)["train"])
+    file = joined(config, file, spec.replayed, sequencer)
+    files = {"train": file._replace(entry=file.entry._replace(parts={"dev": file.examples}))}
+    return _task(spec, files, np.full(file.examples.n_rows, DEV), files, None)
 
 
 def with_rows_recovered(record: TaskRecord, spec: TaskSpec, tokenizer: Any) -> TaskRecord:

@@ -121,13 +121,14 @@ class FinishedRun:
 
     def without_seen_rows(self, task: Task, keeps_files: bool = False) -> Task:
         """Leaves out the dev and test rows that this run or an earlier one has trained on, and says so."""
-        task = without_seen_rows(task, self._history, self.sequencer, keeps_files)
+        task = without_seen_rows(task, self.history, self.sequencer, keeps_files)
         for notice in task.notices:
             log.warning("%s", notice)
         return task
 
     @cached_property
-    def _history(self) -> list[TaskRecord]:
+    def history(self) -> list[TaskRecord]:
+        """Its tasks as they were trained, whatever is overridden, with the hashes of their rows."""
         records = self.folder.with_rows(self.folder.task_records())
         return with_known_rows(records, self.experiment, self.base)
 

@@ -3,8 +3,8 @@
 import csv
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from io import BytesIO
 from itertools import chain, islice
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import IO, Any
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.classes import Likeliest
 from wcacl_fast.text import printable
+from wcacl_fast.workflows.destinations import file_at
 
 Row = Mapping[str, Any]
 
@@ -34,6 +35,17 @@ def format_of(path: Path, flag: str) -> str:
             f"{flag} {path}: {suffix} cannot be written. End the name in .jsonl, .csv, .tsv or .xlsx."
         )
     return suffix[1:] if suffix[1:] in FORMATS else "jsonl"
+
+
+@contextmanager
+def rows_to(out: Path | None, flag: str, needed: Iterable[Path]) -> Iterator[Callable[[Iterable[Row]], None]]:
+    """Refuses an unusable file before the work, and yields the way to write it. Without one, nothing is."""
+    if out is None:
+        yield lambda rows: None
+        return
+    format = format_of(out, flag)
+    with file_at(out, needed, flag) as draft:
+        yield lambda rows: write_rows(rows, draft, format)
 
 
 def write_rows(rows: Iterable[Row], path: Path, format: str) -> None:

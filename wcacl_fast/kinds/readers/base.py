@@ -27,8 +27,19 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CHUNK_ROWS = 1024  # tokenised at once. Readers of the same table give it in the same chunks
-# The keys that stand beside a row's own columns, in a list of mistakes or of doubtful labels.
-BESIDE_A_ROW = ("task", "place", "truth", "answer", "confidence", "error", "doubt", "conflicts")
+# The keys that stand beside a row's own columns, in a list of mistakes, of doubtful labels or of changes.
+BESIDE_A_ROW = (
+    "task",
+    "place",
+    "truth",
+    "answer",
+    "confidence",
+    "error",
+    "doubt",
+    "conflicts",
+    "before",
+    "change",
+)
 
 
 class Survey(NamedTuple):

@@ -157,9 +157,19 @@ class Run:
         format: str = "transformers",
         quantize: str | None = None,
         max_loss: float | None = None,
+        data: Any = None,
     ) -> dict[str, Any]:
-        """As `wcacl export`. The other format is "onnx", for which `quantize` may be "int8"."""
-        return export(self._model, task, Path(out), format, quantize, max_loss)
+        """As `wcacl export`. The other format is "onnx", for which `quantize` may be "int8".
+
+        `data` is what `train` was given, since a run does not store it and int8 is checked on its rows.
+        """
+        run = self._model
+        names = (
+            list(run.records)
+            if isinstance(data, Mapping)
+            else [each.name for each in run.tasks(task or run.usual_names)]
+        )
+        return export(run, task, Path(out), format, quantize, max_loss, _by_task_and_split(data, names))
 
     def write_report(self, *, texts: bool = False) -> Path:
         """As `wcacl report`. With `texts`, the page shows the texts of the mistakes."""

@@ -15,6 +15,8 @@ from wcacl_fast import api
 from wcacl_fast.errors import InputError
 from wcacl_fast.scoring.difference import difference
 from wcacl_fast.scoring.measuring import Outputs
+from wcacl_fast.workflows.evaluate import with_dev_rows
+from wcacl_fast.workflows.finished_run import FinishedRun
 
 LETTERS = {"red": "abc", "green": "def", "blue": "ghi", "pink": "jkl"}
 OLD, ALL = list(LETTERS)[:3], list(LETTERS)
@@ -36,12 +38,14 @@ FIRST, SECOND, NEW = month(1, OLD, 120), month(2, ALL, 120), month(3, ALL, 160)
 
 def trained(folder, encoder, rows, folds=0, **task):
     folder.mkdir(exist_ok=True)
+    data = rows if isinstance(rows, pd.DataFrame) else None
+    train = write(folder / "rows.csv", rows) if data is None else api.IN_MEMORY
     experiment = api.Experiment(
         model=api.ModelConfig(encoder=str(encoder), pooling="mean"),
         train=api.TrainConfig(steps=0, fit_heads=True, ngrams=False, folds=folds, precision="fp32"),
-        task=[api.TaskConfig(**{"name": "colour", "train": str(write(folder / "rows.csv", rows))} | task)],
+        task=[api.TaskConfig(**{"name": "colour", "train": train} | task)],
     )
-    return api.train(experiment, folder / "run")
+    return api.train(experiment, folder / "run", data=data)
 
 
 @pytest.fixture(scope="module")
@@ -241,3 +245,14 @@ def test_copies_of_a_text_keep_their_own_cells_and_too_many_values_are_refused(n
         new.evaluate(by="id")
     with pytest.raises(InputError, match="Did you mean 'channel'"):
         new.evaluate(by="chanel")
+
+
+def test_an_export_in_int8_is_checked_on_the_rows_of_a_run_that_trained_from_memory(encoder, tmp_path):
+    frame = pd.DataFrame(FIRST)
+    held, folded = (trained(tmp_path / str(folds), encoder, frame, folds) for folds in (0, 2))
+    with pytest.raises(InputError, match="Give it again as `data`"):
+        held.export(tmp_path / "a.onnx", format="onnx", quantize="int8")
+    found = held.export(tmp_path / "a.onnx", format="onnx", quantize="int8", max_loss=50, data=frame)
+    assert found["quantised"]["colour"]["fp32"] == pytest.approx(held.results["average"])
+    [task] = with_dev_rows(FinishedRun(folded.path), None, {"colour": {"train": frame}})
+    assert task.cross_validated and task.dev["dev"].n_rows == len(frame)

@@ -122,7 +122,7 @@ def require_present(config: TaskConfig, source: Source) -> None:
     if isinstance(source, FileSource) and source.path.name == IN_MEMORY:
         raise InputError(
             f"task {config.name!r}: its data was given in memory, and a run does not store it. "
-            "Give it again, or name a file."
+            "Give it again as `data`, or name a file."
         )
 
 

@@ -27,7 +27,7 @@ from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.scoring.requirements import Requirement, verdicts
 from wcacl_fast.scoring.subsets import by_value, sure_answers, values_of
 from wcacl_fast.scoring.unknown_classes import Widened, with_any_classes
-from wcacl_fast.tasks import Task, leaks_of_held_out, load_for_evaluation, load_tasks
+from wcacl_fast.tasks import InMemory, Task, leaks_of_held_out, load_for_evaluation, load_tasks
 from wcacl_fast.tasks.files import has_dev
 from wcacl_fast.tasks.loading import load_training_file
 from wcacl_fast.tasks.task import Metric
@@ -117,15 +117,19 @@ def answered(run: FinishedRun, names: Names) -> list[Outputs]:
     return [_outputs(run, task, run.experiment.train.eval_rows) for task in _to_score(run, names, None, {})]
 
 
-def with_dev_rows(run: FinishedRun, names: Names) -> list[Task]:
+def with_dev_rows(run: FinishedRun, names: Names, in_memory: InMemory | None = None) -> list[Task]:
     """Unless it is asked for by name, an inherited task whose rows are gone is left out.
 
-    The rows of a cross-validated task carry the logits that the run has stored.
+    The rows of a cross-validated task carry the logits that the run has stored. A task that is `in_memory`
+    takes the dev rows there, or else those of the training rows there that it has not trained on.
     """
-    tasks = []
+    tasks, given = [], {name: rows.get("dev", rows.get("train")) for name, rows in (in_memory or {}).items()}
     for trained in run.tasks(names or run.usual_names):
+        rows = given.get(trained.name)
         try:
-            tasks.append(load_for_evaluation(trained, run.sequencer))
+            tasks.append(
+                load_for_evaluation(trained, run.sequencer) if rows is None else _load(run, rows, trained)
+            )
         except InputError as error:
             if names or trained.name in run.listed_names:
                 raise
@@ -134,12 +138,13 @@ def with_dev_rows(run: FinishedRun, names: Names) -> list[Task]:
         _warn_of_guessed_splits(run, guessed)
     if not run.folder.conventions().guards_scores:  # it keeps the scores that it had
         return tasks
-    out_of_fold, keeps = run.folder.out_of_fold(), keeps_files(run.experiment)
+    out_of_fold, keeps = run.folder.out_of_fold(), keeps_files(run.experiment) and not given
     return [
         out_of_fold[task.name].attached_to(
             replace(run.without_seen_rows(replace(task, dev={}), keeps), dev=task.dev)
         )
-        if task.name in out_of_fold and task.holds_out
+        if task.name in out_of_fold
+        and (task.holds_out or (task.name in given and out_of_fold[task.name].knows_any(task.dev["dev"])))
         else run.without_seen_rows(task, keeps)
         for task in tasks
     ]

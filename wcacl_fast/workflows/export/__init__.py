@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from wcacl_fast.errors import InputError, suggest
+from wcacl_fast.tasks import InMemory
 from wcacl_fast.workflows.destinations import new_file_at, new_folder_at
 from wcacl_fast.workflows.export.onnx_file import write_onnx
 from wcacl_fast.workflows.export.quantised import MOST_LOSS, write_quantised
@@ -24,7 +25,9 @@ def export(
     format: str,
     quantize: str | None = None,
     max_loss: float | None = None,
+    in_memory: InMemory | None = None,
 ) -> dict[str, Any]:
+    """`in_memory` has the rows of a run that does not store them, for the checks that read rows."""
     written: dict[str, Any] = {"export": str(out)}
     if quantize not in (None, "int8") or (quantize and format != "onnx"):
         raise InputError("--quantize takes int8, and is for --format onnx. Give both, or leave it out.")
@@ -48,14 +51,14 @@ def export(
         with new_file_at(out) as draft:
             if quantize:
                 limit = MOST_LOSS if max_loss is None else max_loss
-                written["quantised"] = write_quantised(run, tasks, draft, limit)
+                written["quantised"] = write_quantised(run, tasks, draft, limit, in_memory or {})
             else:
                 write_onnx(run, tasks, draft)
     else:
         if len(tasks := run.tasks(names)) > 1:
             raise InputError("A transformers model holds one task. Give --task once, or add --format onnx.")
         with new_folder_at(out) as draft:
-            write_stock(run, tasks[0], draft)
+            write_stock(run, tasks[0], draft, (in_memory or {}).get(tasks[0].name))
         if tasks[0].reader.window(run.sequencer):
             log.warning(
                 "task %r: a transformers model cuts a text at %d tokens, where the run reads on in windows. "

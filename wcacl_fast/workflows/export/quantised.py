@@ -15,7 +15,7 @@ from wcacl_fast.inference.model import Model
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.scoring.evaluation import evaluate
 from wcacl_fast.scoring.measuring import is_scored_in_percent
-from wcacl_fast.tasks import Task
+from wcacl_fast.tasks import InMemory, Task
 from wcacl_fast.workflows.evaluate import with_dev_rows
 from wcacl_fast.workflows.export.onnx_file import write_onnx
 from wcacl_fast.workflows.export.probe import AsTrained
@@ -32,14 +32,14 @@ _SCORES, _AGREES = "scores {int8:.4g} for {fp32:.4g}", "has an agreement of {agr
 
 
 def write_quantised(
-    run: FinishedRun, tasks: Sequence[TaskSpec], path: Path, max_loss: float
+    run: FinishedRun, tasks: Sequence[TaskSpec], path: Path, max_loss: float, in_memory: InMemory
 ) -> dict[str, Any]:
     """Returns each task's score before and after. With no limit on the loss, a run needs no dev rows.
 
     A cross-validated task has no rows that are new to the model, so it is judged by agreement with fp32.
     """
     try:
-        scored = with_dev_rows(run, [task.name for task in tasks])
+        scored = with_dev_rows(run, [task.name for task in tasks], in_memory)
     except InputError as error:
         if max_loss < math.inf:
             raise InputError(

@@ -1,7 +1,9 @@
 """One task as the model that `transformers` has for its kind."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -25,9 +27,9 @@ from wcacl_fast.workflows.finished_run import FinishedRun
 _MOST_CUT = 0.01  # of the rows, which could cost a point
 
 
-def write_stock(run: FinishedRun, task: TaskSpec, folder: Path) -> None:
+def write_stock(run: FinishedRun, task: TaskSpec, folder: Path, in_memory: Mapping[str, Any] | None) -> None:
     model, probe = _assembled(run, task), Probe(run, [task])
-    _require_short_rows(run, task)
+    _require_short_rows(run, task, in_memory)
     with torch.no_grad():
         outputs = model(**probe.inputs)
     spans = "start_logits" in outputs
@@ -41,12 +43,12 @@ def write_stock(run: FinishedRun, task: TaskSpec, folder: Path) -> None:
     write_card(run, task, folder)
 
 
-def _require_short_rows(run: FinishedRun, task: TaskSpec) -> None:
+def _require_short_rows(run: FinishedRun, task: TaskSpec, in_memory: Mapping[str, Any] | None) -> None:
     """A stock model cuts a text where the run reads on, so on long rows the run's score is not its own."""
     if not task.reader.window(run.sequencer):
         return
     try:
-        source = sources_of(task.config, None)["train"]
+        source = sources_of(task.config, in_memory)["train"]
         lengths = read_file(task.config, run.sequencer, "train", source).examples.lengths
     except InputError:  # they were in memory, or are gone
         return

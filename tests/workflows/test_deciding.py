@@ -256,3 +256,16 @@ def test_an_export_in_int8_is_checked_on_the_rows_of_a_run_that_trained_from_mem
     assert found["quantised"]["colour"]["fp32"] == pytest.approx(held.results["average"])
     [task] = with_dev_rows(FinishedRun(folded.path), None, {"colour": {"train": frame}})
     assert task.cross_validated and task.dev["dev"].n_rows == len(frame)
+
+
+def test_an_update_is_compared_with_its_run_on_the_rows_of_both_files(encoder, tmp_path):
+    first = trained(tmp_path / "first", encoder, FIRST)
+    task = api.TaskConfig(name="colour", train=write(tmp_path / "second.csv", SECOND))
+    model, train = api.ModelConfig(encoder=str(first.path)), api.TrainConfig(steps=1, precision="fp32")
+    update = api.train(api.Experiment(model=model, train=train, task=[task]), tmp_path / "update")
+    found = update.evaluate(against=first, by="id")["tasks"]["colour"]
+    assert found["examples"] == update.results["tasks"]["colour"]["examples"]
+    assert {key[0] for key in found["by"]["id"]} == {"1", "2"}
+    right = answered(first, FIRST + SECOND).set_index("id")["right"]
+    for key, part in found["by"]["id"].items():
+        assert part["against"]["metrics"]["accuracy"] == 100 * right[key]

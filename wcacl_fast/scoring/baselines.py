@@ -17,6 +17,7 @@ from wcacl_fast.tasks.task import Task
 _MOST_ROWS = 20_000
 _LEAST_ROWS = 2_000  # to which many labels may cut them
 _MOST_TARGETS = 200_000  # rows times labels
+_ROWS_AT_ONCE = 5_000  # since a file to score may have millions
 
 
 def baselines(task: Task, splits: Mapping[str, Examples]) -> dict[str, float]:
@@ -30,8 +31,8 @@ def baselines(task: Task, splits: Mapping[str, Examples]) -> dict[str, float]:
     )
     if (targets := task.kind.ideal_logits(train)) is None:
         return {}
-    mean = targets.mean(axis=0)
-    logits = {"constant": [np.broadcast_to(mean, (len(rows), len(mean))) for rows in splits.values()]}
+    constant = task.kind.calibrated(Calibration()).gist(targets.mean(axis=0, keepdims=True))
+    logits = {"constant": [np.repeat(constant, len(rows), axis=0) for rows in splits.values()]}
     if len(task.train) and len(train) <= affordable:
         out_of_fold = _tfidf_out_of_fold(task, train, targets, next(iter(splits.values())))
         logits["tfidf"] = out_of_fold or _tfidf_logits(train, targets, list(splits.values()))
@@ -71,9 +72,11 @@ def _tfidf_logits(train: Examples, targets: np.ndarray, scored: list[Examples]) 
     vocabulary = np.unique(_terms(train)[1])
     model = make_pipeline(TfidfTransformer(sublinear_tf=True), Ridge())
     model.fit(_counts(train, vocabulary), targets)
-    return [
-        model.predict(_counts(rows, vocabulary)).reshape(len(rows), -1).astype(np.float32) for rows in scored
-    ]
+
+    def logits(rows: Examples) -> np.ndarray:
+        return model.predict(_counts(rows, vocabulary)).reshape(len(rows), -1).astype(np.float32)
+
+    return [np.concatenate(list(map(logits, rows.parts(_ROWS_AT_ONCE)))) for rows in scored]
 
 
 def _terms(examples: Examples) -> tuple[np.ndarray, np.ndarray]:

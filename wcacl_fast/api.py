@@ -29,7 +29,9 @@ from wcacl_fast.tasks import IN_MEMORY
 from wcacl_fast.tasks.task import Metric
 from wcacl_fast.terms import listed
 from wcacl_fast.training.ranks import join
+from wcacl_fast.workflows import audit as auditing
 from wcacl_fast.workflows import calibrate as calibration
+from wcacl_fast.workflows import suggest as suggestion
 from wcacl_fast.workflows import train as training
 from wcacl_fast.workflows.evaluate import Asked, evaluate
 from wcacl_fast.workflows.export import export
@@ -53,6 +55,7 @@ __all__ = [
     "TaskProgress",
     "TrainConfig",
     "TrainingError",
+    "audit",
     "load_experiment",
     "load_run",
     "train",
@@ -137,6 +140,20 @@ class Run:
         """As `wcacl predict --out`. `format` is by default the one that the name says."""
         write_predictions(self._model, task, data, Path(out), format, listed(copy), top)
 
+    def suggest(
+        self,
+        data: Any,
+        rows: int,
+        task: str | None = None,
+        *,
+        out: _Path | None = None,
+        copy: str | Sequence[str] = (),
+    ) -> list[dict[str, Any]]:
+        """As `wcacl suggest`: so many `rows` of the data, in any form that `predict` takes, to label next."""
+        return suggestion.suggest(
+            self._model, task, data, rows, None if out is None else Path(out), listed(copy)
+        )
+
     def calibrate(
         self, task: Names = None, data: Any = None, *, precision: float | None = None, undo: bool = False
     ) -> dict[str, Any]:
@@ -210,14 +227,40 @@ def train(
     `strategy`, and `metrics` and `losses` by task, are your own functions in place of ours: see
     docs/python.md. Progress goes to the logger "wcacl_fast".
     """
-    data = _by_task_and_split(data, [task.name for task in experiment.tasks])
-    tasks = [task.replace(**dict.fromkeys(data.get(task.name, ()), IN_MEMORY)) for task in experiment.task]
-    experiment = file.overridden(experiment.replace(task=tasks))
+    experiment, data = _with_data(experiment, data)
     with _as_a_guest(), join(deepspeed=ds_config is not None) as ranks:
         deepspeed = None if ds_config is None else Path(ds_config)
         extensions = Extensions(strategy, metrics or {}, losses or {})
         results = training.train(experiment, Path(out), ranks, deepspeed, resume, data, extensions)
         return Run(Path(out), results)
+
+
+def audit(
+    experiment: Experiment,
+    out: _Path | None = None,
+    task: Names = None,
+    *,
+    data: Any = None,
+    copy: str | Sequence[str] = (),
+    all_rows: bool = False,
+    fine_tune: bool = False,
+    ds_config: _Path | None = None,
+) -> list[dict[str, Any]]:
+    """As `wcacl audit`: the training rows whose labels are likely wrong, the most doubtful first.
+
+    `data` is as for `train`. Under a launcher, every rank calls it.
+    """
+    experiment, data = _with_data(experiment, data)
+    asked = auditing.Asked(listed(task or ()), listed(copy), all_rows, fine_tune)
+    path, deepspeed = (None if each is None else Path(each) for each in (out, ds_config))
+    with _as_a_guest(), join(deepspeed=ds_config is not None) as ranks:
+        return auditing.audit(experiment, path, ranks, asked, deepspeed, data).rows
+
+
+def _with_data(experiment: Experiment, data: Any) -> tuple[Experiment, dict[str, dict[str, Any]]]:
+    data = _by_task_and_split(data, [task.name for task in experiment.tasks])
+    tasks = [task.replace(**dict.fromkeys(data.get(task.name, ()), IN_MEMORY)) for task in experiment.task]
+    return file.overridden(experiment.replace(task=tasks)), data
 
 
 def _by_task_and_split(data: Any, names: Sequence[str]) -> dict[str, dict[str, Any]]:

@@ -5,17 +5,20 @@ import logging
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wcacl_fast.cli import tables
 from wcacl_fast.config.file import DEMO, load_experiment
 from wcacl_fast.errors import Failure, InputError, Interrupted
+
+if TYPE_CHECKING:
+    from wcacl_fast.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +113,29 @@ def predict(arguments: Namespace) -> None:
     )
 
 
+def audit(arguments: Namespace) -> None:
+    from wcacl_fast.workflows.audit import Asked, audit
+
+    asked = Asked(arguments.tasks, arguments.copy, arguments.all_rows, arguments.fine_tune)
+    with _joined(arguments) as ranks:
+        with ranks.together():
+            experiment = load_experiment(arguments.experiment, arguments.overrides)
+        with redirect_stdout(sys.stderr):
+            found = audit(experiment, arguments.out, ranks, asked, arguments.ds_config)
+        if ranks.leads:
+            summary = {"tasks": found.tasks, "rows": len(found.rows), "out": str(arguments.out)}
+            _show(arguments, summary, tables.audit)
+
+
+def suggest(arguments: Namespace) -> None:
+    from wcacl_fast.workflows.finished_run import FinishedRun
+    from wcacl_fast.workflows.suggest import suggest
+
+    run = FinishedRun(arguments.run, arguments.overrides, arguments.blend)
+    rows = suggest(run, arguments.task, arguments.file, arguments.rows, arguments.out, arguments.copy)
+    _show(arguments, {"rows": len(rows), "out": str(arguments.out)}, tables.written)
+
+
 def export(arguments: Namespace) -> None:
     from wcacl_fast.workflows.export import export
     from wcacl_fast.workflows.finished_run import FinishedRun
@@ -135,12 +161,18 @@ def doctor(arguments: Namespace) -> None:
     doctor(arguments.ds_config, wait, lambda report: _show(arguments, report, tables.checks), arguments.only)
 
 
-def _on_all_ranks(arguments: Namespace, workflow: Callable[..., Any], table: Callable[[Any], None]) -> None:
+@contextmanager
+def _joined(arguments: Namespace) -> Iterator["Ranks"]:
     from wcacl_fast.training.ranks import join
 
     with join(deepspeed=arguments.ds_config is not None) as ranks:
         if not ranks.leads:
             logging.getLogger("wcacl_fast").setLevel(logging.ERROR)
+        yield ranks
+
+
+def _on_all_ranks(arguments: Namespace, workflow: Callable[..., Any], table: Callable[[Any], None]) -> None:
+    with _joined(arguments) as ranks:
         with ranks.together():
             experiment = load_experiment(_experiment_file(arguments), arguments.overrides)
         out = arguments.out or Path(ranks.everyones(str(_new_folder(arguments.experiment)))[0])

@@ -135,6 +135,23 @@ _COMMANDS: dict[str, list[Flag]] = {
             choices=("jsonl", "csv", "tsv", "xlsx", "squad", "glue"),
         ),
     ],
+    "audit: List the training rows whose labels are likely wrong.": [
+        *(_EXPERIMENT, _SET, _tasks("only this task; repeat it for more")),
+        _path("--out FILE", "for the rows, the most doubtful first", required=True),
+        _copy("into that file"),
+        _switch("--all-rows", "also list the rows whose labels the model agrees with"),
+        _switch("--fine-tune", "train each fold as `train` would, and not only its head"),
+        _path(_DS_CONFIG, "train under DeepSpeed, with this configuration"),
+        _LOCAL_RANK,
+    ],
+    "suggest: Pick the rows that are most worth labelling next.": [
+        *(_RUN, _SET, _BLEND),
+        _path("file FILE", "with the task's text columns; needs no labels"),
+        _flag("--task NAME", "needed if the run has several"),
+        _flag("--rows N", "how many to pick", type=int, required=True),
+        _path("--out FILE", "for those rows, the most useful first", required=True),
+        _copy("into that file"),
+    ],
     "export: Write a task as a transformers model, or all tasks as one ONNX file.": [
         *(_RUN, _SET, _tasks("needed if the run has several; for onnx, repeat it or leave it out for all")),
         _path("--out PATH", "a new folder, or for onnx a new file", required=True),

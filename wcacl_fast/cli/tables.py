@@ -202,6 +202,15 @@ def _calibration_record(calibration: Results) -> Record:
     }
 
 
+def audit(results: Results) -> None:
+    _print(tabulate("task", results["tasks"], dict))
+    written(results)
+
+
+def written(results: Results) -> None:
+    print(printable(f"{results['rows']:,} row(s) are in {results['out']}"))
+
+
 def export(results: Results) -> None:
     def record(task: Results) -> Record:
         change = None if task["fp32"] is None else f"{task['int8'] - task['fp32']:+.1f}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +46,14 @@ def sources_of(config: TaskConfig, in_memory: Mapping[str, Any] | None) -> dict[
             raise InputError(f"task {config.name!r}: there is no split {split!r}. {suggest(split, SPLITS)}")
         sources[split] = memory_source(config, dataset, split)
     return sources
+
+
+def paths_of(configs: Iterable[TaskConfig]) -> list[Path]:
+    """Lists the files and folders that hold these tasks' rows."""
+    parts = (
+        part for config in configs for source in sources_of(config, None).values() for part in source.parts
+    )
+    return [part.path for part in parts if isinstance(part, FileSource | FolderSource)]
 
 
 def file_source(config: TaskConfig, path: str) -> Source:

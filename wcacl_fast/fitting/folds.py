@@ -57,7 +57,7 @@ def cross_validate(
         """Gives the logits at the end, and then any from before the first step."""
         poll()
         log.info("Cross-validating: fold %d of %d", number + 1, len(plan.folds))
-        its_plan, scored = _plan_for(plan, plan.folds[number]), _scored_in(plan.folds[number])
+        its_plan, scored = plan_for(plan, plan.folds[number]), _scored_in(plan.folds[number])
         heads = solve_heads(its_plan, ranks, frozen, level=logging.DEBUG)
         at_first = [
             heads.solutions[task.head].logits(frozen.features(task, task.dev["dev"]), task.dev["dev"])
@@ -66,7 +66,7 @@ def cross_validate(
         ]
         if at_first and plan.settings.train.steps == 0:
             return at_first
-        model = final_model(plan, _trained(trainer_for(its_plan, ranks, heads), poll), ranks, poll)
+        model = final_model(plan, trained(trainer_for(its_plan, ranks, heads), poll), ranks, poll)
         return [model.logits(task.dev["dev"], task) for task in scored] + at_first
 
     def of_all_folds(plan: Plan) -> ByFold:
@@ -83,7 +83,7 @@ def cross_validate(
     return CrossValidated(replace(plan, tasks=tasks), logits, frozen)
 
 
-def _plan_for(plan: Plan, fold: Fold) -> Plan:
+def plan_for(plan: Plan, fold: Fold) -> Plan:
     """It passes over its rows as often as the final training does."""
     if steps := plan.settings.train.steps:
         ours, all_rows = (sum(len(task.train) for task in tasks) for tasks in (fold.tasks, plan.tasks))
@@ -95,7 +95,7 @@ def _scored_in(fold: Fold) -> list[Task]:
     return [task for task in fold.tasks if len(task.dev["dev"])]
 
 
-def _trained(trainer: Trainer, poll: Callable[..., Any]) -> Network:
+def trained(trainer: Trainer, poll: Callable[..., Any]) -> Network:
     loop = trainer.loop
     with meter(loop.steps, 0, 0) as progress:
         while not trainer.is_over:

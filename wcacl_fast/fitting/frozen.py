@@ -56,6 +56,13 @@ class FrozenEncoder:
             self._encode(*self._expected.pop(0))
         return torch.from_numpy(np.concatenate(self._encode(task, examples)))
 
+    def passing_features(self, task: Task, examples: Examples) -> Tensor:
+        """Keeps none that are new, for rows that are too many to hold."""
+        known, features = len(self._known), self.features(task, examples)
+        while len(self._known) > known:
+            self._known.popitem()
+        return features
+
     def _encode(self, task: Task, examples: Examples) -> list[np.ndarray]:
         name, per_token = _reading(task), task.kind.per_token
         model = self._model(task)

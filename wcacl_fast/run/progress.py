@@ -2,14 +2,17 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SECONDS_PER_LINE = 15
 
@@ -45,3 +48,14 @@ def meter(steps: int, step: int, tokens: int) -> Iterator[Meter]:
     columns = BarColumn(bar_width=20), TextColumn("{task.description}")
     with Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False) as bar:
         yield Meter(bar, steps, step, tokens)
+
+
+def counted(items: Iterable[T], news: str, size: Callable[[T], int] = lambda item: 1) -> Iterator[T]:
+    """Logs the `news` now and then, with how many have passed in place of its %s."""
+    done, told = 0, time.monotonic()
+    for item in items:
+        yield item
+        done += size(item)
+        if time.monotonic() - told >= _SECONDS_PER_LINE:
+            told = time.monotonic()
+            log.info(news, f"{done:,}")

@@ -48,7 +48,7 @@ def trains_every_task(folds: Sequence[Fold]) -> bool:
 
 def usable_rows(task: Task) -> Examples:
     """Gives the training file's rows, held-out ones too, but for those that give away another file's."""
-    return _all_rows(task).take_rows(np.flatnonzero(_is_usable(task)))
+    return all_rows(task).take_rows(np.flatnonzero(_is_usable(task)))
 
 
 def with_every_row(task: Task) -> Task:
@@ -99,16 +99,14 @@ def cross_validation_folds(tasks: Sequence[Task], k: int) -> list[Fold]:
     ]
 
 
-def _all_rows(task: Task) -> Examples:
+def all_rows(task: Task) -> Examples:
     file = task.files["train"]
     return in_terms_of(task, file, file.examples, task.copies)
 
 
 def _spared_for(in_files: RowSet, task: Task) -> np.ndarray:
     """Dev and test files were cleared only of the rows that would train if a tenth were held out."""
-    return (
-        (task.folds != TRAIN) & task.has_score & in_files.give_away(Identities.by_families(_all_rows(task)))
-    )
+    return (task.folds != TRAIN) & task.has_score & in_files.give_away(Identities.by_families(all_rows(task)))
 
 
 def _is_usable(task: Task) -> np.ndarray:

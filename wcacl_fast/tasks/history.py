@@ -40,7 +40,7 @@ class History:
 
     @classmethod
     def of(cls, records: Sequence[TaskRecord], sequencer: Sequencer, in_use: Iterable[File]) -> "History":
-        files = [*in_use, *(file for record in records for file in _files_of(record, sequencer))]
+        files = [*in_use, *(file for record in records for file in files_of(record, sequencer))]
         return cls(records, files, near_copies_in(files))
 
     def recalling(self, stored: RowSet) -> Remembered:
@@ -73,7 +73,7 @@ def known_rows(task: Task, earlier: Sequence[TaskRecord] = ()) -> KnownRows:
     return KnownRows(trained, retired, scored)
 
 
-def _files_of(record: TaskRecord, sequencer: Sequencer) -> Iterator[File]:
+def files_of(record: TaskRecord, sequencer: Sequencer) -> Iterator[File]:
     """Near copies are not worth a download."""
     for config in map(resolved, (record.config, *record.replayed) if record.rows else ()):
         sources = {}

@@ -10,9 +10,8 @@ from typing import Any
 
 from wcacl_fast.config.file import overridden_task, task_of
 from wcacl_fast.data.lineage import TaskRecord
-from wcacl_fast.data.locations import sources_of
+from wcacl_fast.data.locations import paths_of
 from wcacl_fast.data.sequencer import Sequencer
-from wcacl_fast.data.sources import FileSource
 from wcacl_fast.errors import InputError, suggest
 from wcacl_fast.hardware.ranks import single
 from wcacl_fast.inference.answers import answers, with_top
@@ -74,6 +73,7 @@ class FinishedRun:
         # What a command takes when it is given no name. Only a frozen run vouches for the tasks it inherited.
         self.usual_names = list(self.records) if self.experiment.model.frozen else self.listed_names
         self._base: Base | None = None
+        self._network: NetworkModel | None = None
         self._model: Model | None = None
         self._specs: dict[str, TaskSpec] = {}
 
@@ -87,6 +87,13 @@ class FinishedRun:
     @cached_property
     def sequencer(self) -> Sequencer:
         return Sequencer.of(self.base.tokenizer)
+
+    @property
+    def network(self) -> NetworkModel:
+        """The `base` at work. It is the whole `model`, unless that is a blend."""
+        with _LOADING:
+            self._network = self._network or self._answering(self.base)
+            return self._network
 
     @property
     def model(self) -> Model:
@@ -134,12 +141,11 @@ class FinishedRun:
 
     def needed_files(self) -> list[Path]:
         """Lists the files and folders that make up the run, and those that it learnt from."""
-        sources = [each for task in self.records.values() for each in sources_of(task.config, None).values()]
         parts = [system["run"] for system in self.results.get("systems", {}).values() if "run" in system]
         return [
             *self.folder.entries(),
             *(self.folder.path / entry for entry in (GATE_FILE, *parts)),
-            *(part.path for source in sources for part in source.parts if isinstance(part, FileSource)),
+            *paths_of(task.config for task in self.records.values()),
         ]
 
     def calibration_in(self, entries: dict[str, Any], name: str) -> Calibration:
@@ -164,7 +170,7 @@ class FinishedRun:
         return replace(trained_task(record, self.experiment, self.base), calibration=calibration)
 
     def _load_model(self) -> Model:
-        network = self._answering(self.base)
+        network = self.network
         if not self.blend:
             return network
         gate = Gate.load(self.folder.path / GATE_FILE)

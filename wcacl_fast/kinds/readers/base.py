@@ -48,6 +48,14 @@ class Survey(NamedTuple):
     label: Any = None  # and its label, as it was understood
 
 
+class NewRow(NamedTuple):
+    """A row that needs no label."""
+
+    place: str
+    cells: dict[str, Any]  # its text columns, as they are written
+    texts: Sequence[str]  # the one text or the pair that those stand for
+
+
 class Reader(ABC):
     """From a source's rows to examples, for one task. It knows nothing of heads."""
 
@@ -109,6 +117,10 @@ class Reader(ABC):
     @abstractmethod
     def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
         """The texts of each of these rows, which were read from the source, for people to see."""
+
+    def new_rows(self, source: Source) -> Iterator[NewRow]:
+        """Yields the rows of `stream`, for the kinds whose rows can be suggested for labelling."""
+        raise NotImplementedError
 
     def copied(self, source: Source, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yields the place of each row of a table, and these of its columns."""

@@ -20,6 +20,7 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.readers.base import (
     BESIDE_A_ROW,
     CHUNK_ROWS,
+    NewRow,
     Reader,
     Survey,
     changed_in_use,
@@ -85,6 +86,10 @@ class RowReader(Reader):
         for rows in chunked(source.rows(labelled=False), CHUNK_ROWS):
             self._collect([row.cells for row in rows], sequencer, collector := Collector())
             yield collector.examples(np.zeros((len(rows), 1))).read_in(self.window(sequencer))
+
+    def new_rows(self, source: Source) -> Iterator[NewRow]:
+        for place, cells in source.rows(labelled=False):
+            yield NewRow(place, dict(zip(source.columns.text, cells, strict=True)), self._as_read(cells))
 
     def _as_read(self, cells: Sequence[str]) -> Sequence[str]:
         """Gives the one text or the pair that a row's text columns stand for."""

@@ -15,7 +15,7 @@ from wcacl_fast.data.schemes import OUTSIDE
 from wcacl_fast.data.sequencer import Sequencer, chunked
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
-from wcacl_fast.kinds.readers.base import CHUNK_ROWS, Reader, Survey, changed_in_use, without_rows
+from wcacl_fast.kinds.readers.base import CHUNK_ROWS, NewRow, Reader, Survey, changed_in_use, without_rows
 from wcacl_fast.kinds.readers.numbering import Numbering
 from wcacl_fast.kinds.readers.tagging_windows import WordCollector
 from wcacl_fast.kinds.readers.unreached import Unreached
@@ -88,6 +88,12 @@ class TaggingReader(Reader):
             collector = WordCollector(self, sequencer)
             collector.add(sentences)
             yield collector.examples()
+
+    def new_rows(self, source: Source) -> Iterator[NewRow]:
+        for sentence in read_sentences(source, labelled=False):
+            yield NewRow(
+                sentence.place, {source.columns.text[0]: sentence.words or sentence.text}, [sentence.text]
+            )
 
     def texts(self, source: Source) -> Iterator[str]:
         return (sentence.text for sentence in read_sentences(source, labelled=True))

@@ -168,6 +168,9 @@ class TaskConfig(Section, TaskTerms):
     class_weights: ClassWeights = None
     """Weights in the loss: `balanced`, its square root `softened`, or a table by label, in which the
     others have 1. `{}`: none."""
+    descriptions: dict[Name, Name] | None = None
+    """For classes of single texts: what any of them means, in words. A solved head
+    [starts from these and the classes' names](model.md#class-names-and-descriptions)."""
     standardise: bool | None = None
     """For `regression`: a new head learns the labels scaled to a mean of 0 and a deviation of 1. Answers
     keep the labels' own unit. Default: `true`, but `false` for a preset."""

@@ -9,9 +9,11 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wcacl_fast.data.examples import Examples, Head
+from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.fitting.linear import LinearFit
 from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.base import Base
@@ -21,6 +23,7 @@ from wcacl_fast.model.heads.siamese import SiameseHeads
 from wcacl_fast.model.network import Network, OwnWeights
 from wcacl_fast.model.precision import lowered, train_in
 from wcacl_fast.tasks import Task
+from wcacl_fast.tasks.descriptions import as_rows, class_texts
 from wcacl_fast.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -84,11 +87,21 @@ class FrozenEncoder:
                 log.info("Encoded %s of %s rows", f"{done:,}", f"{new.n_rows:,}")
         return [self._known[key] for key in keys]
 
-    def fit(self, task: Task, examples: Examples, features: Tensor) -> LinearFit:
-        """This is one rank's work."""
+    def class_directions(self, task: Task) -> Tensor | None:
+        """[outputs, features] where each class's text lies, seen from their middle. 0 if it has none."""
+        if not (texts := class_texts(task)):
+            return None
+        rows = as_rows(list(texts.values()), task, Sequencer.of(self._base.tokenizer))
+        vectors = self.features(task, rows)
+        directions = vectors.new_zeros(task.head.width, vectors.shape[1])
+        directions[list(texts)] = F.normalize(vectors - vectors.mean(0))
+        return directions
+
+    def fit(self, task: Task, examples: Examples, features: Tensor, guess: Tensor | None = None) -> LinearFit:
+        """This is one rank's work. The `guess` is from `class_directions`."""
         if (scales := self._scales(task)) is None:  # rows then lie at a distance of about 1 from their mean
             scales = features.var(0, correction=0).sum().clamp(min=1e-8).rsqrt().expand(features.shape[1])
-        return LinearFit(features, scales, examples, task.head)
+        return LinearFit(features, scales, examples, task.head, guess)
 
     def _scales(self, task: Task) -> Tensor | None:
         of_type = HEAD_TYPES[task.config.head_type or LINEAR]

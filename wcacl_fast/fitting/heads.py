@@ -85,10 +85,10 @@ def _solved(
     plan: Plan, ranks: Ranks, frozen: FrozenEncoder, level: int, task: Task, sample: Examples
 ) -> list[np.ndarray]:
     log.log(level, "Fitting the head of %r on %s rows", task.name, f"{sample.n_rows:,}")
-    train, features = plan.settings.train, frozen.features(task, sample)
+    train, features, guess = plan.settings.train, frozen.features(task, sample), frozen.class_directions(task)
 
     def solve() -> list[np.ndarray]:
-        fit, ngrams = frozen.fit(task, sample, features), None
+        fit, ngrams = frozen.fit(task, sample, features, guess), None
         if train.ngrams and suits_ngrams(task):
             ngrams = fit_ngrams(task, sample, fit.out_of_fold, trains=train.steps != 0)
             outcome = "are blended in" if ngrams else "add nothing out of fold, and are left out"

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wcacl_fast.batching.packing import pack_all
@@ -14,6 +15,8 @@ _FOLDS, _ITERATIONS = 3, 40
 # On the squared weights, beside the sum of the losses.
 _PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 _BIAS_SCALE = 3.0  # the bias is penalised less, and yet stays finite for a class that has no rows
+_GUESS_SCALE = 10.0  # and the guess's factor hardly at all
+LEAST_GAIN = 3.0  # in the summed loss, for one more unknown. Chance gains a half on average
 
 
 class SummedLoss:
@@ -35,12 +38,19 @@ def inner_folds(examples: Examples) -> list[np.ndarray]:
 
 
 class LinearFit:
-    """Making one chooses the penalty. The `scales` make the features suit one penalty on all of them."""
+    """Making one chooses the penalty. The `scales` make the features suit one penalty on all of them.
 
-    def __init__(self, features: Tensor, scales: Tensor, examples: Examples, head: Head) -> None:
+    With a `guess` at the matrix, the penalty draws towards a multiple of that, and not towards zero. The
+    factor is solved too.
+    """
+
+    def __init__(
+        self, features: Tensor, scales: Tensor, examples: Examples, head: Head, guess: Tensor | None = None
+    ) -> None:
         self._centre, self._scales, self._examples, self._head = features.mean(0), scales, examples, head
         bias = features.new_full((len(features), 1), _BIAS_SCALE)
         self._inputs = torch.cat([(features - self._centre) * scales, bias], 1)
+        self._guess = None if guess is None else self._if_it_helps(_GUESS_SCALE * F.pad(guess, (0, 1)))
         pairs = [(self._problem(~held_out), self._problem(held_out)) for held_out in inner_folds(examples)]
 
         self.out_of_fold, least = features.new_zeros(len(features), head.width), np.inf
@@ -68,29 +78,46 @@ class LinearFit:
         weight = layer[:, :-1] * self._scales
         return weight, _BIAS_SCALE * layer[:, -1] - weight @ self._centre
 
+    def _if_it_helps(self, guess: Tensor) -> Tensor | None:
+        rows, penalty = np.ones(len(self._inputs), dtype=bool), _PENALTIES[0]
+        without, guided = (_Problem(self._inputs, rows, self._examples, self._head, g) for g in (None, guess))
+        without.solve(penalty)
+        guided.solve(penalty)
+        return guess if without.cost(penalty) - guided.cost(penalty) > LEAST_GAIN else None
+
     def _problem(self, rows: np.ndarray) -> "_Problem":
         examples, head = self._examples, self._head
         places = np.repeat(rows[examples.rows], examples.lengths if KINDS[head.kind].per_token else 1)
-        return _Problem(self._inputs, places, examples.take_rows(np.flatnonzero(rows)), head)
+        return _Problem(self._inputs, places, examples.take_rows(np.flatnonzero(rows)), head, self._guess)
 
 
 class _Problem:
-    def __init__(self, inputs: Tensor, places: np.ndarray, examples: Examples, head: Head) -> None:
+    def __init__(
+        self, inputs: Tensor, places: np.ndarray, examples: Examples, head: Head, guess: Tensor | None
+    ) -> None:
         self.inputs, self.places, self.loss = inputs[places], places, SummedLoss(examples, head)
-        self._layer = inputs.new_zeros(head.width, inputs.shape[1], requires_grad=True)
+        self._departure = inputs.new_zeros(head.width, inputs.shape[1], requires_grad=True)
+        self._guess, self._factor = guess, inputs.new_zeros((), requires_grad=True)
 
     @torch.enable_grad()
     def solve(self, penalty: float) -> Tensor:
-        layer = self._layer
+        unknowns = [self._departure] if self._guess is None else [self._departure, self._factor]
         optimizer = torch.optim.LBFGS(
-            [layer], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+            unknowns, max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
         )
 
         def objective() -> Tensor:
             optimizer.zero_grad()
-            value = self.loss(self.inputs @ layer.T) + penalty * layer.square().sum()
+            value = self.cost(penalty)
             value.backward()
             return value.detach()
 
         optimizer.step(objective)
-        return layer.detach()
+        return self._layer().detach()
+
+    def cost(self, penalty: float) -> Tensor:
+        size = self._departure.square().sum() + self._factor.square()
+        return self.loss(self.inputs @ self._layer().T) + penalty * size
+
+    def _layer(self) -> Tensor:
+        return self._departure if self._guess is None else self._departure + self._factor * self._guess

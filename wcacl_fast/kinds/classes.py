@@ -55,6 +55,11 @@ class ClassKind(Kind):
                     f"`label_map` takes {label!r} to {output!r}, which the head {head.name!r} does not have. "
                     f"Map the labels {listed(list(mapping))} to {listed(head.labels)}."
                 )
+        for label in self.config.descriptions or ():
+            if label not in self.outputs:
+                raise self.refusal(
+                    f"`descriptions` names no label in {label!r}. {suggest(label, self.outputs)}"
+                )
 
     @cached_property
     def outputs(self) -> dict[str, int]:

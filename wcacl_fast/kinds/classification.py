@@ -30,7 +30,7 @@ class Classification(ClassKind):
     name = head_kind = "classification"
     reader = ClassificationReader
     lists_classes = True
-    keys: ClassVar[tuple[str, ...]] = ("label_map", "class_weights", "positive")
+    keys: ClassVar[tuple[str, ...]] = ("label_map", "class_weights", "positive", "descriptions")
     known_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1", "f1", "matthews", *RANKING_METRICS)
     default_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "macro_f1")
     problem_type = "single_label_classification"

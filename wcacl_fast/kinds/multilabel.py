@@ -21,7 +21,7 @@ class Multilabel(ClassKind):
     name = head_kind = "multilabel"
     reader = MultilabelReader
     lists_classes = True
-    keys = ("label_map", "class_weights", "separator", "flags")
+    keys = ("label_map", "class_weights", "separator", "flags", "descriptions")
     known_metrics = ("f1", "macro_f1", "exact_match", *RANKING_METRICS)
     default_metrics = ("f1", "macro_f1")
     least_rows_to_calibrate = 10  # each decides on every label, and the labels' thresholds are fitted as one

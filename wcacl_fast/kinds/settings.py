@@ -67,6 +67,8 @@ def _mistake(config: TaskConfig, preset: Preset | None) -> str | None:
         return f"the head_type {SAN!r} classifies pairs of texts. {remedy}"
     if (config.windows or 1) > 1 and not labels_one_text(config):
         return "`windows` is for a label of one whole text, not of a pair or of tokens. Remove it."
+    if config.descriptions and not labels_one_text(config):
+        return "`descriptions` are for the classes of single texts, not of pairs. Remove them."
     if preset and not (preset.hub or config.path):
         return f"the preset {config.preset!r} reads its original files. Give their folder as `path`."
     return None

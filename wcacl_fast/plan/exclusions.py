@@ -9,6 +9,7 @@ from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.parameters import lowest_parameters, require_layers
 from wcacl_fast.model.precision import INTEGER_PRODUCTS, require_integers
 from wcacl_fast.plan.plan import Plan
+from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.tasks.cross_validation import trains_every_task
 from wcacl_fast.training.backends.graphs import obstacle_to_graphs
 
@@ -48,7 +49,13 @@ def require_consistent(plan: Plan) -> None:
         raise InputError(
             "train.folds: one fold would leave a task no rows to train on. Add rows, or set it to 0."
         )
+    solved = {task.head for task in heads_to_solve(plan.tasks, plan.base) if train.fit_heads}
     for task in plan.tasks:
+        if task.config.descriptions and not (task.head in solved or plan.base.has_trained(task.head)):
+            raise InputError(
+                f"task {task.name!r}: `descriptions` guide a head that is solved first, and this one is not. "
+                "Remove them, or set train.fit_heads = true for a task with at most 300 labels."
+            )
         if isinstance(task.kind, Tagging):
             task.kind.require_scheme_of(task.train)
     # Each of these refuses an encoder that it cannot serve.

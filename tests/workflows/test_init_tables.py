@@ -520,14 +520,16 @@ def test_words_on_rows_of_their_own_are_held_out_by_document(tmp_path, hint):
     assert task.dev["dev"].n_rows == 10 and (task.folds.reshape(10, 10).std(axis=1) == 0).all()
 
 
-@pytest.mark.parametrize("column", ["title", "customer_id", None])
-def test_questions_are_held_out_by_article_or_customer(tmp_path, guess, column):
-    rng, path = random.Random(0), tmp_path / "a.json"
+@pytest.mark.parametrize(
+    ("name", "column"), [("a.parquet", "title"), ("a.jsonl", "customer_id"), ("a.json", None)]
+)
+def test_questions_are_held_out_by_article_or_customer(tmp_path, guess, name, column):
+    rng, path = random.Random(0), tmp_path / name
     passages = [(f"x{n // 5}", f"a {sentence(rng)}") for n in range(100)]
     if column:
         answers = {"text": ["a"], "answer_start": [0]}
         rows = [[n, *passage, "what?", answers] for n, passage in enumerate(passages)]
-        path = save(tmp_path / "a.jsonl", ["id", column, "context", "question", "answers"], rows)
+        path = save(tmp_path / name, ["id", column, "context", "question", "answers"], rows)
     else:
         articles = [
             {"title": title, "paragraphs": [{"context": text, "qas": [question("what?", ("a", 0))]}]}

@@ -51,7 +51,8 @@ class Guesser:
             elif content["kind"] == "qa":
                 passage, *columns = columns_of_questions(data_set.files["train"][0], self._hints)
                 ids = [one for one in columns if one.holds in OF_GROUPS or plain(one.name) == "title"]
-                found = [self._grouped(data_set, content, columns, [i for i in ids if gathers(i, passage)])]
+                ids = [one for one in ids if one.fullness == 1 and gathers(one, passage)]
+                found = [self._grouped(data_set, content, columns, ids)]
             else:
                 found = [Guess(data_set, data_set.files, content)]
             guesses += [replace(guess, keys=guess.keys | reading) for guess in found]

@@ -9,7 +9,7 @@ from wcacl_fast.data.files import read_lines, subfolders
 from wcacl_fast.data.formats.conll import Conll
 from wcacl_fast.data.formats.fasttext import HEADER, is_fasttext, read_fasttext
 from wcacl_fast.data.formats.questions import has_a_row_per_question, read_passages
-from wcacl_fast.data.formats.tables import table_format
+from wcacl_fast.data.formats.tables import open_parquet, table_format
 from wcacl_fast.data.sources import Columns, FileSource
 from wcacl_fast.workflows.init import names
 from wcacl_fast.workflows.init.hints import Hints
@@ -26,6 +26,9 @@ def keys_of_format(path: Path, hints: Hints) -> dict[str, Any] | None:
         return {"kind": "classification"}
     if hints.kind_of() == "qa":
         return {"kind": "qa"}
+    if table_format(path) == "parquet":
+        with open_parquet(path) as table:
+            return {"kind": "qa"} if _has_questions(table.schema_arrow) else None
     if table_format(path) not in ("json", "tsv"):
         return None
     opening = list(islice(read_lines(path, hints.encoding), _OPENING))
@@ -52,6 +55,12 @@ def columns_of_questions(path: Path, hints: Hints) -> list[Column]:
         return sorted(sampled(path, hints._replace(texts=(), labels=())).columns(), key=_is_no_passage)
     rows = [(str(hash(passage.context)), str(passage.title or "")) for passage in read_passages(source)]
     return [Column(name, [row[n] for row in rows]) for n, name in enumerate(["context", "title"])]
+
+
+def _has_questions(schema: Any) -> bool:
+    """The hub's layout says where each answer starts."""
+    types = dict(zip(schema.names, schema.types, strict=True))
+    return {"context", "question"} <= types.keys() and "answer_start" in str(types.get("answers"))
 
 
 def _is_no_passage(column: Column) -> bool:

@@ -28,7 +28,9 @@ from wcacl_fast.scoring.calibration import calibrate
 from wcacl_fast.scoring.diagnosis import calibration_error, reliability
 from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks.positive import with_positive
+from wcacl_fast.workflows.calibrate import calibrate as calibrate_run
 from wcacl_fast.workflows.export.decoding import decoding_of
+from wcacl_fast.workflows.finished_run import FinishedRun
 
 CASES = Path(__file__).parents[1] / "cases"
 
@@ -204,6 +206,19 @@ def test_the_stored_scores_follow_the_thresholds(marks, tmp_path):
     )
     run.calibrate()
     assert results(run.path) == before
+
+
+def test_a_later_label_map_renames_the_thresholds_with_their_labels(marks, tmp_path):
+    folder, names = shutil.copytree(marks[0] / "run", tmp_path / "run"), {"x": "y", "y": "z", "z": "new"}
+    stored = FinishedRun(folder).folder.calibrations()["marks"]
+    FinishedRun(folder).save_calibrations({"marks": stored | {"thresholds": {"x": 1e-6, "y": 0.999}}})
+    renamed = FinishedRun(folder, ['task.marks.label_map={y="x", z="y", new="z"}'])
+    [answer] = renamed.predict(None, ["a b c"])
+    assert answer["prediction"] == ["y"]
+
+    rows = map(json.loads, (marks[0] / "dev.jsonl").read_text().splitlines())
+    calibrate_run(renamed, data=[row | {"label": [names[old] for old in row["label"]]} for row in rows])
+    assert renamed.folder.calibrations()["marks"]["thresholds"] == pytest.approx(stored["thresholds"])
 
 
 def test_thresholds_of_an_earlier_release_are_used_and_doubted(marks, tmp_path, caplog):

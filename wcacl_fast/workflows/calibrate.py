@@ -47,7 +47,7 @@ def calibrate(
         if run.blend:  # the other blend has other logits, and goes uncalibrated
             entry["blend"] = run.blend
         if "calibration_error" in entry["figures"] or name not in stored:  # too few rows undo nothing
-            stored[name] = entry
+            stored[name] = run.to_store(name, entry)
     _store(run, stored)
     return {"tasks": fitted}
 

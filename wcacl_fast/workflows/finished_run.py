@@ -8,6 +8,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from wcacl_fast.config import TaskConfig
 from wcacl_fast.config.file import overridden_task, task_of
 from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.data.locations import paths_of
@@ -32,6 +33,7 @@ from wcacl_fast.run.folder import Run
 from wcacl_fast.run.parts import folder_name
 from wcacl_fast.tasks import Task, head_name
 from wcacl_fast.tasks.apart import without_seen_rows
+from wcacl_fast.workflows.relabelling import with_positive_renamed, with_thresholds_renamed
 
 log = logging.getLogger(__name__)
 
@@ -159,6 +161,16 @@ class FinishedRun:
         finally:
             self._specs = {}
 
+    def to_store(self, name: str, calibration: dict[str, Any]) -> dict[str, Any]:
+        """Puts a task's calibration into the labels that it was trained with."""
+        task = self.task(name)
+        return with_thresholds_renamed(calibration, task.config, self._stored_config(name), task.head)
+
+    def _stored_config(self, name: str) -> TaskConfig:
+        """Gives a task's settings without the overrides."""
+        records = self.folder.task_records() if self.overrides else self.records.values()
+        return next((each.config for each in records if each.config.name == name), self.records[name].config)
+
     def _spec(self, name: str) -> TaskSpec:
         record, heads = self.records[name], self.base.known_heads
         if (head := head_name(record.config, heads)) not in heads:
@@ -166,7 +178,10 @@ class FinishedRun:
                 f"{self.folder.path} has no head {head!r}. Keep the `name` and `kind` that it was trained "
                 "with."
             )
-        calibration = self.calibration_in(self.folder.calibrations(), name)
+        stored, entries = self._stored_config(name), self.folder.calibrations()
+        entry = with_thresholds_renamed(entries.get(name, {}), stored, record.config, heads[head])
+        calibration = self.calibration_in({name: entry}, name)
+        record = record._replace(config=with_positive_renamed(stored, record.config, heads[head]))
         return replace(trained_task(record, self.experiment, self.base), calibration=calibration)
 
     def _load_model(self) -> Model:

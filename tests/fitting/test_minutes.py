@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from toy_run import assert_same_run, lines, signal_after, train, wcacl, write_experiment
+from toy_run import assert_same_run, in_format, lines, signal_after, train, wcacl, write_experiment
 
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.run.checkpoints import Checkpoint
@@ -126,17 +126,15 @@ def test_other_steps_overrule_a_runs_plans(toy, tmp_path, clock, capsys):
 
 
 def test_a_run_that_began_before_there_were_plans_keeps_its_steps(toy, tmp_path, clock):
-    with signal_after(3):
+    with in_format(3), signal_after(3):
         assert wcacl("train", toy, "--out", tmp_path / "cut", "--set", "train.steps=9") == 143
-    record = tmp_path / "cut" / "run.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 3}))
     assert train(toy, tmp_path / "cut", resume=True)["train"]["steps"] == 9
 
 
 def test_a_timed_run_that_recorded_its_first_plan_goes_on(toy, tmp_path, clock):
-    with signal_after(30):
+    with in_format(4), signal_after(30):
         assert wcacl("train", toy, "--out", tmp_path) == 143
-    record = json.loads((tmp_path / "run.json").read_text()) | {"format": 4}
+    record = json.loads((tmp_path / "run.json").read_text())
     record["experiment"]["train"]["plans"] = [[0, 170]]
     (tmp_path / "run.json").write_text(json.dumps(record))
     assert train(toy, tmp_path, resume=True)["train"]["seconds"] == pytest.approx(SECONDS, rel=0.05)

@@ -120,3 +120,18 @@ def test_a_class_with_three_rows_in_a_hundred_is_found(tmp_path):
     pairs = answers_with_nothing_set(tmp_path, "rare", label="team")
     rare = Counter(row["team"] for row in csv.DictReader((CASES / "rare.csv").read_text().splitlines()))
     assert np.mean([truth == answer for truth, answer in pairs if truth == rare.most_common()[-1][0]]) >= 0.74
+
+
+def test_a_ticket_is_understood_with_all_of_its_text_in_either_column(tmp_path):
+    texts, teams = zip(*list(csv.reader((CASES / "teams.csv").read_text().splitlines()))[1:], strict=True)
+    halves = [map(" ".join, np.array_split(text.split(), 2)) for text in texts[:400]]
+    with (tmp_path / "tickets.csv").open("w") as file:
+        tickets = ([*parts, team] for parts, team in zip(halves, teams, strict=False))
+        csv.writer(file).writerows([["subject", "description", "team"], *tickets])
+    assert wcacl("init", tmp_path / "tickets.csv", "--out", tmp_path / "case.toml") == 0
+    with patch.multiple(effort, FOLDS=2, _FOR_OTHERS=(0, 4)):
+        train(tmp_path / "case.toml", tmp_path / "run", f"model.encoder={TINY}")
+    run, new = api.load_run(tmp_path / "run"), texts[-100:]
+    in_subject = [answer["prediction"] for answer in run.predict([(text, "") for text in new])]
+    assert in_subject == [answer["prediction"] for answer in run.predict([("", text) for text in new])]
+    assert np.mean(np.array(in_subject) == teams[-100:]) > 0.9

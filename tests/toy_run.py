@@ -28,12 +28,13 @@ PAPER = {"recipe": "paper"}  # so that a test sets all that it depends on
 
 def write_encoder(folder, model_type="bert", **sizes):
     sizes = {
+        "vocab_size": len(LETTERS),
         "hidden_size": 32,
         "num_hidden_layers": 2,
         "num_attention_heads": 2,
         "intermediate_size": 48,
     } | sizes
-    config = AutoConfig.for_model(model_type, vocab_size=len(LETTERS), max_position_embeddings=64, **sizes)
+    config = AutoConfig.for_model(model_type, max_position_embeddings=64, **sizes)
     torch.manual_seed(0)
     AutoModel.from_config(config).save_pretrained(folder)
     LETTERS.save_pretrained(folder)

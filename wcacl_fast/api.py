@@ -33,6 +33,7 @@ from wcacl_fast.workflows import audit as auditing
 from wcacl_fast.workflows import calibrate as calibration
 from wcacl_fast.workflows import suggest as suggestion
 from wcacl_fast.workflows import train as training
+from wcacl_fast.workflows.distill import student_experiment
 from wcacl_fast.workflows.evaluate import Asked, evaluate
 from wcacl_fast.workflows.export import export
 from wcacl_fast.workflows.finished_run import FinishedRun, Names
@@ -188,6 +189,27 @@ class Run:
         )
         return export(run, task, Path(out), format, quantize, max_loss, _by_task_and_split(data, names))
 
+    def distill(
+        self,
+        out: _Path,
+        *,
+        student: _Path | None = None,
+        unlabelled: _Path | Sequence[_Path] = (),
+        overrides: Sequence[str] = (),
+        data: Any = None,
+        ds_config: _Path | None = None,
+        resume: bool = False,
+    ) -> "Run":
+        """As `wcacl distill`, with `overrides` for `--set`. Under a launcher, every rank calls it.
+
+        `data` is as for `train`: rows that this run got from memory, and any `unlabelled` ones.
+        """
+        files = [unlabelled] if isinstance(unlabelled, str | PathLike) else unlabelled
+        experiment = student_experiment(
+            self.path, None if student is None else str(student), list(map(Path, files)), overrides
+        )
+        return train(experiment, out, data=data, ds_config=ds_config, resume=resume)
+
     def write_report(self, *, texts: bool = False) -> Path:
         """As `wcacl report`. With `texts`, the page shows the texts of the mistakes."""
         return write_report(self._folder, texts)
@@ -222,8 +244,9 @@ def train(
 ) -> Run:
     """As `wcacl train`. Under a launcher, every rank calls it.
 
-    `data` holds rows by task and split (`train`, `dev`, `test`), for tasks whose `train` is `IN_MEMORY`, in
-    any form that `Run.predict` takes but a path. For the only task, it may be just the training rows.
+    `data` holds rows by task and split (`train`, `dev`, `test`, `unlabelled`), for tasks whose `train` is
+    `IN_MEMORY`, in any form that `Run.predict` takes but a path. For the only task, it may be just the
+    training rows.
     `strategy`, and `metrics` and `losses` by task, are your own functions in place of ours: see
     docs/python.md. Progress goes to the logger "wcacl_fast".
     """

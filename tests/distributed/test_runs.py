@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import toy_models
 import toy_run
 from reptile_reference import distance, meta_train, run_meta_loop
 from toy_kinds import assert_none_is_starved, write_robust_experiment
@@ -19,6 +20,7 @@ from wcacl_fast.hardware import Machine
 from wcacl_fast.run.checkpoints import Checkpoint
 from wcacl_fast.run.folder import Run
 from wcacl_fast.training.loop import Loop
+from wcacl_fast.workflows.distill import student_experiment
 from wcacl_fast.workflows.train import train
 
 ROOT = Path(__file__).parents[2]
@@ -259,3 +261,22 @@ def test_fp16_finds_its_loss_scale_and_takes_it_to_another_stage(on_ranks, ds_co
 def test_all_kinds_of_task_share_a_run_and_none_is_starved(on_ranks, tmp_path):
     out = on_ranks(run, write_robust_experiment(tmp_path), tmp_path / "run", ROOT / "ds.json")
     assert_none_is_starved(toy_run.results(out))
+
+
+def taught(ranks, teacher, out, config):
+    overrides = ["model.layers=1", "model.dropout=0.0", *(f"train.{k}={v}" for k, v in (TRAIN | SGD).items())]
+    experiment = student_experiment(
+        teacher, None, [], [*overrides, "train.precision=fp32", "train.fit_heads=false"]
+    )
+    with mock.patch("wcacl_fast.fitting.teaching._TOKENS_A_PART", 100):
+        return train(experiment, out, ranks, config)
+
+
+def test_ranks_share_a_teacher_s_work_and_train_the_same_student(on_ranks, ds_config, tmp_path):
+    toy_run.train(
+        toy_run.write_experiment(tmp_path, TASKS, train={"steps": 2}), teacher := tmp_path / "teacher"
+    )
+    found = on_ranks(taught, teacher, tmp_path / "ranks", ds_config(2))
+    expected = taught(ALONE, teacher, tmp_path / "alone", None)
+    assert found["teacher"]["average"] == pytest.approx(expected["teacher"]["average"])
+    toy_models.assert_same(toy_run.weights(tmp_path / "ranks"), toy_run.weights(tmp_path / "alone"), 1e-3)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from wcacl_fast.batching.pairs import halves
-from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.examples import SOFT, Examples
 
 MOST_TOKENS_TRAINED = 4096  # of one row in one step, since a pass keeps the activations of all its tokens
 
@@ -57,6 +57,8 @@ class Shape(NamedTuple):
     max_length: int
     targets: int = 1  # k
     has_windows: bool = False  # whether any row is several sequences
+    soft: int = 0  # the widest of a teacher's probabilities for a sequence
+    token_soft: int = 0  # and for a token
 
 
 class Wanted(NamedTuple):
@@ -113,13 +115,15 @@ class Batch:
     weights: Tensor  # [L × S] float32
     targets: Tensor  # [L × S, k] float32
     token_targets: Tensor  # [T, 2] float32, zeros unless the examples have them
+    soft: Tensor  # [L × S, `shape.soft`] float32, zeros unless the examples were taught
+    token_soft: Tensor  # [T, `shape.token_soft`] float32, the same
 
     @classmethod
     def view(cls, buffer: Tensor, shape: Shape, wanted: Wanted) -> "Batch":
         parts = buffer.split(_sizes(shape, wanted))
-        weights, targets, token_targets = (part.view(torch.float32) for part in parts[-3:])
-        floats = weights, targets.view(-1, shape.targets), token_targets.view(shape.tokens, 2)
-        return cls(buffer, shape, wanted, *(parts[:-3] + floats))
+        weights, *floats = (part.view(torch.float32) for part in parts[-5:])
+        tables = (part.view(size) for part, size in zip(floats, _tables(shape, wanted), strict=True))
+        return cls(buffer, shape, wanted, *(*parts[:-5], weights, *tables))
 
     def to(self, device: torch.device) -> "Batch":
         if self.buffer.device == device:
@@ -135,9 +139,13 @@ def _sizes(shape: Shape, wanted: Wanted) -> list[int]:
         shape.sequences,
         labels,
         labels,
-        labels * shape.targets,
-        shape.tokens * 2,
+        *(rows * columns for rows, columns in _tables(shape, wanted)),
     ]
+
+
+def _tables(shape: Shape, wanted: Wanted) -> list[tuple[int, int]]:
+    labels, tokens = wanted.labels * shape.sequences, shape.tokens
+    return [(labels, shape.targets), (tokens, 2), (labels, shape.soft), (tokens, shape.token_soft)]
 
 
 def pack(
@@ -174,12 +182,17 @@ def pack(
         for row, item in enumerate(items)
         for layer, labelled in enumerate((item, *item.others))
     ]
+    distinct = {labelled.examples for _, _, labelled in labels}
     exact = Shape(
         tokens=max(sum(lengths), 1),
         sequences=max(len(texts), 1),
         max_length=max(lengths, default=1),
-        targets=max((labelled.examples.targets.shape[1] for _, _, labelled in labels), default=1),
+        targets=max((each.targets.shape[1] for each in distinct), default=1),
         has_windows=bool(continued),
+        soft=max((each.extras[SOFT].shape[1] for each in distinct if SOFT in each.extras), default=0),
+        token_soft=max(
+            (each.token_extras[SOFT].shape[1] for each in distinct if SOFT in each.token_extras), default=0
+        ),
     )
     shape = rounding(exact) if rounding else exact
     spare, fillers = shape.tokens - sum(lengths), shape.sequences - len(texts)
@@ -198,6 +211,8 @@ def pack(
     for item, place in zip(items, places, strict=False):
         if (per_token := item.examples.token_extras.get("targets")) is not None:
             batch.token_targets.numpy()[place] = item.part_of(per_token)
+        if (soft := item.examples.token_extras.get(SOFT)) is not None:
+            batch.token_soft.numpy()[place, : soft.shape[1]] = item.part_of(soft)
     owners = np.repeat(np.arange(shape.sequences), lengths)
     batch.owners.numpy()[:] = owners
     batch.positions.numpy()[:] = np.arange(shape.tokens) - offsets[owners]
@@ -207,6 +222,8 @@ def pack(
         label = layer * shape.sequences + row
         heads[label], weights[label] = labelled.head, labelled.weight
         targets[label, : labelled.examples.targets.shape[1]] = labelled.examples.targets[labelled.number]
+        if (soft := labelled.examples.extras.get(SOFT)) is not None:
+            batch.soft.numpy()[label, : soft.shape[1]] = soft[labelled.number]
     rows, first_window = batch.rows.numpy(), len(items) + len(parted)
     partners[:] = rows[:] = np.arange(shape.sequences)
     partners[parted], rows[first_window : len(texts)] = range(len(items), first_window), continued

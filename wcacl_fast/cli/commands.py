@@ -51,6 +51,15 @@ def experts(arguments: Namespace) -> None:
     _on_all_ranks(arguments, experts, tables.experts)
 
 
+def distill(arguments: Namespace) -> None:
+    from wcacl_fast.workflows.distill import student_experiment
+    from wcacl_fast.workflows.train import train
+
+    arguments.experiment = Path(f"{arguments.run.resolve().name}-student.toml")  # names a new folder
+    asked = arguments.run, arguments.student, arguments.unlabelled, arguments.overrides
+    _on_all_ranks(arguments, train, tables.scores, partial(student_experiment, *asked))
+
+
 def compare(arguments: Namespace) -> None:
     from wcacl_fast.workflows.compare import Comparison, compare
 
@@ -171,10 +180,17 @@ def _joined(arguments: Namespace) -> Iterator["Ranks"]:
         yield ranks
 
 
-def _on_all_ranks(arguments: Namespace, workflow: Callable[..., Any], table: Callable[[Any], None]) -> None:
+def _on_all_ranks(
+    arguments: Namespace,
+    workflow: Callable[..., Any],
+    table: Callable[[Any], None],
+    written: Callable[[], Any] | None = None,
+) -> None:
+    """A command that has no experiment file gets its experiment `written`."""
     with _joined(arguments) as ranks:
         with ranks.together():
-            experiment = load_experiment(_experiment_file(arguments), arguments.overrides)
+            file = _experiment_file(arguments)
+            experiment = written() if written else load_experiment(file, arguments.overrides)
         out = arguments.out or Path(ranks.everyones(str(_new_folder(arguments.experiment)))[0])
         try:
             with redirect_stdout(sys.stderr):  # DeepSpeed logs there, and `transformers` may import it

@@ -165,6 +165,17 @@ _COMMANDS: dict[str, list[Flag]] = {
     "experts: Train an expert per task with Reptile, and a gate that blends them.": [
         *(_EXPERIMENT, _SET, *_TRAINING)
     ],
+    "distill: Teach a smaller or shallower model the answers of a run.": [
+        *(_RUN, _SET, *_TRAINING),
+        _flag("--student ENCODER", "default: a small one; with model.layers, the run's own lowest layers"),
+        _path(
+            "--unlabelled FILE",
+            "more rows to learn from, which need no labels",
+            nargs="+",
+            action="extend",
+            default=[],
+        ),
+    ],
     "compare: Run strategies or settings with several seeds, and tabulate them.": [
         *(_EXPERIMENT, _SET),
         _repeated("--strategies A,B", "such as proportional,robust,worst-case:phi=1,single-task"),

@@ -44,6 +44,11 @@ def scores(results: Results) -> None:
     if "test" in results:
         print("\nOn the test files:")
         scores(results["test"])
+    if "teacher" in results:
+        print("\nBeside its teacher:")
+        _print(table := tables.teacher_table(results), _lowered(*table.columns))
+        if note := tables.note_on_teacher(results):
+            print(printable(note))
 
 
 def evaluation(results: Results) -> None:

@@ -100,10 +100,12 @@ def _anchor_paths(table: Table, base: Path) -> None:
             section[key] = anchored(section[key])
 
     anchor(table.get("model"), "encoder", may_be_hub_name=True)
+    anchor(table.get("train"), "teacher")
     anchor(table.get("glue"), "path")
     anchor(table.get("sampler"), "log")
     for task in _tasks(table):
         anchor(task, "dataset", may_be_hub_name=True)
+        anchor(task, "unlabelled")
         for key in ("path",) if "dataset" in task else ("path", "train", "dev", "test"):
             anchor(task, key)
 

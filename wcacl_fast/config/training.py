@@ -82,6 +82,9 @@ class TrainConfig(Section):
     restart: bool = False
     """With `replay`, start again from the encoder that the earlier run started from, so that its rows can be
     scored again. It has to be a run that the recipe cross-validated."""
+    teacher: Name | None = None
+    """A finished run with the same tasks. The model learns its answers to the training rows and to any
+    `unlabelled` ones. `wcacl distill` sets it."""
     share_rows: bool = False
     """Tasks that label the same rows of one table train together, in one pass through the encoder."""
     optimizer: Literal["adamax", "adamw", "sgd"] = "adamax"

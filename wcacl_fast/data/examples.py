@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 CLASSIFIER = "classifier"  # the name of the head that a hub model comes with
+SOFT = "soft"  # the extra, of sequences or of tokens, that holds a teacher's probabilities
 Index = slice | np.ndarray
 
 

@@ -42,9 +42,10 @@ def sources_of(config: TaskConfig, in_memory: Mapping[str, Any] | None) -> dict[
     else:
         sources |= {split: _in_files(config, paths) for split, paths in _files_of(places).items()}
     for split, dataset in (in_memory or {}).items():
-        if split not in SPLITS:
+        if split in SPLITS:
+            sources[split] = memory_source(config, dataset, split)
+        elif split != "unlabelled":
             raise InputError(f"task {config.name!r}: there is no split {split!r}. {suggest(split, SPLITS)}")
-        sources[split] = memory_source(config, dataset, split)
     return sources
 
 

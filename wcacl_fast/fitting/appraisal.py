@@ -9,6 +9,7 @@ import torch
 
 from wcacl_fast.errors import InputError
 from wcacl_fast.fitting.inherited import AtRisk, before_and_after
+from wcacl_fast.fitting.teaching import beside_the_teacher, inherited_calibration
 from wcacl_fast.inference.model import Model
 from wcacl_fast.inference.network import NetworkModel, Poll
 from wcacl_fast.inference.precision import answering
@@ -17,7 +18,7 @@ from wcacl_fast.model.network import Network
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.scoring.appraisal import appraised
-from wcacl_fast.scoring.calibration import as_entry, calibrations, uncalibrated
+from wcacl_fast.scoring.calibration import Calibrated, as_entry, calibrations, uncalibrated
 from wcacl_fast.scoring.diagnosis import Diagnosis
 from wcacl_fast.scoring.evaluation import Scores, as_served, measured, reported
 from wcacl_fast.scoring.measuring import Outputs
@@ -65,6 +66,10 @@ def appraise(
         then = _under(_earlier_calibrations(plan), [sides.then for sides in earlier])
         now = _under(calibrated, [sides.now for sides in earlier if sides.now])
         scores["earlier"] = before_and_after(plan, (first, then), (final, now))
+    if plan.teacher:
+        scores["teacher"] = beside_the_teacher(
+            plan.teacher, final, _under(calibrated, plan.tasks), [*dev, *test]
+        )
     return Appraisal(scores, calibrated, _diagnoses([each for each in dev if each.task.has_score]))
 
 
@@ -89,6 +94,11 @@ def _calibrations(plan: Plan, final: Model, dev: Sequence[Outputs], at_risk: AtR
     for name in at_risk.keys() - fitted.keys():
         if precision := precisions.get(name):
             fitted[name] = as_entry(uncalibrated(0, precision, "its dev rows are gone."), precision)
+    for task in tasks:
+        if plan.teacher and task.name in fitted and task.seen & task.dev.keys():
+            calibration = inherited_calibration(plan.teacher.tasks[task.name])
+            reason = "its teacher has trained on all its dev rows, so it takes the teacher's calibration."
+            fitted[task.name] = as_entry(Calibrated(calibration, {"rows": 0}, [reason]), None)
     for name, entry in fitted.items():
         level = logging.WARNING if entry["least_confidence"] == NEVER_SURE else logging.INFO
         for warning in entry["warnings"]:

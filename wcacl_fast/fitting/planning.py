@@ -24,6 +24,8 @@ from wcacl_fast.plan.extensions import NO_EXTENSIONS, Extensions
 from wcacl_fast.plan.plan import Conventions, Decisions, Plan
 from wcacl_fast.plan.reading import read_tasks, with_inherited_tasks, with_known_rows
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Known, Stage, is_open
+from wcacl_fast.plan.teacher import Teacher
+from wcacl_fast.plan.unlabelled import with_unlabelled
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.tasks import InMemory, Task
 from wcacl_fast.tasks.cross_validation import can_be_folded, cross_validated
@@ -47,6 +49,7 @@ def make_plan(
     extensions: Extensions = NO_EXTENSIONS,
     only_for: Machine | None = None,
     to_ship: bool = False,
+    teacher: Teacher | None = None,
 ) -> Plan:
     """Every rank makes this call. What was decided when a run was `begun` is not decided again.
 
@@ -58,6 +61,8 @@ def make_plan(
     if begun.settings and begun.settings.train.precision in DTYPES:
         floats = begun.settings.train.precision
     with ranks.together():
+        if settings.train.teacher and not teacher:
+            raise InputError("train.teacher is only for `wcacl train` and `wcacl distill`. Remove it.")
         extensions.require_fitting([task.name for task in settings.tasks])
         if settings.meta and settings.meta.algorithm == "maml" and settings.train.precision == "auto":
             settings = settings.replace(train=settings.train.replace(precision="fp32"))
@@ -79,7 +84,9 @@ def make_plan(
         to_read = with_inherited_tasks(to_read, base)
         added = to_read.task[len(loaded.settings.task) :]
         listed = loaded.settings.replace(task=[*loaded.settings.task, *added])
-        tasks = read_tasks(to_read, base, conventions, base.known_heads, in_memory)
+        to_read, known = teacher.lending_to(to_read, base) if teacher else (to_read, base)
+        tasks = read_tasks(to_read, known, conventions, known.known_heads, in_memory)
+        tasks = with_unlabelled(tasks, base.tokenizer, in_memory) if teacher else tasks
         has_optimizer = bool(deepspeed and deepspeed.optimizer)
         return DataFacts(
             **vars(replace(loaded, settings=listed, base=base)),
@@ -102,7 +109,17 @@ def make_plan(
 
     settings = _filled_in(facts.settings, base, tasks, floats)
     deepspeed = deepspeed and replace(deepspeed, train=settings.train)
-    plan = Plan(settings, facts.reasons, begun.conventions, base, tasks, machine, deepspeed, extensions)
+    plan = Plan(
+        settings,
+        facts.reasons,
+        begun.conventions,
+        base,
+        tasks,
+        machine,
+        deepspeed,
+        extensions,
+        teacher=teacher,
+    )
     if settings.train.folds and any(map(can_be_folded, tasks)):
         tasks, folds = cross_validated(tasks, settings.train.folds)
         plan = replace(plan, tasks=tasks, folds=folds).with_train(eval_every=0)
@@ -145,10 +162,16 @@ def _load_base(settings: Experiment, conventions: Conventions, is_new: bool) -> 
     )
     if is_new:
         base.require_faithful()
+    if base.is_a_run and (teacher := settings.train.teacher):
+        if source_of(model.encoder).path != Path(teacher):
+            raise InputError(
+                f"A student starts from an encoder or from its teacher, and {model.encoder} is another run."
+            )
+        return base
     if base.is_a_run and not base.heads:
         raise InputError(
             f"model.layers would cut off the layers that the heads of {model.encoder} read. Remove the key, "
-            "or start from that run's own starting point."
+            "or let `wcacl distill` teach the shallower model."
         )
     if base.is_a_run:  # whose tasks go on reading special tokens as they did
         return _with_lineage(base, settings, is_new)

@@ -12,6 +12,7 @@ from wcacl_fast.fitting.appraisal import appraise, final_model
 from wcacl_fast.fitting.folds import CrossValidated, cross_validate
 from wcacl_fast.fitting.heads import SolvedHeads, solve_heads
 from wcacl_fast.fitting.inherited import inherited_logits, tasks_at_risk
+from wcacl_fast.fitting.teaching import with_soft_targets
 from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.network import Network
 from wcacl_fast.plan import card
@@ -64,14 +65,20 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
         # A checkpoint holds the heads, but not their n-grams, nor that an earlier run's were dropped.
         changes_ngrams = plan.settings.train.ngrams or any(task.renews_head for task in plan.tasks)
         keep = Parts(run, ranks).arrays if run and changes_ngrams else computed
-        heads = SolvedHeads() if checkpoint and keep is computed else solve_heads(plan, ranks, frozen, keep)
+        tasks = with_soft_targets(plan, ranks, Parts(run, ranks).arrays if run else computed)
+        has_heads = checkpoint and keep is computed
+        heads = SolvedHeads() if has_heads else solve_heads(replace(plan, tasks=tasks), ranks, frozen, keep)
         del frozen  # with its copy of the encoder
         if plan.settings.train.is_timed:
-            plans = checkpoint.state["loop"]["plans"] if checkpoint else [[0, _trial(plan, ranks, heads)]]
+            plans = (
+                checkpoint.state["loop"]["plans"]
+                if checkpoint
+                else [[0, _trial(replace(plan, tasks=tasks), ranks, heads)]]
+            )
             plan = plan.with_train(plans=plans)
         poll = kept.enter_context(deferred_signals(ranks)) if run else lambda: None
         scorer = _Scorer(plan, ranks, poll)
-        trainer = trainer_for(plan, ranks, heads, scorer.judge)
+        trainer = trainer_for(replace(plan, tasks=tasks), ranks, heads, scorer.judge)
         _announce(plan, trainer, run)
         if run:
             kept.enter_context(saving_when_stopped(run, trainer))

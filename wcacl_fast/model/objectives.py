@@ -3,6 +3,8 @@
 A loss takes fp32 logits [S, W], or [T, W] for a head on every token, and targets [S, 2 or more], and gives
 [S]. Columns beyond the head's width are -inf. Sequences of other kinds are in the batch too, with zero
 targets; their results are discarded but have to be finite. Nothing here may wait for the device.
+
+A sequence that has a teacher's probabilities is trained on those instead, by its divergence from them.
 """
 
 from collections.abc import Callable
@@ -16,6 +18,7 @@ from torch import Tensor
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.data.examples import Head
 from wcacl_fast.errors import InputError
+from wcacl_fast.kinds import KINDS
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # a user's: outputs and labels -> a loss for each row
 Losses = Callable[[Tensor, Tensor, Batch], Tensor]
@@ -54,31 +57,65 @@ def _sets(logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
     return (F.softplus(logits).sum(dim=1) + corrections.sum(dim=1)) / (logits != -torch.inf).sum(dim=1)
 
 
-def _spans(logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
-    """The mean of the start's and the end's cross-entropy, each over the tokens of its window."""
+def _in_windows(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Gives [T, 2] scores of starts and ends, and [S, 2] what to subtract for their log-probabilities."""
     scores, owners = logits[:, :2], batch.owners.long()
-    zeros = scores.new_zeros(len(targets), 2)
+    zeros = scores.new_zeros(batch.shape.sequences, 2)
     peaks = zeros.scatter_reduce(
         0, owners[:, None].expand(-1, 2), scores.detach(), "amax", include_self=False
     )
     shifted = scores - peaks.index_select(0, owners)
     sums = zeros.index_add(0, owners, shifted.exp())  # at least 1, unless the sequence is an empty filler
+    return shifted, sums.clamp(min=0.5).log()
+
+
+def _spans(logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+    """The mean of the start's and the end's cross-entropy, each over the tokens of its window."""
+    scores, totals = _in_windows(logits, batch)
     answers = (batch.offsets[:-1, None] + targets[:, :2].long()).clamp(max=len(scores) - 1)
-    return (sums.clamp(min=0.5).log() - shifted.gather(0, answers)).mean(dim=1)
+    return (totals - scores.gather(0, answers)).mean(dim=1)
+
+
+def _divergence(soft: Tensor, log_chances: Tensor) -> Tensor:
+    return torch.xlogy(soft, soft) - soft * log_chances.masked_fill(log_chances == -torch.inf, 0)
+
+
+def _by_sequence(of_tokens: Tensor, batch: Batch) -> Tensor:
+    return of_tokens.new_zeros(batch.shape.sequences).index_add(0, batch.owners.long(), of_tokens)
+
+
+def _soft_classes(logits: Tensor, soft: Tensor, batch: Batch) -> Tensor:
+    return _divergence(soft, logits.log_softmax(1)).sum(1)
+
+
+def _soft_sets(logits: Tensor, soft: Tensor, batch: Batch) -> Tensor:
+    both = _divergence(soft, -F.softplus(-logits)) + _divergence(1 - soft, -F.softplus(logits))
+    return both.sum(1) / (logits != -torch.inf).sum(1)
+
+
+def _soft_tags(logits: Tensor, soft: Tensor, batch: Batch) -> Tensor:
+    words = _by_sequence(soft.sum(1), batch)
+    return _by_sequence(_soft_classes(logits, soft, batch), batch) / words.clamp(min=1)
+
+
+def _soft_spans(logits: Tensor, soft: Tensor, batch: Batch) -> Tensor:
+    scores, totals = _in_windows(logits, batch)
+    return _by_sequence(_divergence(soft[:, :2], scores - totals[batch.owners.long()]).mean(1), batch)
 
 
 class Objective(NamedTuple):
     losses: Losses
     losses_by: Callable[[Loss, Tensor, Tensor, Batch], Tensor] | None  # the same with a user's function
+    divergences: Losses | None = None  # takes a teacher's probabilities, shaped like the logits
 
 
 # By the kind of the head.
 OBJECTIVES = {
-    "classification": Objective(partial(_classes_by, _cross_entropy), _classes_by),
-    "multilabel": Objective(_sets, _sets_by),
+    "classification": Objective(partial(_classes_by, _cross_entropy), _classes_by, _soft_classes),
+    "multilabel": Objective(_sets, _sets_by, _soft_sets),
     "regression": Objective(partial(_numbers_by, lambda ours, gold: (ours - gold).square()), _numbers_by),
-    "qa": Objective(_spans, None),
-    "tagging": Objective(partial(_tags_by, _cross_entropy), _tags_by),
+    "qa": Objective(_spans, None, _soft_spans),
+    "tagging": Objective(partial(_tags_by, _cross_entropy), _tags_by, _soft_tags),
 }
 
 
@@ -87,9 +124,20 @@ def widened(targets: Tensor, batch: Batch) -> Tensor:
     return F.pad(targets, (0, max(2 - batch.shape.targets, 0)))
 
 
+def losses_of(kind: str, soft: Tensor, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+    """`soft` is the part of the batch's that goes with these targets."""
+    objective, per_token = OBJECTIVES[kind], KINDS[kind].per_token
+    losses, soft = objective.losses(logits, targets, batch), batch.token_soft if per_token else soft
+    if not (objective.divergences and soft.shape[1]):
+        return losses
+    mass = _by_sequence(soft.sum(1), batch) if per_token else soft.sum(1)
+    soft = F.pad(soft, (0, logits.shape[1] - soft.shape[1]))  # which may also crop another head's
+    return torch.where(mass > 0, objective.divergences(logits, soft, batch), losses)
+
+
 def mean_loss(head: Head, logits: Tensor, batch: Batch) -> Tensor:
     """The training loss of a batch that holds this head's sequences alone."""
-    return OBJECTIVES[head.kind].losses(logits, widened(batch.targets, batch), batch).mean()
+    return losses_of(head.kind, batch.soft, logits, widened(batch.targets, batch), batch).mean()
 
 
 def users_losses(loss: Loss, head: Head, logits: Tensor, targets: Tensor, batch: Batch) -> Tensor:

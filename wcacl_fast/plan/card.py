@@ -27,11 +27,13 @@ class Workload(NamedTuple):
     length: float  # a row's mean tokens
     tasks: int
     flops_per_token: float  # forwards and backwards
+    unlabelled: int = 0  # rows besides, which a teacher has answered
 
     @property
     def rows_to_train(self) -> float:
-        """Ten passes over a thousand rows, falling to two over a million."""
-        return min(max(10 * (1000 / self.rows) ** 0.25, 2), 10) * self.rows
+        """Ten passes over a thousand rows, falling to two over a million. A student takes at least three."""
+        of_labelled = min(max(10 * (1000 / self.rows) ** 0.25, 2), 10) * self.rows
+        return max(of_labelled, 3 * (self.rows + self.unlabelled)) if self.unlabelled else of_labelled
 
 
 def precision(machine: Machine) -> Choice[str]:
@@ -77,7 +79,8 @@ def steps(machine: Machine, workload: Workload, rows_a_step: int) -> Choice[int]
     if machine.on_gpu:
         in_an_hour = min(in_an_hour, 3600 / _SECONDS_OF_AN_EMPTY_STEP)
     count = min(wanted, max(round(in_an_hour), _LEAST_STEPS))
-    reason = f"{count * rows_a_step / workload.rows:.2g} passes over {workload.rows:,.0f} examples"
+    rows = workload.rows + workload.unlabelled
+    reason = f"{count * rows_a_step / rows:.2g} passes over {rows:,.0f} examples"
     if count < wanted:
         reason += ", and more would take long here: set train.minutes for that"
     return Choice(count, reason)

@@ -35,7 +35,9 @@ def patience(machine: Machine) -> float:
 def is_left_to_the_recipe(facts: Facts) -> bool:
     """Whether the user wants a model, and has not said how long to train it."""
     settings, keys = facts.settings, ("train.steps", "train.epochs", "train.minutes", "train.keep_best")
-    is_plain = facts.to_ship and not (settings.meta or settings.experts or settings.model.frozen)
+    is_plain = facts.to_ship and not (
+        settings.meta or settings.experts or settings.model.frozen or settings.train.teacher
+    )
     return is_plain and all(is_open(settings, key) or key in facts.reasons for key in keys)
 
 

@@ -45,6 +45,12 @@ def require_consistent(plan: Plan) -> None:
         raise InputError(
             "train.folds does not go with [meta], which learns a start to adapt from. Remove it."
         )
+    if train.teacher and train.folds:
+        raise InputError(
+            "train.folds does not go with a teacher, whose answers give away every fold. Remove it."
+        )
+    if plan.teacher:
+        plan.teacher.require_knowing(plan.tasks)
     if not trains_every_task(plan.folds):
         raise InputError(
             "train.folds: one fold would leave a task no rows to train on. Add rows, or set it to 0."

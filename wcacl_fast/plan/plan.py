@@ -11,6 +11,7 @@ from wcacl_fast.model.base import Base
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import freeze, lowest_parameters
 from wcacl_fast.plan.extensions import Extensions
+from wcacl_fast.plan.teacher import Teacher
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.cross_validation import Fold
 
@@ -59,6 +60,7 @@ class Plan:
     deepspeed: "DeepSpeedSettings | None"
     extensions: Extensions
     folds: Sequence[Fold] = ()  # of these tasks, if any is cross-validated
+    teacher: Teacher | None = None
 
     def with_train(self, **keys: Any) -> "Plan":
         return replace(self, settings=self.settings.replace(train=self.settings.train.replace(**keys)))

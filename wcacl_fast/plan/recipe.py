@@ -38,6 +38,8 @@ def with_choices_of(begun: Experiment, settings: Experiment) -> Experiment:
 
 @LOADING.rule("model.encoder")
 def encoder(facts: Facts) -> Choice:
+    if facts.settings.train.teacher:
+        return Choice(encoders.candidates(facts).small, "a student should be small")
     return encoders.best(facts)
 
 
@@ -292,7 +294,9 @@ def steps(facts: DataFacts) -> Choice | None:
         return None
     if small := effort.for_few_rows(facts):
         return small.steps
-    return card.steps(facts.machine, effort.workload(facts), effort.rows_a_step(facts))
+    unlabelled = sum(len(task.unlabelled.rows) for task in facts.tasks if task.unlabelled)
+    workload = effort.workload(facts)._replace(unlabelled=unlabelled if facts.settings.train.teacher else 0)
+    return card.steps(facts.machine, workload, effort.rows_a_step(facts))
 
 
 @TRAINING.rule("train.folds")

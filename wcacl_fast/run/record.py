@@ -24,7 +24,7 @@ _FREE_KEYS = (
     "calibrate",
 )
 # What these lead to is compared instead.
-_PATH_KEYS = ("path", "train", "dev", "test", "class_names", "tidy")
+_PATH_KEYS = ("path", "train", "dev", "test", "unlabelled", "class_names", "tidy")
 
 
 def record_of(plan: Plan, **more_inputs: Any) -> Record:
@@ -34,6 +34,7 @@ def record_of(plan: Plan, **more_inputs: Any) -> Record:
         "weights": plan.base.checksum() if plan.settings.model.pretrained else 0,
         "ds_config": plan.deepspeed.identity if plan.deepspeed else {},
         GIVEN: plan.extensions.names(),
+        **({"teacher": plan.teacher.digest} if plan.teacher else {}),
     }
     # The recipe's few steps can be taken again by an update. A user's own training is never thrown away.
     start = plan.base.start if plan.folds and "train.steps" in plan.reasons else None
@@ -68,6 +69,8 @@ def changes(
             continue
         if key.startswith("data."):
             yield f"{key.removeprefix('data.')}: its data has changed"
+        elif key == "teacher":
+            yield "train.teacher: that run has changed"
         elif key != "weights":
             yield f"{key} was {then.get(key)!r} and is now {now.get(key)!r}"
         elif then[key] is not None:

@@ -21,7 +21,8 @@ from wcacl_fast.tasks.out_of_fold import OutOfFold
 
 def write_rows(path: Path, plan: Plan) -> None:
     tasks = {task.config.name: task.rows for task in plan.base.earlier if task.rows}
-    tasks |= {task.name: known_rows(task, plan.base.earlier) for task in plan.tasks}
+    of_teacher = plan.teacher.base.earlier if plan.teacher else ()
+    tasks |= {task.name: known_rows(task, plan.base.earlier, of_teacher) for task in plan.tasks}
     parts = list(product(KnownRows._fields, RowSet._fields))
     arrays = {
         name: {f"{use}.{part}": getattr(getattr(rows, use), part) for use, part in parts}

@@ -63,12 +63,18 @@ def scored_in(records: Iterable[TaskRecord]) -> RowSet:
     return RowSet.union(record.rows.scored for record in records if record.rows)
 
 
-def known_rows(task: Task, earlier: Sequence[TaskRecord] = ()) -> KnownRows:
-    """Adds the task's rows to those that it had in earlier runs."""
+def known_rows(
+    task: Task, earlier: Sequence[TaskRecord] = (), of_teacher: Sequence[TaskRecord] = ()
+) -> KnownRows:
+    """Adds the task's rows to those that it had in earlier runs.
+
+    Its unlabelled rows and all that a teacher has trained on count as retired, and are never scored.
+    """
     namesakes = [record for record in earlier if record.config.name == task.name]
     trained = RowSet.of([Identities.by_letters(task.train)])
     scored = RowSet.of(map(Identities.by_letters, (task.dev | task.test).values()))
-    retired = trained_in(namesakes).without(trained)
+    unlabelled = RowSet.of([Identities.by_letters(task.unlabelled.rows)] if task.unlabelled else [])
+    retired = RowSet.union([trained_in([*namesakes, *of_teacher]), unlabelled]).without(trained)
     scored = RowSet.union([scored, scored_in(namesakes)]).without(trained).without(retired)
     return KnownRows(trained, retired, scored)
 

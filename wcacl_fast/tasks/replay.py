@@ -96,7 +96,7 @@ def joined(config: TaskConfig, train: File, sources: Sequence[TaskConfig], seque
             keys = Identities.of(examples).inputs + examples.token_hashes().view(np.uint64)  # with a question
             parts.append(examples.take_rows(np.flatnonzero(~find(keys, known)[1])))
             known = np.sort(np.concatenate([known, keys]))
-        return {"train": _end_to_end(parts)}, notes
+        return {"train": end_to_end(parts)}, notes
 
     entry = cached(list(found), build)
     return File(train.source, entry, tuple(part for file in files for part in file.sketches), origins)
@@ -164,7 +164,7 @@ def _notes_of(files: Sequence[File]) -> Notes:
     return replace(first.entry.notes, labels=labels, counts=dict(counts))
 
 
-def _end_to_end(parts: Sequence[Examples]) -> Examples:
+def end_to_end(parts: Sequence[Examples]) -> Examples:
     parts = with_common_records(parts)
     first, width = parts[0], max(part.targets.shape[1] for part in parts)
     extras = {name: np.concatenate([part.extras[name] for part in parts]) for name in first.extras}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,13 +21,19 @@ HEAVY_TRUNCATION = 0.1  # of the rows
 HELD_OUT = "held-out"  # the name of a dev split that was taken from the training rows
 TRAINING = "training"  # what a score is said to be on, if the model has trained on its rows
 TOO_FEW = (
-    "it has too few rows to score: each has a copy in training, or an earlier run has trained on it. Add "
-    "other texts, or give it a `dev`."
+    "it has too few rows to score: each has a copy in training, or an earlier run or a teacher has trained "
+    "on it. Add other texts, or give it a `dev`."
 )
 _EXAMPLE_WITHIN = 50  # rows
 _DOUBTS = 5  # that are shown of a file
 
 Metric = Callable[[Sequence[Any], Sequence[Any]], float]  # the truths and the answers -> higher is better
+
+
+class Unlabelled(NamedTuple):
+    rows: Examples  # none of which gives away a row that is scored
+    sources: Sequence[Source]
+    copies: NearCopies  # among these and the labelled rows of all tasks
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -37,6 +43,7 @@ class Task(TaskSpec):
     train: Examples
     dev: dict[str, Examples]  # "dev", HELD_OUT, or for MNLI "matched" and "mismatched"
     test: dict[str, Examples] = field(default_factory=dict)  # "test", if the task has such a file
+    unlabelled: Unlabelled | None = None  # if it learns from any
     files: Files = field(default_factory=dict)
     folds: np.ndarray = field(default_factory=lambda: np.zeros(0))  # for each row of the training file
     copies: NearCopies | None = None  # by which its rows are marked
@@ -111,6 +118,7 @@ class Task(TaskSpec):
             "dev": sum(examples.n_rows for examples in self.dev.values()) * self.has_score,
             **({"left_out": left_out} if (left_out := int((self.folds == LEFT_OUT).sum())) else {}),
             **({"test": self.test["test"].n_rows} if self.test else {}),
+            **({"unlabelled": self.unlabelled.rows.n_rows} if self.unlabelled else {}),
             "skipped": self.skipped,
             "labels": self.kind.label_counts(self.train),
             "mean_length": float(lengths.mean()),

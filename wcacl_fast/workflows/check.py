@@ -11,6 +11,7 @@ from wcacl_fast.plan.plan import Plan
 from wcacl_fast.tasks import leaks_between
 from wcacl_fast.training.ranks import single
 from wcacl_fast.training.strategy import strategy_for
+from wcacl_fast.workflows.teacher import teacher_of
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,8 @@ log = logging.getLogger(__name__)
 def check(experiment: Experiment, for_gpu: bool = False) -> dict[str, Any]:
     """It leaves the model and the tokens in their caches, where nodes with no network find them."""
     ranks = single()
-    plan = make_plan(experiment, ranks, only_for=A_GPU if for_gpu else ranks.machine(), to_ship=True)
+    machine = A_GPU if for_gpu else ranks.machine()
+    plan = make_plan(experiment, ranks, only_for=machine, to_ship=True, teacher=teacher_of(experiment))
     tasks = plan.tasks
     strategy_for(plan.settings, tasks)
     warnings = [warning for task in tasks for warning in task.warnings()]

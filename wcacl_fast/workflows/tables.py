@@ -108,6 +108,35 @@ def earlier_table(results: Results) -> Table:
     return tabulate("Task", changes, lambda task: {when.title(): score(task[when]) for when in task})
 
 
+def teacher_table(results: Results) -> Table:
+    def record(name: str, teacher: Results) -> Record:
+        figure, speeds = score(teacher["score"]), teacher["rows_per_second"]
+        if teacher["scored_on"] != "dev" and teacher["score"] is not None:
+            figure = replace(figure, text=f"{figure.text} ({teacher['scored_on']})")
+        tested = results.get("test", {}).get("tasks", {}).get(name, {}).get("score")
+        return {
+            "Student": score(results["tasks"][name]["score"]),
+            "Teacher": figure,
+            "Student, test": tested,
+            "Teacher, test": teacher.get("test"),
+            "Same answers": f"{teacher['agreement']:.1f}%" if "agreement" in teacher else None,
+            "Rows a second": f"{speeds['student']:,.0f} against {speeds['teacher']:,.0f}",
+        }
+
+    tasks = results.get("teacher", {}).get("tasks", {})
+    return tabulate("Task", {name: record(name, task) for name, task in tasks.items()}, lambda row: row)
+
+
+def note_on_teacher(results: Results) -> str:
+    unscored = [name for name, task in results["tasks"].items() if task["score"] is None]
+    if not ("teacher" in results and unscored):
+        return ""
+    return (
+        f"The teacher has trained on every labelled row of {', '.join(unscored)}, and its answers give them "
+        "away. Score the student on new rows, with `wcacl evaluate --data`."
+    )
+
+
 def strategy_record(row: Results) -> Record:
     return {
         "Average": score(row["average"], row.get("std")),

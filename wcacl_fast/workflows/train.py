@@ -10,6 +10,7 @@ from wcacl_fast.run.folder import Results, Run, on_first_rank
 from wcacl_fast.tasks import InMemory
 from wcacl_fast.training.ranks import Ranks
 from wcacl_fast.workflows.parts import ensure_report
+from wcacl_fast.workflows.teacher import teacher_of
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,12 @@ def train(
 ) -> Results:
     run = Run(out)
     on_first_rank(ranks, lambda: run.require_available(resume))  # reading the data can take minutes
-    plan = make_plan(experiment, ranks, ds_config, run.decisions(ranks), in_memory, extensions, to_ship=True)
+    with ranks.together():
+        teacher = teacher_of(experiment)
+    begun = run.decisions(ranks)
+    plan = make_plan(
+        experiment, ranks, ds_config, begun, in_memory, extensions, to_ship=True, teacher=teacher
+    )
     for task in plan.tasks:
         for warning in task.label_warnings():
             log.warning("%s", warning)

@@ -118,9 +118,9 @@ class Reader(ABC):
     def inputs(self, source: Source, examples: Examples) -> list[dict[str, Any]]:
         """The texts of each of these rows, which were read from the source, for people to see."""
 
+    @abstractmethod
     def new_rows(self, source: Source) -> Iterator[NewRow]:
-        """Yields the rows of `stream`, for the kinds whose rows can be suggested for labelling."""
-        raise NotImplementedError
+        """Yields the rows of `stream`."""
 
     def copied(self, source: Source, names: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yields the place of each row of a table, and these of its columns."""

@@ -15,7 +15,7 @@ from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.sequencer import Sequencer, chunked
 from wcacl_fast.data.sources import Source
-from wcacl_fast.kinds.readers.base import Reader, Survey, changed_in_use, every_tenth
+from wcacl_fast.kinds.readers.base import NewRow, Reader, Survey, changed_in_use, every_tenth
 from wcacl_fast.kinds.readers.qa_windows import WindowCollector
 
 CHUNK_PASSAGES = 128
@@ -62,6 +62,11 @@ class QAReader(Reader):
             collector = WindowCollector(self, sequencer)
             collector.add(passages, keep=lambda question, answer: True)
             yield collector.examples()
+
+    def new_rows(self, source: Source) -> Iterator[NewRow]:
+        for passage in read_passages(source):
+            for one in passage.questions:
+                yield NewRow(one.place, {"question": one.text, "context": passage.context}, [passage.context])
 
     def texts(self, source: Source) -> Iterator[str]:
         return (passage.context for passage in read_passages(source))

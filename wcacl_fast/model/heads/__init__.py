@@ -16,7 +16,7 @@ from wcacl_fast.model.heads.linear import LinearHeads
 from wcacl_fast.model.heads.pooling import Features, PackedStates, Pooler, States, Weights, dropped
 from wcacl_fast.model.heads.san import SanHeads
 from wcacl_fast.model.heads.siamese import SiameseHeads
-from wcacl_fast.model.objectives import OBJECTIVES, Loss, users_losses, widened
+from wcacl_fast.model.objectives import Loss, losses_of, users_losses, widened
 from wcacl_fast.terms import ALIGNED, SAN, SIAMESE
 
 LINEAR = "linear"
@@ -102,12 +102,15 @@ class Heads(nn.Module):
         batch, count = states.batch, states.batch.wanted.labels
         features = self.pooler(states, batch.wanted.per_token)
         each = [features, *[features._replace(tokens=None)] * (count - 1)]
-        layers = zip(each, batch.heads.long().chunk(count), batch.targets.chunk(count), strict=True)
+        numbers, targets, soft = (
+            part.chunk(count) for part in (batch.heads.long(), batch.targets, batch.soft)
+        )
+        layers = zip(each, numbers, targets, soft, strict=True)
         losses = [self._losses(*layer, batch, training) for layer in layers]
         return torch.cat(losses) if count > 1 else losses[0]
 
     def _losses(
-        self, features: Features, numbers: Tensor, targets: Tensor, batch: Batch, training: bool
+        self, features: Features, numbers: Tensor, targets: Tensor, soft: Tensor, batch: Batch, training: bool
     ) -> Tensor:
         """[S], for one label of each sequence."""
         if training:
@@ -120,7 +123,7 @@ class Heads(nn.Module):
         losses = torch.stack([mixed.sentences[:, 0] for mixed in logits.values()]).sum(0) * 0
         objectives = self.objectives[numbers]
         turns = [
-            (objectives == number, name, kind, OBJECTIVES[kind].losses)
+            (objectives == number, name, kind, partial(losses_of, kind, soft))
             for number, (name, kind) in enumerate(self._objectives)
         ]
         for number, loss in self.users_losses.items():

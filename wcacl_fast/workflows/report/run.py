@@ -13,10 +13,12 @@ from wcacl_fast.workflows.tables import (
     Table,
     earlier_table,
     note_on_folds,
+    note_on_teacher,
     number,
     score,
     score_table,
     tabulate,
+    teacher_table,
 )
 
 _COSTS = {
@@ -53,6 +55,7 @@ def run_page(results: Results, history: History, diagnoses: ByTask, calibrations
             "The tasks of the run that this one started from, on their dev rows.",
             [earlier_table(results)],
         ),
+        Section("Beside its teacher", note_on_teacher(results), [teacher_table(results)]),
         *diagnosis_sections(diagnoses, calibrations),
         _mix(results, history),
         *_curves(history, is_meta, rows),

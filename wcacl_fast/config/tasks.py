@@ -105,8 +105,8 @@ class TaskConfig(Section, TaskTerms):
     test: Places | None = None
     """A file or split that is scored once, at the end, and never used to choose a model."""
     unlabelled: Places | None = None
-    """Files of rows that have the task's text and need no label. A teacher answers them, and the model learns
-    from those answers."""
+    """Files of rows that have the task's text and need no label. The model learns from them with
+    `train.teacher` or `train.self_teach`."""
     text: Annotated[list[Column], BeforeValidator(_texts), Field(min_length=1)] = ["text"]
     """The column that holds the text, or several. A whole number names a column by its position, from 1, in
     a file that has no header."""

@@ -102,6 +102,9 @@ class TrainConfig(Section):
     ngrams: bool = False
     """Blend each solved head on single texts with a linear model of tokens and pairs of tokens, where that
     helps out of fold. Needs `fit_heads`."""
+    self_teach: bool = False
+    """Solve each head for classes of single texts again with the task's `unlabelled` rows, where that helps
+    out of fold. Needs `fit_heads`."""
     folds: Natural = 0
     """Score the tasks that have no `dev` by cross-validation in so many folds, and then train on every row.
     0 holds out a tenth instead."""

@@ -18,6 +18,7 @@ class KnownRows(NamedTuple):
     trained: RowSet  # in the last run that trained it. Empty if that is not known
     retired: RowSet  # trained before that, and no longer
     scored: RowSet  # its dev and test rows, of which it has trained none
+    unlabelled: RowSet  # learnt from, without a label
 
 
 class Start(NamedTuple):
@@ -40,7 +41,7 @@ class TaskRecord(NamedTuple):
     def forgotten(self) -> "TaskRecord":
         """As it is to a model that has trained on none of its rows."""
         nothing = RowSet.union([])
-        rows = self.rows and self.rows._replace(trained=nothing, retired=nothing)
+        rows = self.rows and self.rows._replace(trained=nothing, retired=nothing, unlabelled=nothing)
         return self._replace(held_out=None, rows=rows)
 
     def as_json(self) -> dict[str, Any]:

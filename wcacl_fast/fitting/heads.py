@@ -17,6 +17,7 @@ import torch
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.fitting.frozen import FrozenEncoder, sample_to_solve
 from wcacl_fast.fitting.ngrams import fit_ngrams
+from wcacl_fast.fitting.self_teaching import Neighbourhoods
 from wcacl_fast.model.heads.pooling import Weights
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.ngrams import Ngrams
@@ -86,9 +87,15 @@ def _solved(
 ) -> list[np.ndarray]:
     log.log(level, "Fitting the head of %r on %s rows", task.name, f"{sample.n_rows:,}")
     train, features, guess = plan.settings.train, frozen.features(task, sample), frozen.class_directions(task)
+    unlabelled = frozen.features(task, task.unlabelled.rows) if train.self_teach and task.unlabelled else None
 
     def solve() -> list[np.ndarray]:
         fit, ngrams = frozen.fit(task, sample, features, guess), None
+        if unlabelled is not None:
+            outcome = (
+                "teach it too" if fit.learn_from(Neighbourhoods(unlabelled)) else "add nothing out of fold"
+            )
+            log.log(level, "%s unlabelled rows %s", f"{len(unlabelled):,}", outcome)
         if train.ngrams and suits_ngrams(task):
             ngrams = fit_ngrams(task, sample, fit.out_of_fold, trains=train.steps != 0)
             outcome = "are blended in" if ngrams else "add nothing out of fold, and are left out"

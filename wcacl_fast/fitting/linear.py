@@ -8,6 +8,7 @@ from torch import Tensor
 from wcacl_fast.batching.packing import pack_all
 from wcacl_fast.data.examples import Examples, Head, fixed_order
 from wcacl_fast.data.identity import units_of
+from wcacl_fast.fitting.self_teaching import Neighbourhoods
 from wcacl_fast.kinds import KINDS
 from wcacl_fast.model.objectives import mean_loss
 
@@ -48,8 +49,8 @@ class LinearFit:
         self, features: Tensor, scales: Tensor, examples: Examples, head: Head, guess: Tensor | None = None
     ) -> None:
         self._centre, self._scales, self._examples, self._head = features.mean(0), scales, examples, head
-        bias = features.new_full((len(features), 1), _BIAS_SCALE)
-        self._inputs = torch.cat([(features - self._centre) * scales, bias], 1)
+        self._inputs = self._inputs_of(features)
+        self._unlabelled: Neighbourhoods | None = None
         self._guess = None if guess is None else self._if_it_helps(_GUESS_SCALE * F.pad(guess, (0, 1)))
         pairs = [(self._problem(~held_out), self._problem(held_out)) for held_out in inner_folds(examples)]
 
@@ -72,11 +73,38 @@ class LinearFit:
 
     def layer(self) -> tuple[Tensor, Tensor]:
         """Solves it on all rows, and gives the weight and the bias for the features as they were given."""
-        whole = self._problem(np.ones(self._examples.n_rows, dtype=bool))
-        for penalty in self._path:
-            layer = whole.solve(penalty)
+        layer = self._solved_on(np.ones(self._examples.n_rows, dtype=bool))
         weight = layer[:, :-1] * self._scales
         return weight, _BIAS_SCALE * layer[:, -1] - weight @ self._centre
+
+    def learn_from(self, unlabelled: Neighbourhoods) -> bool:
+        """Lets a head of classes teach itself on these rows, if it is then right more often out of fold."""
+        self._unlabelled, taught, examples = unlabelled, self.out_of_fold.clone(), self._examples
+        for held_out in inner_folds(examples):
+            taught[held_out] = self._inputs[held_out] @ self._solved_on(~held_out).T
+        weights, classes = 1 + examples.targets[:, 1:].sum(1), examples.targets[:, 0]
+        before, after = (weights @ (each.argmax(1).numpy() == classes) for each in (self.out_of_fold, taught))
+        if after > before:
+            self.out_of_fold = taught
+        else:
+            self._unlabelled = None
+        return bool(after > before)
+
+    def _solved_on(self, rows: np.ndarray) -> Tensor:
+        problem = self._problem(rows)
+        for penalty in self._path:
+            layer = problem.solve(penalty)
+        if self._unlabelled:
+            inputs, labelled = (
+                self._inputs_of(self._unlabelled.features),
+                self._examples.take_rows(np.flatnonzero(rows)),
+            )
+            problem.taught = inputs, self._unlabelled.targets(inputs @ layer.T, labelled)
+            layer = problem.solve(penalty)
+        return layer
+
+    def _inputs_of(self, features: Tensor) -> Tensor:
+        return F.pad((features - self._centre) * self._scales, (0, 1), value=_BIAS_SCALE)
 
     def _if_it_helps(self, guess: Tensor) -> Tensor | None:
         rows, penalty = np.ones(len(self._inputs), dtype=bool), _PENALTIES[0]
@@ -98,6 +126,9 @@ class _Problem:
         self.inputs, self.places, self.loss = inputs[places], places, SummedLoss(examples, head)
         self._departure = inputs.new_zeros(head.width, inputs.shape[1], requires_grad=True)
         self._guess, self._factor = guess, inputs.new_zeros((), requires_grad=True)
+        self.taught: tuple[Tensor, Tensor] | None = (
+            None  # more inputs, and a weight for each of their classes
+        )
 
     @torch.enable_grad()
     def solve(self, penalty: float) -> Tensor:
@@ -117,7 +148,11 @@ class _Problem:
 
     def cost(self, penalty: float) -> Tensor:
         size = self._departure.square().sum() + self._factor.square()
-        return self.loss(self.inputs @ self._layer().T) + penalty * size
+        cost = self.loss(self.inputs @ self._layer().T) + penalty * size
+        if self.taught:
+            inputs, targets = self.taught
+            cost = cost + F.cross_entropy(inputs @ self._layer().T, targets, reduction="sum")
+        return cost
 
     def _layer(self) -> Tensor:
         return self._departure if self._guess is None else self._departure + self._factor * self._guess

@@ -25,7 +25,7 @@ from wcacl_fast.plan.plan import Conventions, Decisions, Plan
 from wcacl_fast.plan.reading import read_tasks, with_inherited_tasks, with_known_rows
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Known, Stage, is_open
 from wcacl_fast.plan.teacher import Teacher
-from wcacl_fast.plan.unlabelled import with_unlabelled
+from wcacl_fast.plan.unlabelled import for_a_student, for_self_teaching
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.tasks import InMemory, Task
 from wcacl_fast.tasks.cross_validation import can_be_folded, cross_validated
@@ -86,7 +86,7 @@ def make_plan(
         listed = loaded.settings.replace(task=[*loaded.settings.task, *added])
         to_read, known = teacher.lending_to(to_read, base) if teacher else (to_read, base)
         tasks = read_tasks(to_read, known, conventions, known.known_heads, in_memory)
-        tasks = with_unlabelled(tasks, base.tokenizer, in_memory) if teacher else tasks
+        tasks = for_a_student(tasks, base, in_memory) if teacher else tasks
         has_optimizer = bool(deepspeed and deepspeed.optimizer)
         return DataFacts(
             **vars(replace(loaded, settings=listed, base=base)),
@@ -129,6 +129,8 @@ def make_plan(
         require_consistent(plan)
         if not only_for:
             require_runnable_here(plan)
+        if to_ship and not teacher:
+            plan = for_self_teaching(plan, in_memory)
     return plan
 
 

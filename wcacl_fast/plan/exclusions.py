@@ -45,6 +45,8 @@ def require_consistent(plan: Plan) -> None:
         raise InputError(
             "train.folds does not go with [meta], which learns a start to adapt from. Remove it."
         )
+    if train.self_teach and (train.teacher or not train.fit_heads):
+        raise InputError("train.self_teach needs train.fit_heads, and no teacher. Remove it.")
     if train.teacher and train.folds:
         raise InputError(
             "train.folds does not go with a teacher, whose answers give away every fold. Remove it."
@@ -93,6 +95,8 @@ def require_runnable_here(plan: Plan) -> None:
 def require_fit_for_several_runs(plan: Plan) -> None:
     if plan.settings.train.folds:
         raise InputError("train.folds is only for `wcacl train`. Set it to 0.")
+    if plan.settings.train.self_teach:
+        raise InputError("train.self_teach is only for `wcacl train`. Remove it.")
     if unscored := [task.name for task in plan.tasks if not task.has_score]:
         raise InputError(
             f"task {unscored[0]!r} has too few rows to score. Add other texts, or give it a `dev`."

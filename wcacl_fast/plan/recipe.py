@@ -11,6 +11,7 @@ from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.copies import with_copied_heads
 from wcacl_fast.plan.reading import heads_to_solve, suits_ngrams
 from wcacl_fast.plan.rules import BaseFacts, DataFacts, Facts, Stage, is_open, with_values_of
+from wcacl_fast.plan.unlabelled import may_teach_themselves
 from wcacl_fast.sampling.registry import implied_strategy
 from wcacl_fast.tasks import head_name, resolved
 from wcacl_fast.tasks.cross_validation import can_be_folded, cross_validated, trains_every_task
@@ -26,6 +27,7 @@ _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
 _HEAD_FACTOR, _GENTLER = 10.0, 4
 _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
 _ROWS_TO_READ_PAIRS_JOINTLY = 2500
+_FEW_TO_SELF_TEACH = 100  # rows of a class
 
 
 def with_choices_of(begun: Experiment, settings: Experiment) -> Experiment:
@@ -310,6 +312,16 @@ def folds(facts: DataFacts) -> Choice | None:
     if not trains_every_task(cross_validated(tasks, effort.FOLDS)[1]):
         return None
     return Choice(effort.FOLDS, "so that every row is scored, and every row trains")
+
+
+@TRAINING.rule("train.self_teach")
+def self_teach(facts: DataFacts) -> Choice | None:
+    train = facts.settings.train
+    is_solved = facts.to_ship and train.steps == 0 and train.fit_heads and not train.teacher
+    tasks = may_teach_themselves(facts.tasks, facts.base) if is_solved else []
+    if not any(task.train.n_rows < _FEW_TO_SELF_TEACH * task.head.width for task in tasks):
+        return None
+    return Choice(True, "a class has few labels, and unlabelled rows show where it lies")
 
 
 @TRAINING.rule("train.calibrate")

@@ -33,9 +33,13 @@ def write_rows(path: Path, plan: Plan) -> None:
 
 def read_rows(path: Path) -> dict[str, KnownRows]:
     """Gives them by task."""
+    none = np.zeros(0, np.uint64)
     return {
         name: KnownRows(
-            *(RowSet(*(arrays[f"{use}.{part}"] for part in RowSet._fields)) for use in KnownRows._fields)
+            *(
+                RowSet(*(arrays.get(f"{use}.{part}", none) for part in RowSet._fields))
+                for use in KnownRows._fields
+            )
         )
         for name, arrays in _read(path, "rows").items()
     }

@@ -54,6 +54,16 @@ class History:
 
 
 def trained_in(records: Iterable[TaskRecord]) -> RowSet:
+    """No score may come from these."""
+    records = list(records)
+    return RowSet.union([labelled_in(records), _unlabelled_in(records)])
+
+
+def _unlabelled_in(records: Iterable[TaskRecord]) -> RowSet:
+    return RowSet.union(record.rows.unlabelled for record in records if record.rows)
+
+
+def labelled_in(records: Iterable[TaskRecord]) -> RowSet:
     return RowSet.union(
         part for each in records if each.rows for part in (each.rows.trained, each.rows.retired)
     )
@@ -66,17 +76,15 @@ def scored_in(records: Iterable[TaskRecord]) -> RowSet:
 def known_rows(
     task: Task, earlier: Sequence[TaskRecord] = (), of_teacher: Sequence[TaskRecord] = ()
 ) -> KnownRows:
-    """Adds the task's rows to those that it had in earlier runs.
-
-    Its unlabelled rows and all that a teacher has trained on count as retired, and are never scored.
-    """
+    """Adds the task's rows to those that it had in earlier runs, and to all that a teacher learnt from."""
     namesakes = [record for record in earlier if record.config.name == task.name]
     trained = RowSet.of([Identities.by_letters(task.train)])
     scored = RowSet.of(map(Identities.by_letters, (task.dev | task.test).values()))
     unlabelled = RowSet.of([Identities.by_letters(task.unlabelled.rows)] if task.unlabelled else [])
-    retired = RowSet.union([trained_in([*namesakes, *of_teacher]), unlabelled]).without(trained)
+    unlabelled = RowSet.union([unlabelled, _unlabelled_in([*namesakes, *of_teacher])])
+    retired = labelled_in([*namesakes, *of_teacher]).without(trained)
     scored = RowSet.union([scored, scored_in(namesakes)]).without(trained).without(retired)
-    return KnownRows(trained, retired, scored)
+    return KnownRows(trained, retired, scored, unlabelled)
 
 
 def files_of(record: TaskRecord, sequencer: Sequencer) -> Iterator[File]:

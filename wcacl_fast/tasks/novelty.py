@@ -9,7 +9,7 @@ from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.identity import Identities, IdentityCollector, RowSet, apart_from_sketches
 from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.data.sequencer import Sequencer
-from wcacl_fast.tasks.history import files_of, scored_in, trained_in
+from wcacl_fast.tasks.history import files_of, labelled_in, scored_in
 
 
 class Labelled:
@@ -18,7 +18,7 @@ class Labelled:
     def __init__(self, record: TaskRecord, sequencer: Sequencer) -> None:
         self._files = list(files_of(record, sequencer))
         self.to_train_on = [file.examples for file in self._files if "train" in file.entry.parts]
-        self._remembered = RowSet.union([trained_in([record]), scored_in([record])])
+        self._remembered = RowSet.union([labelled_in([record]), scored_in([record])])
 
     def new_among(self, rows: Sequence[Sequence[str]]) -> list[int]:
         """Takes each row's text or pair. Of rows that are near copies of each other, the first is new."""

@@ -68,6 +68,7 @@ def plan_to_audit(
 ) -> Plan:
     """The recipe chooses as for `train`, but nothing that needs dev rows or the clock."""
     train = experiment.train.replace(folds=0, eval_every=0, keep_best=None, patience=None, minutes=None)
+    train = train.replace(self_teach=False)
     plain = experiment.replace(train=train, meta=None, experts=None, transfer=None)
     plan = make_plan(plain, ranks, ds_config, in_memory=in_memory, to_ship=True)
     return plan.with_train(folds=experiment.train.folds)

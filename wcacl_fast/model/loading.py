@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from transformers.activations import ACT2FN
 
 from wcacl_fast.data.examples import CLASSIFIER, Head
 from wcacl_fast.errors import InputError
+from wcacl_fast.model.activations import activation_named
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.encoders import PACKED, Encoder, PackedEncoder, PaddedEncoder
 from wcacl_fast.model.encoders.base import StockClassifier
@@ -149,7 +149,9 @@ def _observed_classifier(stock: StockModel) -> StockClassifier | None:
         if stock.purpose == SEQUENCES and {f"{dense}.bias", f"{output}.bias"} <= stock.weights.keys():
             hidden = model.get_submodule(dense)(model.base_model(tokens).last_hidden_state[:, 0])
             errors = {
-                name: (model.get_submodule(output)(ACT2FN[name](hidden)) - model(tokens).logits).abs().max()
+                name: (model.get_submodule(output)(activation_named(name)(hidden)) - model(tokens).logits)
+                .abs()
+                .max()
                 for name in ("tanh", "gelu", "relu")
             }
             if errors[best := min(errors, key=errors.__getitem__)] < 1e-5:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import transformers
@@ -14,11 +14,14 @@ from huggingface_hub import utils as hub
 from huggingface_hub.errors import GatedRepoError
 from tokenizers import Tokenizer
 from torch import Tensor
-from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, cached_file
 
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.encoders import PackedEncoder
+
+if TYPE_CHECKING:  # it takes a second and a half to import
+    from transformers import PreTrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +31,7 @@ _OF_A_HEAD = re.compile(r"(classifier|score|qa_outputs)\.")
 
 
 class StockModel(NamedTuple):
-    model: PreTrainedModel
+    model: "PreTrainedModel"
     weights: dict[str, Tensor]  # without those that its files lack
     purpose: str | None  # SEQUENCES, TOKENS or SPANS, if it was trained for one of them
     tokenizer: PreTrainedTokenizerBase
@@ -150,7 +153,7 @@ def with_a_row_for_every_token(stock: StockModel) -> StockModel:
 
 def _trained(
     name: str, commit: str | None, config: PretrainedConfig, encoder: type[PackedEncoder]
-) -> tuple[PreTrainedModel, set[str], str | None]:
+) -> tuple["PreTrainedModel", set[str], str | None]:
     """The model, the weights that its files lack, and its purpose."""
     architecture = (config.architectures or [""])[0]
     purpose = next((each for each in (SEQUENCES, TOKENS, SPANS) if architecture.endswith(each)), None)
@@ -200,7 +203,7 @@ def _keep_lowest(config: PretrainedConfig, layers: int, name: str) -> None:
     config.update({"num_hidden_layers": layers} | {key: value[:layers] for key, value in lists.items()})
 
 
-def _require_whole(model: PreTrainedModel, missing: set[str], tokenizer: PreTrainedTokenizerBase) -> None:
+def _require_whole(model: "PreTrainedModel", missing: set[str], tokenizer: PreTrainedTokenizerBase) -> None:
     """`transformers` makes up for missing weights, or a missing vocabulary, without failing."""
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
     if absent := sorted(key for key in missing if key.startswith(prefix) and "pooler" not in key):

@@ -3,12 +3,13 @@
 import shutil
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import safetensors.torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from wcacl_fast.data.examples import Head
 from wcacl_fast.data.files import file_digest
@@ -21,6 +22,9 @@ from wcacl_fast.model.network import Network, OwnWeights
 from wcacl_fast.model.ngrams import Ngrams
 from wcacl_fast.run import migrate
 
+if TYPE_CHECKING:  # it takes a second and a half to import
+    from transformers import PreTrainedModel
+
 MODEL_FOLDER = "model"
 HEAD_NAMES = "heads.json"
 ENCODER_WEIGHTS = "model.safetensors"
@@ -30,14 +34,14 @@ _NUMBERS = ("mean", "deviation", "abstains", "longest_answer")  # of a Head
 _WEIGHT_FILES = (ENCODER_WEIGHTS, _HEAD_WEIGHTS)
 
 
-def stock_pooler(backbone: PreTrainedModel) -> nn.Linear | None:
+def stock_pooler(backbone: "PreTrainedModel") -> nn.Linear | None:
     """The linear layer of the pooler that comes with a `transformers` encoder."""
     pooler = getattr(backbone, "pooler", None)
     linear = getattr(pooler, "dense", pooler)
     return linear if isinstance(linear, nn.Linear) else None
 
 
-def save_stock(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def save_stock(model: "PreTrainedModel", tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Not `model.save_pretrained`: it imports DeepSpeed wherever that is installed, which takes seconds."""
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)

@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig
 
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.heads.pooling import PoolerDesign
+
+if TYPE_CHECKING:  # it takes a second and a half to import
+    from transformers import PreTrainedModel
 
 
 class StockClassifier(NamedTuple):
@@ -61,7 +64,7 @@ class Encoder(nn.Module, ABC):
         """From the lowest up. None if no one list holds each layer with weights of its own."""
 
     @abstractmethod
-    def to_transformers(self) -> PreTrainedModel:
+    def to_transformers(self) -> "PreTrainedModel":
         """With these weights. A pooler that it may have is the caller's to fill."""
 
     def keep_rows_apart(self) -> None:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PretrainedConfig
-from transformers.activations import ACT2FN
 
 from wcacl_fast.batching.packing import Batch
+from wcacl_fast.model.activations import activation_named
 from wcacl_fast.model.encoders import bert
 from wcacl_fast.model.encoders.base import StockClassifier
 from wcacl_fast.model.encoders.packed import (
@@ -107,7 +107,7 @@ class Convolution(nn.Module):
         super().__init__()
         self.weight, self.bias = weights.weight_and_bias("encoder.conv.conv")  # [H, H, taps], [H]
         self.norm_weight, self.norm_bias = weights.weight_and_bias("encoder.conv.LayerNorm")
-        self.settings, self.activation = settings, ACT2FN[activation].forward
+        self.settings, self.activation = settings, activation_named(activation).forward
 
     def forward(
         self, x: Tensor, residual: Tensor, batch: Batch, key: Tensor | None, first_only: bool

@@ -4,13 +4,14 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModel, PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig
 
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.encoders.base import Branch, Branches, Encoder
@@ -18,6 +19,9 @@ from wcacl_fast.model.encoders.compiled_layer import compute_layer
 from wcacl_fast.ops.attention import Positions, attention, first_token_attention, pads
 from wcacl_fast.ops.dropout import Dropout
 from wcacl_fast.ops.linear import Linear, linear
+
+if TYPE_CHECKING:  # it takes a second and a half to import
+    from transformers import PreTrainedModel
 
 Table = TypeVar("Table", Tensor, np.ndarray)
 Dropouts = Sequence[Dropout | None]
@@ -231,8 +235,8 @@ class PackedEncoder(Encoder):
             for name, part in zip(theirs, tensors[ours].chunk(len(theirs)), strict=True)
         }
 
-    def to_transformers(self) -> PreTrainedModel:
+    def to_transformers(self) -> "PreTrainedModel":
         with torch.device("meta"):
-            model = AutoModel.from_config(self.config)
+            model = transformers.AutoModel.from_config(self.config)
         model.load_state_dict(self.unstack(self.state_dict()), strict=False, assign=True)
         return model

@@ -5,17 +5,20 @@ import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from wcacl_fast.batching.packing import Batch, pack_all
 from wcacl_fast.data.examples import Examples, offsets_of
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.encoders.base import Branches, Encoder
 from wcacl_fast.ops.attention.cudnn import without_cudnn
+
+if TYPE_CHECKING:  # it takes a second and a half to import
+    from transformers import PreTrainedModel
 
 _SHORT, _LONG = 8, 32  # the lengths that show whether padding matters
 _ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
@@ -24,7 +27,7 @@ _ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
 class PaddedEncoder(Encoder):
     packed = False
 
-    def __init__(self, backbone: PreTrainedModel) -> None:
+    def __init__(self, backbone: "PreTrainedModel") -> None:
         super().__init__()
         self.config, self.backbone = backbone.config, backbone
         # The heads bring their own pooler. This one would never get a gradient, so it is kept in a plain
@@ -88,7 +91,7 @@ class PaddedEncoder(Encoder):
         found = [each for each in lists if len(each) == self.config.num_hidden_layers]
         return found[0] if len(found) == 1 else None  # XLM has a list for each part of a layer
 
-    def to_transformers(self) -> PreTrainedModel:
+    def to_transformers(self) -> "PreTrainedModel":
         model = copy.deepcopy(self.backbone)
         model.pooler = copy.deepcopy(self._set_aside[0])
         return model

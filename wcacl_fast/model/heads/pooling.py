@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
 
 from wcacl_fast.batching.packing import Batch
+from wcacl_fast.model.activations import activation_named
 from wcacl_fast.ops.matching import best_matches
 
 Pooling = Literal["first", "mean"]
@@ -179,8 +179,8 @@ class PoolerDesign:
 class Pooler(nn.Module):
     def __init__(self, design: PoolerDesign, weights: Weights) -> None:
         super().__init__()
-        self.design, self._activation = design, ACT2FN[design.activation].forward
-        self._activations = [ACT2FN[layer.activation].forward for layer in design.layers]
+        self.design, self._activation = design, activation_named(design.activation).forward
+        self._activations = [activation_named(layer.activation).forward for layer in design.layers]
         for part in design.parts:
             self.register_parameter(part, nn.Parameter(weights[part].clone()))
 

@@ -20,7 +20,7 @@ from toy_models import (
 )
 
 from wcacl_fast.batching.packing import Shape, Wanted, pack, round_shape
-from wcacl_fast.batching.passes import plan_passes
+from wcacl_fast.batching.passes import padded_passes, plan_passes
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.inference.packer import Packer
@@ -106,6 +106,18 @@ def test_passes_hold_every_sequence_once_and_keep_the_limit(lengths, ranks, max_
     assert sorted(index for indices in passes for index in indices) == list(range(len(lengths)))
     for own in ([lengths[index] for index in indices] for indices in passes if len(indices) > 1):
         assert (max(own) * len(own) if pads else sum(own)) <= max_tokens
+
+
+@given(LENGTHS, st.integers(1, 300), st.integers(0, 20))
+def test_padded_passes_hold_every_sequence_once_with_little_padding(lengths, max_tokens, most_padding):
+    passes = padded_passes(lengths, max_tokens, most_padding)
+    assert sorted(index for indices in passes for index in indices) == list(range(len(lengths)))
+    for held in ([lengths[index] for index in indices] for indices in passes if len(indices) > 1):
+        assert max(held) * len(held) <= min(max_tokens, sum(held) + most_padding)
+
+
+def test_a_long_sequence_does_not_make_short_ones_pad():
+    assert padded_passes([5, 40, 6, 6], 512, most_padding=4) == [[1], [2, 3, 0]]
 
 
 @pytest.mark.parametrize(

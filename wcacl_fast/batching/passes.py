@@ -22,6 +22,19 @@ def plan_passes(lengths: Sequence[int], ranks: int, max_tokens: int, pads: bool 
     return [plan + [[] for _ in range(count - len(plan))] for plan in plans]
 
 
+def padded_passes(lengths: Sequence[int], max_tokens: int, most_padding: int) -> list[Pass]:
+    """Groups sequences of like lengths. A pass ends where more padding would cost as much as another pass."""
+    passes: list[Pass] = []
+    longest = real = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        real += lengths[index]
+        if not passes or longest * (len(passes[-1]) + 1) > min(max_tokens, real + most_padding):
+            passes.append([])
+            longest = real = lengths[index]
+        passes[-1].append(index)
+    return passes
+
+
 def _cut(share: Pass, lengths: Sequence[int], max_tokens: int, pads: bool) -> list[Pass]:
     """`share` is in order of falling length."""
     total = sum(lengths[index] for index in share)

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from wcacl_fast.batching.passes import plan_passes
+from wcacl_fast.batching.passes import padded_passes
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.model import Answer, Model
 from wcacl_fast.kinds import TaskSpec
 
 _TOKENS_A_PASS = 512
+_PADDING_FOR_A_THREAD = 4  # tokens that it computes in the time that starting a pass takes
 _ERRORS_ONLY = 3
 
 
@@ -28,6 +29,7 @@ class OnnxModel(Model):
         options = onnxruntime.SessionOptions()
         # Left to itself, it would take every core of the machine, also those that the process is denied.
         options.intra_op_num_threads = threads or len(os.sched_getaffinity(0))
+        self._most_padding = _PADDING_FOR_A_THREAD * options.intra_op_num_threads
         options.log_severity_level = _ERRORS_ONLY
         try:
             self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -62,7 +64,7 @@ class OnnxModel(Model):
             outputs = self._session.run(names, padded_inputs(examples, [0], self.takes_types))
             return [output[0] if output.ndim == 3 else output for output in outputs]
         lengths, parts = examples.lengths.tolist(), [[np.empty(0)] * len(examples) for _ in names]
-        for sequences in plan_passes(lengths, 1, _TOKENS_A_PASS, pads=True)[0]:
+        for sequences in padded_passes(lengths, _TOKENS_A_PASS, self._most_padding):
             outputs = self._session.run(names, padded_inputs(examples, sequences, self.takes_types))
             for rows, output in zip(parts, outputs, strict=True):
                 for sequence, row in zip(sequences, output, strict=True):

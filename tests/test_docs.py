@@ -5,11 +5,14 @@ import json
 import re
 import runpy
 import shlex
+import socket
 import subprocess
 import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from served import Server
 from toy_kinds import nearly
 from toy_run import results, wcacl
 
@@ -20,6 +23,7 @@ from wcacl_fast.workflows.compare.variants import variants_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+DEFAULT_URL = "http://127.0.0.1:8000"
 LAUNCHED = {
     "wcacl": [],
     "wcacl_fast": [],
@@ -38,21 +42,52 @@ def commands(code):
     return [words for words in lines if words]
 
 
+class Shell(ExitStack):
+    """A server runs beside the later commands, as in a second terminal."""
+
+    def __init__(self, training_flags):
+        super().__init__()
+        self.training_flags, self.replies = training_flags, []
+
+    def run(self, program, *arguments):
+        if [program, *arguments[:1]] == ["wcacl", "serve"]:
+            self.server = self.enter_context(Server(*arguments[1:], *another_port_if_need_be()))
+        elif program == "wcacl":
+            trains = arguments[0] in ("train", "transfer", "compare", "experts")
+            assert wcacl(*arguments, *self.training_flags * trains) == 0, arguments
+        elif program == "curl":
+            assert any(argument.startswith(f"{DEFAULT_URL}/") for argument in arguments)
+            ours = [argument.replace(DEFAULT_URL, self.server.url) for argument in arguments]
+            self.replies.append(json.loads(subprocess.check_output([program, "--noproxy", "*", "-f", *ours])))
+        else:
+            subprocess.run([program, *arguments], check=True)
+
+
+def another_port_if_need_be():
+    """Something else may be listening on the default one."""
+    try:
+        socket.create_server(("127.0.0.1", 8000)).close()
+    except OSError:
+        return ["--port", 0]
+    return []
+
+
 def follow(page, *flags, heading=""):
-    """Does what a reader would, from `heading` on. `flags` are added to the commands that train."""
+    """Does what a reader would, from `heading` on. `flags` are added to the commands that train.
+
+    Returns the replies to `curl`.
+    """
     text = (ROOT / "docs" / page).read_text()
-    for prose, language, code in blocks(text[text.index(heading) :]):
-        if language == "toml":
-            Path(re.findall(r"Save this as `(.+?)`", prose)[-1]).write_text(code)
-        elif language == "python":
-            exec(code, {})
-        elif language and not re.search("configs/|pip install", code):  # those fetch data or packages
-            for program, *arguments in commands(code):
-                if program == "wcacl":
-                    trains = arguments[0] in ("train", "transfer", "compare", "experts")
-                    assert wcacl(*arguments, *flags * trains) == 0, arguments
-                else:
-                    subprocess.run([program, *arguments], check=True)
+    with Shell(flags) as shell:
+        for prose, language, code in blocks(text[text.index(heading) :]):
+            if language == "toml":
+                Path(re.findall(r"Save this as `(.+?)`", prose)[-1]).write_text(code)
+            elif language == "python":
+                exec(code, {})
+            elif language and not re.search("configs/|pip install", code):  # those fetch data or packages
+                for words in commands(code):
+                    shell.run(*words)
+    return shell.replies
 
 
 def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, capsys):
@@ -60,7 +95,8 @@ def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, caps
     (tmp_path / "wcacl_fast" / "demo").symlink_to(ROOT / "wcacl_fast" / "demo")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("wcacl_fast.plan.effort.FOLDS", 2)  # five would take a minute more
-    follow("tutorial.md")
+    [reply] = follow("tutorial.md")
+    assert [answer["prediction"] for answer in reply["answers"]] == ["billing"]
     assert results("runs/support")["scored_on"] == "cross-validation"
     assert results("runs/support")["worst"] > 50
     assert json.loads(Path("runs/support/calibration.json").read_text())["tasks"]["team"]["temperature"] != 1
@@ -75,7 +111,8 @@ def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, caps
     )
     assert [row["team"] for row in after] == nearly([row["team"] for row in before])
     follow("answers.md")
-    follow("serving.md", "--set", "train.steps=25")
+    reply, health = follow("serving.md", "--set", "train.steps=25")
+    assert reply["answers"][0]["team"]["prediction"] == "delivery" and health["limits"]["rows"] == 32
     printed = capsys.readouterr().out
     assert "['billing', 'delivery']" in printed and "'label': 'billing'" in printed
 

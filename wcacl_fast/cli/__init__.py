@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from wcacl_fast.cli.parser import make_parser
 from wcacl_fast.errors import Failure, InputError, Interrupted
@@ -35,8 +36,9 @@ def _discard(descriptor: int) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a mistake in the input, 1 for a failed run, 128 + N after signal N."""
     arguments = make_parser().parse_args(argv)
-    from wcacl_fast.cli import commands
-
+    # These two have to work where only an export's libraries are installed.
+    module = "answering" if arguments.command in ("predict", "serve") else "commands"
+    commands = import_module(f"wcacl_fast.cli.{module}")
     own_the_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does with what the locale cannot show

@@ -111,17 +111,6 @@ def calibrate(arguments: Namespace) -> None:
     _show(arguments, shown, tables.calibrations)
 
 
-def predict(arguments: Namespace) -> None:
-    from wcacl_fast.workflows.finished_run import FinishedRun
-    from wcacl_fast.workflows.predict import write_predictions
-
-    run, names = FinishedRun(arguments.run, arguments.overrides, arguments.blend), arguments.tasks
-    names = names[0] if len(names) == 1 else names
-    write_predictions(
-        run, names, arguments.file, arguments.out, arguments.format, arguments.copy, arguments.top
-    )
-
-
 def audit(arguments: Namespace) -> None:
     from wcacl_fast.workflows.audit import Asked, audit
 

@@ -74,6 +74,7 @@ _OVERRIDE = "override a key of the experiment, such as train.lr=1e-4 or task.NAM
 _SET = _repeated("--set KEY=VALUE", _OVERRIDE, dest="overrides")
 _EXPERIMENT = _path("experiment EXPERIMENT", "a TOML file")
 _RUN = _path("run RUN", "the folder of a finished run")
+_MODEL = _path("run MODEL", "the folder of a finished run, or an ONNX export")
 _BLEND = _flag("--blend", "for experts: all of them (soft), or one per row", choices=("soft", "hard"))
 _TRAINING = [
     _path("--out RUN", "default: a new folder under runs/"),
@@ -123,7 +124,7 @@ _COMMANDS: dict[str, list[Flag]] = {
         _precision_or_undo,
     ],
     "predict: Answer every row of a file.": [
-        *(_RUN, _SET, _BLEND),
+        *(_MODEL, _SET, _BLEND),
         _path("file FILE", "with the task's text columns; needs no labels"),
         _tasks("needed if the run has several; repeat it to answer several at once"),
         _path("--out FILE", "instead of standard output"),
@@ -158,6 +159,16 @@ _COMMANDS: dict[str, list[Flag]] = {
         _flag("--format", "(transformers)", choices=("transformers", "onnx"), default="transformers"),
         _flag("--quantize", "for onnx: a smaller, faster graph, scored on the dev rows", choices=("int8",)),
         _flag("--max-loss POINTS", "that quantising may cost a task; inf for any (1)", type=float),
+    ],
+    "serve: Answer requests over HTTP.": [
+        *(_MODEL, _SET, _BLEND),
+        _flag(
+            "--host ADDRESS", "to listen on; 0.0.0.0 lets other machines in (127.0.0.1)", default="127.0.0.1"
+        ),
+        _flag("--port N", "0 for any that is free (8000)", type=int, default=8000),
+        _above_zero("--max-body BYTES", "of a request (2000000)", default=2_000_000),
+        _above_zero("--max-rows N", "of a request (256)", default=256),
+        _above_zero("--max-queue N", "requests that wait for their answers (512)", default=512),
     ],
     "transfer: Score a run on new data sets: zero-shot, and after training on a few rows.": [
         *(_RUN, _EXPERIMENT, _SET, *_TRAINING)

@@ -35,8 +35,29 @@ def lookup(examples: Examples, extra: str, sequence: int) -> Any:
     return json.loads(examples.shared["records"][start:end].tobytes())
 
 
-def with_common_records(parts: Sequence[Examples]) -> Sequence[Examples]:
-    """Gives each part the records of all, so that their rows can be put together."""
+def end_to_end(parts: Sequence[Examples]) -> Examples:
+    """Puts together rows that were read apart, in the same way."""
+    parts = _with_common_records(parts)
+    first, width = parts[0], max(part.targets.shape[1] for part in parts)
+    extras = {name: np.concatenate([part.extras[name] for part in parts]) for name in first.extras}
+    if "group" in extras:  # each file numbers its own
+        extras["group"] = np.unique(extras["group"] * len(parts) + extras["origin"], return_inverse=True)[1]
+    starts = offsets_of([part.n_rows for part in parts])
+    return Examples(
+        np.concatenate([part.tokens for part in parts]),
+        np.concatenate([part.segments for part in parts]),
+        offsets_of(np.concatenate([part.lengths for part in parts])),
+        np.concatenate(
+            [np.pad(part.targets, [(0, 0), (0, width - part.targets.shape[1])]) for part in parts]
+        ),
+        np.concatenate([part.rows + start for part, start in zip(parts, starts, strict=False)]),
+        extras,
+        {name: np.concatenate([part.token_extras[name] for part in parts]) for name in first.token_extras},
+        first.shared,
+    )
+
+
+def _with_common_records(parts: Sequence[Examples]) -> Sequence[Examples]:
     if "records" not in parts[0].shared:
         return parts
     sizes = [np.diff(part.shared["record_offsets"]) for part in parts]

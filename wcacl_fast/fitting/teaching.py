@@ -11,6 +11,7 @@ import numpy as np
 
 from wcacl_fast.data.examples import Examples, fixed_order, offsets_of
 from wcacl_fast.data.identity import units_of
+from wcacl_fast.data.records import end_to_end
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.inference.model import Model
 from wcacl_fast.kinds import TaskSpec
@@ -25,7 +26,7 @@ from wcacl_fast.scoring.evaluation import outputs_of, summarise
 from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.files import read_with_any_groups
-from wcacl_fast.tasks.replay import OF_THE_MODEL, end_to_end, joined
+from wcacl_fast.tasks.replay import OF_THE_MODEL, joined
 from wcacl_fast.tasks.task import in_terms_of
 from wcacl_fast.training.ranks import Ranks
 

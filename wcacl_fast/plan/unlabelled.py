@@ -14,6 +14,7 @@ from wcacl_fast.data.files import matching
 from wcacl_fast.data.identity import Identities, IdentityCollector, RowSet, apart_from_sketches
 from wcacl_fast.data.locations import memory_source, require_present
 from wcacl_fast.data.notes import Notes
+from wcacl_fast.data.records import end_to_end
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
@@ -26,7 +27,6 @@ from wcacl_fast.plan.plan import Plan
 from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.tasks import InMemory, Task
 from wcacl_fast.tasks.files import File, near_copies_in
-from wcacl_fast.tasks.replay import end_to_end
 from wcacl_fast.tasks.task import Unlabelled
 from wcacl_fast.terms import listed
 

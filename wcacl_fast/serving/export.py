@@ -1,7 +1,7 @@
 """An ONNX export, opened to answer rows."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -45,11 +45,20 @@ class Export:
         self, rows: Any, task: Names = None, *, copy: str | Sequence[str] = (), top: int | None = None
     ) -> list[Answer]:
         """Gives the answers of `Run.predict`, and takes the same arguments."""
-        tasks, by_name = self.tasks(task), bool(task) and not isinstance(task, str)
+        return list(self.stream(task, rows, listed(copy), top))
+
+    def stream(
+        self, names: Names, rows: Any, copy: Sequence[str] = (), top: int | None = None
+    ) -> Iterator[Answer]:
+        tasks, by_name = self.suited_to(rows, self.tasks(names)), bool(names) and not isinstance(names, str)
         require_no_text(rows)
+        return answers(self.model, with_top(tasks, top), self.sequencer, rows, copy, by_name)
+
+    def suited_to(self, rows: Any, tasks: list[TaskSpec]) -> list[TaskSpec]:
+        """Where an export names no columns, only the rows say whether its tasks read pairs."""
         if self._as_pairs and _opens_with_a_pair(rows):
-            tasks = [self._as_pairs.get(each.name, each) for each in tasks]
-        return list(answers(self.model, with_top(tasks, top), self.sequencer, rows, listed(copy), by_name))
+            return [self._as_pairs.get(each.name, each) for each in tasks]
+        return tasks
 
     def task(self, name: str | None) -> TaskSpec:
         """The only task needs no name."""

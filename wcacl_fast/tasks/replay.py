@@ -10,12 +10,12 @@ import numpy as np
 
 from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.cache import Parts, cached
-from wcacl_fast.data.examples import Examples, Head, offsets_of
+from wcacl_fast.data.examples import Head
 from wcacl_fast.data.identity import Identities, RowSet, find
 from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.data.locations import IN_MEMORY, sources_of
 from wcacl_fast.data.notes import Notes
-from wcacl_fast.data.records import with_common_records
+from wcacl_fast.data.records import end_to_end
 from wcacl_fast.data.schemes import OUTSIDE
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.spellings import essence
@@ -162,24 +162,3 @@ def _notes_of(files: Sequence[File]) -> Notes:
             labels.setdefault(label, f"with an earlier file's {place}")
         counts.update(file.entry.notes.counts)
     return replace(first.entry.notes, labels=labels, counts=dict(counts))
-
-
-def end_to_end(parts: Sequence[Examples]) -> Examples:
-    parts = with_common_records(parts)
-    first, width = parts[0], max(part.targets.shape[1] for part in parts)
-    extras = {name: np.concatenate([part.extras[name] for part in parts]) for name in first.extras}
-    if "group" in extras:  # each file numbers its own
-        extras["group"] = np.unique(extras["group"] * len(parts) + extras["origin"], return_inverse=True)[1]
-    starts = offsets_of([part.n_rows for part in parts])
-    return Examples(
-        np.concatenate([part.tokens for part in parts]),
-        np.concatenate([part.segments for part in parts]),
-        offsets_of(np.concatenate([part.lengths for part in parts])),
-        np.concatenate(
-            [np.pad(part.targets, [(0, 0), (0, width - part.targets.shape[1])]) for part in parts]
-        ),
-        np.concatenate([part.rows + start for part, start in zip(parts, starts, strict=False)]),
-        extras,
-        {name: np.concatenate([part.token_extras[name] for part in parts]) for name in first.token_extras},
-        first.shared,
-    )

@@ -1,4 +1,4 @@
-"""`wcacl predict`: a run's answers as JSON Lines, as a table, or as a leaderboard wants them."""
+"""`wcacl predict`: answers as JSON Lines, as a table, or as a leaderboard wants them."""
 
 import json
 import sys
@@ -8,15 +8,18 @@ from typing import Any
 
 from wcacl_fast.data.memory import is_path
 from wcacl_fast.errors import InputError, suggest
+from wcacl_fast.inference.model import Answer
 from wcacl_fast.kinds import TaskSpec
+from wcacl_fast.serving.export import Export, Names
 from wcacl_fast.workflows.destinations import file_at, is_standard_output
-from wcacl_fast.workflows.finished_run import FinishedRun, Names
-from wcacl_fast.workflows.predict import glue
+from wcacl_fast.workflows.opening import Opened
 from wcacl_fast.workflows.row_files import FORMATS, format_of, write_rows, write_text_rows
+
+_LEADERBOARDS = ("squad", "glue")
 
 
 def write_predictions(
-    run: FinishedRun,
+    opened: Opened,
     names: Names,
     data: Any,
     out: Path | None,
@@ -33,30 +36,49 @@ def write_predictions(
         raise InputError(f"A file of --format {format} has no place for other columns. Leave out --copy.")
     if top is not None and format in _LEADERBOARDS:
         raise InputError(f"A file of --format {format} has no place for probabilities. Leave out --top.")
-    needed = [Path(data), *run.needed_files()] if is_path(data) else run.needed_files()
-    data = list(data) if format == "glue" and isinstance(data, Iterator) else data  # it is read twice
-    if format == "glue" and is_path(data) and Path(data).is_dir():
-        glue.write_archive(run, names, Path(data), out)
-    elif format in _LEADERBOARDS and out:
-        with file_at(out, needed) as draft, draft.open("w", encoding="utf-8") as file:
-            file.writelines(_LEADERBOARDS[format](run, _only(run, names, format), data))
-    elif format in _LEADERBOARDS:
-        sys.stdout.writelines(_LEADERBOARDS[format](run, _only(run, names, format), data))
+    predict = opened.stream if isinstance(opened, Export) else opened.predict
+    needed = [opened.path] if isinstance(opened, Export) else opened.needed_files()
+    needed += [Path(data)] if is_path(data) else []
+    if format == "glue":
+        _write_glue(opened, names, data, out, needed)
+    elif format == "squad":
+        task = _only(opened, names, format)
+        _write_lines(_squad(task, predict(task.name, data), data), out, needed)
     elif out:
         with file_at(out, needed) as draft:
-            write_rows(run.predict(names, data, copy, top), draft, format)
+            write_rows(predict(names, data, copy, top), draft, format)
     elif format == "xlsx":
         raise InputError("A workbook cannot go to standard output. Name it, as in --out answers.xlsx.")
     else:
-        write_text_rows(run.predict(names, data, copy, top), sys.stdout, format)
+        write_text_rows(predict(names, data, copy, top), sys.stdout, format)
 
 
-def _squad(run: FinishedRun, task: TaskSpec, data: Any) -> Iterator[str]:
+def _write_glue(run: Opened, names: Names, data: Any, out: Path | None, needed: list[Path]) -> None:
+    if isinstance(run, Export):
+        raise InputError(f"--format glue does not take an export. Give the run in place of {run.path}.")
+    from wcacl_fast.workflows.predict import glue
+
+    if is_path(data) and Path(data).is_dir():
+        glue.write_archive(run, names, Path(data), out)
+    else:
+        data = list(data) if isinstance(data, Iterator) else data  # it is read twice
+        _write_lines(glue.lines(run, _only(run, names, "glue"), data), out, needed)
+
+
+def _write_lines(lines: Iterator[str], out: Path | None, needed: list[Path]) -> None:
+    if out is None:
+        sys.stdout.writelines(lines)
+    else:
+        with file_at(out, needed) as draft, draft.open("w", encoding="utf-8") as file:
+            file.writelines(lines)
+
+
+def _squad(task: TaskSpec, answers: Iterator[Answer], data: Any) -> Iterator[str]:
     """One object, from each question's id to its answer."""
     if task.kind.name != "qa":
         raise task.kind.refusal(f"--format squad is for `qa`, not {task.kind.name!r}. Leave out --format.")
     seen: set[str] = set()
-    for row in run.predict(task.config.name, data):
+    for row in answers:
         if row["id"] in seen:
             raise InputError(
                 f"{data}: two questions have the id {row['id']!r}, and SQuAD's file holds one answer for "
@@ -67,11 +89,8 @@ def _squad(run: FinishedRun, task: TaskSpec, data: Any) -> Iterator[str]:
     yield "\n}\n" if seen else "{}\n"
 
 
-def _only(run: FinishedRun, names: Names, format: str) -> TaskSpec:
-    task, *others = run.tasks(names)
+def _only(opened: Opened, names: Names, format: str) -> TaskSpec:
+    task, *others = opened.tasks(names)
     if others:
         raise InputError(f"A file of --format {format} holds the answers of one task. Give --task once.")
     return task
-
-
-_LEADERBOARDS = {"squad": _squad, "glue": glue.lines}

@@ -138,7 +138,7 @@ def assert_same_effects(
 ) -> None:
     """Results in fp32 that are computed `via` fewer bits are only as exact as those."""
     for actual, expected in zip(effects(fast, arguments), effects(reference, arguments), strict=True):
-        largest = expected.detach().float().nan_to_num(0, 0, 0).abs().max().item()
+        largest = expected.detach().float().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
         dtype = via if via and expected.dtype == torch.float32 else expected.dtype
         limit = slack * _TOLERANCES.get(dtype, 0) * largest
         torch.testing.assert_close(actual, expected, rtol=0, atol=limit, equal_nan=True)

@@ -83,3 +83,11 @@ def test_the_sampler_s_wheel_is_complete_and_runs_with_numpy_alone(checkout, unp
     script = "import wcacl_fast as w; print(w.__file__, len(w.Curriculum(2).propose()))"
     assert run("-c", script).split() == [str(site / "wcacl_fast" / "__init__.py"), "6"]
     assert "train" in run("-m", "wcacl_fast", "--help")
+
+    for library in ("onnxruntime", "tokenizers"):  # which are all that serving adds
+        (site / library).symlink_to(Path(np.__file__).parents[1] / library)
+    export = ROOT / "tests" / "stored" / "exports" / "0.1.0-finished.onnx"
+    script = (
+        f"from wcacl_fast import serving; print(serving.load({str(export)!r}).predict([('?', 'a')], 'qa'))"
+    )
+    assert "'prediction'" in run("-c", script)

@@ -88,7 +88,8 @@ class Examples:
     @property
     def n_truncated(self) -> int:
         """Rows."""
-        return int(self.extras["truncated"][self.row_starts].sum())
+        truncated = self.extras["truncated"]
+        return int(np.count_nonzero(truncated if len(self) == self.n_rows else truncated[self.row_starts]))
 
     @cached_property
     def window(self) -> Window | None:

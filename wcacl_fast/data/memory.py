@@ -1,17 +1,20 @@
 """Rows that a program holds: texts, tuples, dicts or a pandas DataFrame, in a list or from a generator."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
+from wcacl_fast.data import limits
 from wcacl_fast.data.formats.columns import Row, by_position
 from wcacl_fast.data.formats.tables import BATCH_ROWS, record_rows
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
 
 FORMS = "a list of texts, of tuples or of dicts, a generator of those, a DataFrame or a `datasets.Dataset`"
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 
 
 def is_path(data: Any) -> bool:
@@ -25,6 +28,8 @@ def is_dataset(data: Any) -> bool:
 
 def items_of(data: Any, name: str) -> Iterator[Any]:
     """One for each row. `name` says in a message what the data is."""
+    if type(data) is list:
+        return iter(data)
     if hasattr(data, "iloc"):
         return _of_pandas(data, name)
     if isinstance(data, str | bytes | Mapping | set) or not isinstance(data, Iterable):
@@ -55,6 +60,15 @@ class ItemSource(Source):
 
     def __str__(self) -> str:
         return self.name
+
+    def rows(self, labelled: bool, lists: bool = False) -> Iterator[Row]:
+        """Bare texts with nothing to mend or refuse take a short way, which a service's latency shows."""
+        columns = self.columns
+        is_plain = not (labelled or columns.escapes or columns.has_words or columns.sentence)
+        has_one_text = self.n_texts == 1 and columns.text == self.fields[:1]
+        if is_plain and has_one_text and all(map(_is_sound_text, self.items)):
+            return (Row(f"row {number}", [text]) for number, text in enumerate(self.items, self.first))
+        return super().rows(labelled, lists)
 
     def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for number, item in enumerate(self.items, self.first):
@@ -104,6 +118,11 @@ class ItemSource(Source):
         for _, record in self.records():
             digest.update(ascii(record).encode())
         return digest.hexdigest(), self.columns
+
+
+def _is_sound_text(item: Any) -> bool:
+    is_text = type(item) is str and len(item) <= limits.LONGEST_FIELD
+    return is_text and (item.isascii() or not _HALF_A_CHARACTER.search(item))
 
 
 def as_plain(value: Any) -> Any:

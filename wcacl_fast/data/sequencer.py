@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from wcacl_fast.data.examples import Examples, Window, offsets_of
+from wcacl_fast.data.examples import Examples, Window
 from wcacl_fast.errors import InputError
 
 T = TypeVar("T")
@@ -27,12 +27,12 @@ class Collector:
 
     def __init__(self) -> None:
         self._tokens, self._segments = array("i"), array("B")
-        self._lengths, self._rows, self._truncated = array("q"), array("q"), array("B")
+        self._offsets, self._rows, self._truncated = array("q", [0]), array("q"), array("B")
 
     def add(self, sequence: Encoded, same_row: bool = False) -> None:
         self._tokens.fromlist(sequence.tokens)
         self._segments.fromlist(sequence.segments)
-        self._lengths.append(len(sequence.tokens))
+        self._offsets.append(len(self._tokens))
         self._rows.append(self._rows[-1] + (not same_row) if self._rows else 0)
         self._truncated.append(sequence.truncated)
 
@@ -40,7 +40,7 @@ class Collector:
         return Examples(
             tokens=np.asarray(self._tokens),
             segments=np.asarray(self._segments),
-            offsets=offsets_of(self._lengths),
+            offsets=np.asarray(self._offsets),
             targets=np.asarray(targets, dtype=np.float32),
             rows=np.asarray(self._rows, dtype=np.int64),
             extras={"truncated": np.asarray(self._truncated, dtype=bool), **extras},

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -27,7 +26,7 @@ def answers(
     by_name: bool = False,
 ) -> Iterator[Answer]:
     """Yields the first task's answer to each row, or `by_name` all tasks'. `copy` names columns to keep."""
-    names, answered, cut, told = [task.name for task in tasks], 0, Counter[str](), time.monotonic()
+    names, answered, cut, told = [task.name for task in tasks], 0, [0] * len(tasks), time.monotonic()
     for sources in portions(tasks, data):
         copies = tasks[0].reader.copied(sources[0], copy) if copy else None
         for chunks in load_in_step(tasks, sources, tokenizer):
@@ -35,14 +34,15 @@ def answers(
                 told = time.monotonic()
                 log.info("Answered %s rows", f"{answered:,}")
             answered += chunks[0].n_rows
-            cut.update({name: chunk.n_truncated for name, chunk in zip(names, chunks, strict=True)})
+            cut = [count + chunk.n_truncated for count, chunk in zip(cut, chunks, strict=True)]
             for by_task in zip(*model.answers(chunks, tasks), strict=True):
                 answer = dict(zip(names, by_task, strict=True)) if by_name else by_task[0]
                 yield _with(next(copies)[1], answer) if copies else answer
         assert not copies or next(copies, None) is None
-    for task in (task for task in tasks if cut[task.name]):
-        rows, key = f"{cut[task.name]:,} of {answered:,}", task.reader.limiting_key
-        log.warning("task %r: %s rows were cut to fit its `%s`.", task.name, rows, key)
+    for task, count in zip(tasks, cut, strict=True):
+        if count:
+            rows, key = f"{count:,} of {answered:,}", task.reader.limiting_key
+            log.warning("task %r: %s rows were cut to fit its `%s`.", task.name, rows, key)
 
 
 def with_top(tasks: Sequence[TaskSpec], top: int | None) -> Sequence[TaskSpec]:

@@ -32,9 +32,9 @@ _HEADER = re.compile(r'"?\w+"?([,;|]"?\w+"?)+')  # names of columns: prose has a
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 
 
-def unlabelled_source(config: TaskConfig, data: Any, first: int = 1) -> Source:
+def unlabelled_source(config: TaskConfig, data: Any) -> Source:
     if not is_path(data):
-        return memory_source(config, data, "new", first)
+        return memory_source(config, data, "new")
     source = file_source(config, str(data))
     if not isinstance(source, FileSource):
         return source
@@ -76,8 +76,8 @@ def portions(tasks: Sequence[TaskSpec], data: Any) -> Iterator[list[Source]]:
         yield [unlabelled_source(task.config, data) for task in tasks]
         return
     for number, items in enumerate(chunked(items_of(data, "the data to answer"), CHUNK_ROWS)):
-        sources = [unlabelled_source(task.config, items, 1 + number * CHUNK_ROWS) for task in tasks]
-        for source in sources:
+        sources = [memory_source(task.config, items, "new", 1 + number * CHUNK_ROWS) for task in tasks]
+        for source in sources if set(map(type, items)) != {str} else ():
             assert isinstance(source, ItemSource)
             _require_texts_first(source, tasks)
         yield sources
@@ -111,6 +111,9 @@ def load_in_step(
     tasks: Sequence[TaskSpec], sources: Sequence[Source], tokenizer: Any
 ) -> Iterator[list[Examples]]:
     """The same rows as each task reads them. Tasks that read alike get the same object."""
+    if len(tasks) == 1:
+        yield from ([chunk] for chunk in tasks[0].stream(sources[0], tokenizer))
+        return
     pairs = list(zip(tasks, sources, strict=True))
     views = {task.reader.reads_as(source): task for task, source in pairs}
     if len(views) > 1:

@@ -162,7 +162,7 @@ class Kind(ABC):
 
     def confidences(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
         """The confidences of `verdicts`, before any map. Rows need no labels for them."""
-        return self.gist(logits)["confidence"]
+        raise NotImplementedError  # numbers have none
 
     def fitted(self, logits: np.ndarray, examples: Examples) -> tuple[Calibration, list[str]]:
         """Its calibration with thresholds that suit these rows, and the labels that have too few for one."""

@@ -94,6 +94,9 @@ class ClassKind(Kind):
     def gist(self, logits: np.ndarray) -> np.ndarray:
         return logits if is_gist(logits) else _as_one_array(self.condensed(self.masked(logits)))
 
+    def confidences(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
+        return (logits if is_gist(logits) else self.condensed(self.masked(logits)))["confidence"]
+
     @abstractmethod
     def condensed(self, masked: np.ndarray) -> dict[str, np.ndarray]:
         """The fields of the gist, each with a row for each row of the logits."""

@@ -66,7 +66,8 @@ class Classification(ClassKind):
 
     def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
         names, tempered = self.names, softmax(self.masked(logits), axis=1)
-        probabilities = self._mapped(tempered)[:, list(names)]
+        mapped = self._mapped(tempered)
+        probabilities = mapped if len(names) == self.head.width else mapped[:, list(names)]
         rows = zip(self._decided(tempered).tolist(), self.by_name(probabilities), strict=True)
         return [{"prediction": names[best], "probabilities": row} for best, row in rows]
 

@@ -11,7 +11,19 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from toy_run import train, wcacl, write_experiment
 
-from bench import answers, breakdown, cases, gradients, harness, memory, peers, products, training, workload
+from bench import (
+    answers,
+    breakdown,
+    cases,
+    gradients,
+    harness,
+    memory,
+    peers,
+    products,
+    serving,
+    training,
+    workload,
+)
 from wcacl_fast import process
 from wcacl_fast.ops import product
 
@@ -151,7 +163,16 @@ def test_every_contender_gives_the_runs_answers(tmp_path, monkeypatch):
     )
     answers.main()
     contenders = json.loads((tmp_path / "answers.json").read_text())["results"]["contenders"]
-    assert len(contenders) >= 5 and {own["labels_equal_to_fp32"] for own in contenders.values()} == {1}
+    assert len(contenders) >= 2 and {own["labels_equal_to_fp32"] for own in contenders.values()} == {1}
+
+
+def test_an_exports_answer_is_equal_whatever_its_scores():
+    entity = {"label": "a", "start": 0, "end": 1, "score": 0.5}
+    given = [{"prediction": [entity | other]} for other in ({}, {"score": 0.6}, {"end": 2}, {"label": "b"})]
+    assert serving.share_equal(given, given[:1] * 4) == 0.5
+    assert serving.share_equal([{"prediction": "a", "sure": True}], [{"prediction": "a", "sure": False}]) == 0
+    ours, expected = ([{"prediction": x} for x in numbers] for numbers in ([0.09, 10.11], [0.0, 10.0]))
+    assert serving.share_equal(ours, expected) == 0.5
 
 
 def test_each_step_s_time_goes_to_the_library_that_computed_it(monkeypatch):

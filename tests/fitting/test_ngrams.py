@@ -17,6 +17,7 @@ from toy_run import assert_same_run, planned, signal_after, train, wcacl, write_
 from wcacl_fast import api
 from wcacl_fast.fitting import ngrams as fitting
 from wcacl_fast.plan import effort
+from wcacl_fast.workflows.export.int8 import quantise
 from wcacl_fast.workflows.export.probe import AsTrained
 from wcacl_fast.workflows.finished_run import FinishedRun
 
@@ -74,6 +75,9 @@ def test_one_graph_holds_them_and_a_stock_model_is_refused(tmp_path, capsys):
     rows = planned(tmp_path / "run/experiment.toml").tasks[0].dev["dev"]
     exported = AsTrained(tmp_path / "run.onnx").logits(rows, task)
     np.testing.assert_allclose(exported, run.model.logits(rows, task), atol=1e-4)
+    quantise(tmp_path / "run.onnx", tmp_path / "int8.onnx")  # which rounds their table too
+    np.testing.assert_allclose(AsTrained(tmp_path / "int8.onnx").logits(rows, task), exported, atol=0.1)
+    assert (tmp_path / "int8.onnx").stat().st_size < (tmp_path / "run.onnx").stat().st_size
     assert wcacl("export", tmp_path / "run", "--out", tmp_path / "stock") == 2
     assert 'pooling = "first"' in capsys.readouterr().err
 

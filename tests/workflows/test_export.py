@@ -15,8 +15,9 @@ from toy_kinds import nearly, quick_run, write_tasks
 from toy_models import PACKED
 from toy_run import contents, train, wcacl, write_experiment
 
-from wcacl_fast import api
+from wcacl_fast import api, serving
 from wcacl_fast.data.schemes import Scheme
+from wcacl_fast.workflows.export.int8 import quantise
 
 TEXTS = ["a x", "b y z c d e f", "", "f e " * 20]  # the last is cut, or read in windows
 WORDS = [["a", "x"], ["b", "y", "z", "c", "d", "e", "f"], ["z"]]
@@ -160,6 +161,16 @@ def test_one_onnx_file_answers_every_task_on_its_own(run_of, tmp_path, capsys, f
         assert_same_answers(run, name, task["kind"], task["labels"], logits, encodings)
         (alone,) = ask(tokenizer.encode_batch(texts[:1]), task["output"])
         np.testing.assert_allclose(alone, logits[0, : len(alone)], rtol=1e-4, atol=1e-5)
+
+    quantise(file, tmp_path / "int8.onnx")
+    whole, small = serving.load(file), serving.load(tmp_path / "int8.onnx")
+    for name in ("multilabel", "whole"):
+        assert small.predict(TEXTS, name) == nearly([small.predict([text], name)[0] for text in TEXTS])
+    exact, rounded = (
+        np.array([list(row["probabilities"].values()) for row in export.predict(TEXTS, "multilabel")])
+        for export in (whole, small)
+    )
+    assert 0 < np.abs(rounded - exact).max() < 0.2 * np.ptp(exact, axis=0).max()
 
 
 def refusal(capsys, *arguments):

@@ -11,8 +11,8 @@ from toy_run import PAIR, assert_same_run, planned, signal_after, train, wcacl, 
 from wcacl_fast import api
 from wcacl_fast.plan import recipe
 from wcacl_fast.tasks.sharing import shared_rows
+from wcacl_fast.workflows.export.int8 import quantise
 from wcacl_fast.workflows.export.probe import Probe
-from wcacl_fast.workflows.export.quantised import quantise
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

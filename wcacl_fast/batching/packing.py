@@ -66,6 +66,7 @@ class Wanted(NamedTuple):
 
     per_token: bool = False  # whether a head that takes part reads every token
     logits: tuple[int, ...] = ()  # instead, the logits of each of these heads, for all sequences
+    features: bool = False  # and after them, what heads on whole sentences read
     means: bool = False  # instead, the mean of each sequence's last states
     labels: int = 1  # L: the most that a sequence has. The losses are [L × S], its own task's first
 

@@ -18,6 +18,7 @@ from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.run.folder import on_first_rank
 from wcacl_fast.run.parts import Arrays, Keep
 from wcacl_fast.run.progress import meter
+from wcacl_fast.scoring.familiarity import centres_of, has_distances
 from wcacl_fast.scoring.measuring import measure
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.cross_validation import Fold
@@ -27,7 +28,9 @@ from wcacl_fast.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-ByFold = Sequence[Arrays]  # the logits of each task that the fold scores
+_ROWS_WITH_DISTANCES = 150  # tell how far new rows lie. Each fold that measures them encodes its rows again
+
+ByFold = Sequence[Arrays]  # of each task that the fold scores: the distances, and then the logits
 
 
 class CrossValidated(NamedTuple):
@@ -54,7 +57,7 @@ def cross_validate(
             frozen.expect(task, task.train)
 
     def of_fold(plan: Plan, number: int) -> Arrays:
-        """Gives the logits at the end, and then any from before the first step."""
+        """Gives the distances and the logits at the end, and then any logits from before the first step."""
         poll()
         log.info("Cross-validating: fold %d of %d", number + 1, len(plan.folds))
         its_plan, scored = plan_for(plan, plan.folds[number]), _scored_in(plan.folds[number])
@@ -64,10 +67,11 @@ def cross_validate(
             for task in scored
             if frozen
         ]
-        if at_first and plan.settings.train.steps == 0:
-            return at_first
+        if frozen and plan.settings.train.steps == 0:
+            return _distances(plan, number, lambda rows, task: frozen.features(task, rows).numpy()) + at_first
         model = final_model(plan, trained(trainer_for(its_plan, ranks, heads), poll), ranks, poll)
-        return [model.logits(task.dev["dev"], task) for task in scored] + at_first
+        logits = [model.logits(task.dev["dev"], task) for task in scored]
+        return _distances(plan, number, model.features) + logits + at_first
 
     def of_all_folds(plan: Plan) -> ByFold:
         names = (f"fold {number} steps={plan.settings.train.steps}" for number in range(len(plan.folds)))
@@ -95,6 +99,18 @@ def _scored_in(fold: Fold) -> list[Task]:
     return [task for task in fold.tasks if len(task.dev["dev"])]
 
 
+def _distances(plan: Plan, number: int, features: Callable[..., np.ndarray]) -> Arrays:
+    """Measures a fold's dev rows against the classes of its training rows, unless enough are measured."""
+    found = []
+    for task in _scored_in(plan.folds[number]):
+        rows, of_rows = task.dev["dev"], partial(features, task=task)
+        earlier = (other for fold in plan.folds[:number] for other in fold.tasks if other.name == task.name)
+        is_needed = has_distances(task) and sum(len(one.dev["dev"]) for one in earlier) < _ROWS_WITH_DISTANCES
+        centres = centres_of(task, task.train, of_rows) if is_needed and len(task.train) else None
+        found.append(centres.distances_of(of_rows(rows)) if centres else np.full(len(rows), np.nan))
+    return found
+
+
 def trained(trainer: Trainer, poll: Callable[..., Any]) -> Network:
     loop = trainer.loop
     with meter(loop.steps, 0, 0) as progress:
@@ -114,7 +130,8 @@ def _harm(plan: Plan, by_fold: ByFold) -> str | None:
         return fmean(measure(task, {"dev": its}, task.dev)["score"] for task, its in pairs)
 
     with_steps, without = [], []
-    for tasks, logits in zip(map(_scored_in, plan.folds), by_fold, strict=True):
+    for tasks, arrays in zip(map(_scored_in, plan.folds), by_fold, strict=True):
+        logits = arrays[len(tasks) :]
         with_steps.append(score(tasks, logits[: len(tasks)]))
         without.append(score(tasks, logits[len(tasks) :]))
     losses = np.subtract(without, with_steps).tolist()
@@ -128,7 +145,8 @@ def _harm(plan: Plan, by_fold: ByFold) -> str | None:
 
 def _by_task(folds: Sequence[Fold], by_fold: ByFold) -> dict[str, OutOfFold]:
     parts: dict[str, list[OutOfFold]] = {}
-    for number, (fold, logits) in enumerate(zip(folds, by_fold, strict=True)):
-        for task, its in zip(_scored_in(fold), logits, strict=False):
-            parts.setdefault(task.name, []).append(OutOfFold.of(task, task.dev["dev"], number, its))
+    for number, (tasks, arrays) in enumerate(zip(map(_scored_in, folds), by_fold, strict=True)):
+        for task, distances, logits in zip(tasks, arrays, arrays[len(tasks) :], strict=False):
+            found = OutOfFold.of(task, task.dev["dev"], number, logits, distances)
+            parts.setdefault(task.name, []).append(found)
     return {name: OutOfFold.joined(each) for name, each in parts.items()}

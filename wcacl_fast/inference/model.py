@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,9 +15,15 @@ Answer = dict[str, Any]
 class Model(ABC):
     """A task's `TaskSpec` says how its rows become examples, and how its logits become answers."""
 
+    has_features: ClassVar[bool] = False
+
     @abstractmethod
     def logits(self, examples: Examples, task: TaskSpec) -> np.ndarray:
         """Gives float32 [sequences, the head's labels], or [tokens, labels] for a head on every token."""
+
+    def features(self, examples: Examples, task: TaskSpec) -> np.ndarray:
+        """Gives [sequences, width]: what a head on single texts reads, if the model `has_features`."""
+        raise NotImplementedError
 
     def answers(self, chunks: Sequence[Examples], tasks: Sequence[TaskSpec]) -> list[list[Answer]]:
         """Answers the same rows for several tasks. Each chunk is one task's reading of them."""

@@ -16,6 +16,7 @@ from wcacl_fast.hardware.ranks import Ranks
 from wcacl_fast.inference.model import Answer, Model
 from wcacl_fast.inference.packer import Packer
 from wcacl_fast.kinds import KINDS, TaskSpec
+from wcacl_fast.model.centres import Centres
 from wcacl_fast.model.network import Network
 from wcacl_fast.ops.compiled import uncompiled
 
@@ -34,6 +35,8 @@ class Output(NamedTuple):
 
 class NetworkModel(Model):
     """The ranks share the work, and each gets the whole result. `poll` is called between chunks."""
+
+    has_features = True
 
     def __init__(
         self, packer: Packer, poll: Poll | None = None, infer: Callable[[Batch], list[Tensor]] | None = None
@@ -54,25 +57,39 @@ class NetworkModel(Model):
         return self.head_logits(examples, task.head)
 
     def head_logits(self, examples: Examples, head: Head) -> np.ndarray:
-        logits = self._logits(_items(examples, range(len(examples))), examples.lengths, [head])[head]
+        [logits] = self._logits(_items(examples, range(len(examples))), examples.lengths, [head])
         return self._with_ngrams(logits, examples, head)
 
+    def features(self, examples: Examples, task: TaskSpec) -> np.ndarray:
+        return self._logits(_items(examples, range(len(examples))), examples.lengths, [task.head], True)[1]
+
     def answers(self, chunks: Sequence[Examples], tasks: Sequence[TaskSpec]) -> list[list[Answer]]:
-        logits = self.shared_logits(chunks, [task.head for task in tasks])
-        return [task.answers(logits[place], chunks[place]) for place, task in enumerate(tasks)]
+        measured = [bool(task.calibration.centres) for task in tasks]
+        outputs = self._shared(chunks, [task.head for task in tasks], measured)
+        return [
+            task.answers(logits, chunk, None if features is None else _distances(task, features))
+            for task, chunk, (logits, features) in zip(tasks, chunks, outputs, strict=True)
+        ]
 
     def shared_logits(self, chunks: Sequence[Examples], heads: Sequence[Head]) -> list[np.ndarray]:
         """Gives each chunk's logits under its head. Where heads can share a sequence, it is encoded once."""
+        return [logits for logits, _ in self._shared(chunks, heads, [False] * len(heads))]
+
+    def _shared(
+        self, chunks: Sequence[Examples], heads: Sequence[Head], with_features: Sequence[bool]
+    ) -> list[tuple[np.ndarray, np.ndarray | None]]:
         results = {}
         groups = self.network.sharing_passes([self.network.heads.index(head.name) for head in heads])
         for places in (part for group in groups for part in _windowed_alike(group, chunks)):
             items, numbers = _distinct([chunks[place] for place in places])
             lengths = np.array([item.length for item in items])
-            logits = self._logits(items, lengths, list(dict.fromkeys(heads[place] for place in places)))
+            sharing = list(dict.fromkeys(heads[place] for place in places))
+            outputs = self._logits(items, lengths, sharing, any(with_features[place] for place in places))
             for place in places:
                 head, sequences = heads[place], np.array(numbers[chunks[place]])
                 rows = _rows(sequences, offsets_of(lengths), KINDS[head.kind].per_token)
-                results[place] = self._with_ngrams(logits[head][rows], chunks[place], head)
+                logits = self._with_ngrams(outputs[sharing.index(head)][rows], chunks[place], head)
+                results[place] = logits, outputs[-1][sequences] if with_features[place] else None
         return [results[place] for place in range(len(heads))]
 
     def mean_states(self, examples: Examples) -> Tensor:
@@ -88,13 +105,15 @@ class NetworkModel(Model):
         return ngrams.blended_with(logits, examples) if ngrams else logits
 
     def _logits(
-        self, items: Iterable[Item], lengths: np.ndarray, heads: list[Head]
-    ) -> dict[Head, np.ndarray]:
+        self, items: Iterable[Item], lengths: np.ndarray, heads: list[Head], with_features: bool = False
+    ) -> list[np.ndarray]:
+        """Gives each head's, and after them any features."""
         outputs = [Output(KINDS[head.kind].per_token, len(head.labels)) for head in heads]
+        outputs += [Output(False, self.network.feature_width)] * with_features
         numbers = tuple(self.network.heads.index(head.name) for head in heads)
-        wanted = Wanted(per_token=any(output.per_token for output in outputs), logits=numbers)
+        wanted = Wanted(any(output.per_token for output in outputs), numbers, with_features)
         items = (item._replace(head=numbers[0]) for item in items)  # whose adapter they take, if it has one
-        return dict(zip(heads, self._outputs(items, lengths, wanted, outputs), strict=True))
+        return self._outputs(items, lengths, wanted, outputs)
 
     def _outputs(
         self, items: Iterable[Item], lengths: np.ndarray, wanted: Wanted, outputs: Sequence[Output]
@@ -131,6 +150,10 @@ class NetworkModel(Model):
     def _forward(self, batch: Batch) -> list[Tensor]:
         with nullcontext() if self._tokens_so_far > _TOKENS_WORTH_COMPILING else uncompiled():
             return self.packer.network(batch.to(self.packer.ranks.device))
+
+
+def _distances(task: TaskSpec, features: np.ndarray) -> np.ndarray:
+    return Centres.from_text(task.calibration.centres).distances_of(features)
 
 
 def _items(examples: Examples, numbers: Iterable[int]) -> Iterable[Item]:

@@ -46,35 +46,42 @@ class OnnxModel(Model):
         self.takes_types = any(given.name == "token_type_ids" for given in self._session.get_inputs())
 
     def logits(self, examples: Examples, task: TaskSpec) -> np.ndarray:
-        return self._outputs(examples, [output_of(task.name)])[0]
+        return self._outputs(examples, outputs_of(task)[:1])[0]
 
     def answers(self, chunks: Sequence[Examples], tasks: Sequence[TaskSpec]) -> list[list[Answer]]:
         """Tasks that have the same chunk share its passes."""
         found = {}
         for chunk in dict.fromkeys(chunks):
-            readers = [task for task, its in zip(tasks, chunks, strict=True) if its is chunk]
-            outputs = self._outputs(chunk, [output_of(task.name) for task in readers])
-            for task, logits in zip(readers, outputs, strict=True):
-                found[task] = task.answers(logits, chunk)
+            readers = {
+                task: outputs_of(task) for task, its in zip(tasks, chunks, strict=True) if its is chunk
+            }
+            outputs = iter(self._outputs(chunk, [name for names in readers.values() for name in names]))
+            for task, names in readers.items():
+                found[task] = task.answers(next(outputs), chunk, next(outputs) if names[1:] else None)
         return [found[task] for task in tasks]
+
+    def run(self, names: list[str], examples: Examples, sequences: Sequence[int]) -> list[np.ndarray]:
+        """Gives the graph's outputs of these names, for one padded batch."""
+        return self._session.run(names, padded_inputs(examples, sequences, self.takes_types))
 
     def _outputs(self, examples: Examples, names: list[str]) -> list[np.ndarray]:
         """Each has a row for each sequence, or for each token."""
         if len(examples) == 1:
-            outputs = self._session.run(names, padded_inputs(examples, [0], self.takes_types))
+            outputs = self.run(names, examples, [0])
             return [output[0] if output.ndim == 3 else output for output in outputs]
         lengths, parts = examples.lengths.tolist(), [[np.empty(0)] * len(examples) for _ in names]
         for sequences in padded_passes(lengths, _TOKENS_A_PASS, self._most_padding):
-            outputs = self._session.run(names, padded_inputs(examples, sequences, self.takes_types))
+            outputs = self.run(names, examples, sequences)
             for rows, output in zip(parts, outputs, strict=True):
                 for sequence, row in zip(sequences, output, strict=True):
                     rows[sequence] = row[: lengths[sequence]] if output.ndim == 3 else row[None]
         return list(map(np.concatenate, parts))
 
 
-def output_of(task: str) -> str:
-    """A task's bare name could be that of an input, or of a value inside the graph."""
-    return f"{task}.logits"
+def outputs_of(task: TaskSpec) -> list[str]:
+    """Names its logits and any distances. A task's bare name could be that of a value inside the graph."""
+    parts = ["logits"] if task.calibration.most_distance is None else ["logits", "distance"]
+    return [f"{task.name}.{part}" for part in parts]
 
 
 def padded_inputs(examples: Examples, sequences: Sequence[int], typed: bool) -> dict[str, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,8 @@ class Calibration:
     # Rising points [confidence at the temperature, share of right answers], joined by straight lines.
     confidence_map: Sequence[Sequence[float]] = field(default_factory=list)
     least_confidence: float | None = None  # after the map. Below it, an answer is marked as not sure
+    centres: str = ""  # of the training classes, as `Centres.as_text` gives them
+    most_distance: float | None = None  # from those. Beyond it, a row is unfamiliar, and not sure either
     # For scoring the rows that chose the thresholds: each fold's `rows`, as hashes, with the `thresholds`
     # and the `no_answer_threshold` that the other folds chose.
     folds: Sequence[Mapping[str, Any]] = field(default_factory=list)
@@ -36,15 +39,22 @@ class Calibration:
     def has_thresholds(self) -> bool:
         return any(self.decisions.values())
 
+    def is_sure(self, confidences: np.ndarray, distances: np.ndarray | None) -> np.ndarray:
+        """Takes mapped confidences, and the same rows' distances if it has a limit on those."""
+        assert self.least_confidence is not None and (distances is None) == (self.most_distance is None)
+        is_confident = confidences.astype(np.float64, copy=False) >= self.least_confidence
+        return is_confident if distances is None else is_confident & (distances <= self.most_distance)
+
     def mapped(self, confidences: np.ndarray) -> np.ndarray:
-        if not self.confidence_map:
-            return confidences
-        tempered, shares = np.transpose(self.confidence_map)
-        return np.interp(confidences, tempered, shares)
+        return np.interp(confidences, *self._points) if self.confidence_map else confidences
 
     def unmapped(self, confidence: float) -> float:
         """Finds the confidence at the temperature that the map takes to this one."""
         if not self.confidence_map:
             return confidence
-        tempered, shares = np.transpose(self.confidence_map)
+        tempered, shares = self._points
         return float(np.interp(confidence, shares, tempered, right=confidence))
+
+    @cached_property
+    def _points(self) -> list[np.ndarray]:
+        return list(np.transpose(self.confidence_map).copy())

@@ -46,7 +46,7 @@ class TaskSpec:
     def kind(self) -> Kind:
         return KINDS[self.config.kind](self.config, self.head, self.calibration, self.top)
 
-    @property
+    @cached_property
     def reader(self) -> Reader:
         return self.kind.reader(self.config)
 
@@ -54,11 +54,14 @@ class TaskSpec:
         """Reads every row, in chunks and in order. The rows need no labels."""
         return self.reader.stream(source, Sequencer.of(tokenizer))
 
-    def answers(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
+    def answers(
+        self, logits: np.ndarray, examples: Examples, distances: np.ndarray | None = None
+    ) -> list[dict[str, Any]]:
         """Decodes each row. A task that is calibrated for a precision also says whether it is sure."""
         answers = self.kind.predictions(logits, examples)
-        if (least := self.calibration.least_confidence) is not None:
+        if self.calibration.least_confidence is not None:
             confidences = self.calibration.mapped(self.kind.confidences(logits, examples))
-            for answer, confidence in zip(answers, confidences, strict=True):
-                answer |= {"confidence": float(confidence), "sure": float(confidence) >= least}
+            sure = self.calibration.is_sure(confidences, distances)
+            for answer, confidence, is_sure in zip(answers, confidences.tolist(), sure.tolist(), strict=True):
+                answer |= {"confidence": confidence, "sure": is_sure}
         return answers

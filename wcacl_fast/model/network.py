@@ -52,7 +52,7 @@ class Network(nn.Module):
         if wanted.means:
             return [states.mean()]
         if wanted.logits:
-            return self.heads.logits(states, wanted.logits)
+            return self.heads.logits(states, wanted.logits, wanted.features)
         return [self.heads.losses(states, training=key is not None)]
 
     @property

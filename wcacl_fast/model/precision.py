@@ -26,7 +26,7 @@ PROBE = [
     ("Der Zug fährt um acht Uhr ab; 火车八点出发。",),
     ("If the pressure rises, the valve opens, so that the tank (see figure 2) cannot burst",),
 ]
-_PROBE_LENGTH = 48
+PROBE_LENGTH = 48
 
 
 def require_integers(encoder: Encoder, key: str, precision: str) -> PackedEncoder:
@@ -54,7 +54,7 @@ def lowered(network: Network, precision: str, tokenizer: Any, device: torch.devi
                 parameter.data = parameter.data.to(torch.bfloat16 if precision == "bf16" else torch.float16)
     elif precision == "int8":
         encoder, products = require_integers(encoder, "predict.precision", precision), FixedInt8()
-        probe = pack_all(examples_of(PROBE, tokenizer, min(_PROBE_LENGTH, encoder.max_length))).to(device)
+        probe = pack_all(examples_of(PROBE, tokenizer, min(PROBE_LENGTH, encoder.max_length))).to(device)
         encoder.multiply_with(products.observe)
         with torch.no_grad():
             for first_only in (False, True):  # the last layer then uses its weights in other pieces

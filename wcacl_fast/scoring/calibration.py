@@ -19,6 +19,7 @@ from wcacl_fast.kinds.thresholds import LEAST_OF_EACH
 from wcacl_fast.model.objectives import mean_loss
 from wcacl_fast.scoring.diagnosis import calibration_error, reliability
 from wcacl_fast.scoring.evaluation import logits_of, rows_that_fit, sampled
+from wcacl_fast.scoring.familiarity import Familiarity, familiarity
 from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks.task import Task
 
@@ -67,7 +68,8 @@ def calibrations(
             most = min(rows_that_fit(task, examples, _MOST_LOGITS) for examples in task.dev.values())
             splits = sampled(task.dev, min(rows or most, most))
             outputs = Outputs(task, {name: logits_of(model, task, splits[name]) for name in splits}, splits)
-        fitted[task.name] = as_entry(calibrate(outputs, precision), precision)
+        familiar = familiarity(model, task, outputs.splits) if precision else None
+        fitted[task.name] = as_entry(calibrate(outputs, precision, familiar), precision)
     return fitted
 
 
@@ -84,7 +86,9 @@ def uncalibrated(rows: int, precision: float | None, reason: str) -> Calibrated:
     )
 
 
-def calibrate(outputs: Outputs, precision: float | None = None) -> Calibrated:
+def calibrate(
+    outputs: Outputs, precision: float | None = None, familiar: Familiarity | None = None
+) -> Calibrated:
     """`precision` is the share of right answers that those marked as sure are to have."""
     outputs, kind = outputs.under(Calibration()), outputs.task.kind
     units = {name: units_of(rows) for name, rows in outputs.splits.items()}
@@ -125,7 +129,10 @@ def calibrate(outputs: Outputs, precision: float | None = None) -> Calibrated:
                 "more dev rows, or train a better model."
             )
         else:
-            figures["sure"] = {"wanted": precision} | _sure(trials, precision)
+            figures["sure"] = {"wanted": precision} | _sure(trials, _chances(familiar, folds), precision)
+            if familiar:
+                centres = familiar.centres.as_text()
+                calibration = replace(calibration, centres=centres, most_distance=familiar.most_distance)
     return Calibrated(calibration, figures, warnings)
 
 
@@ -225,11 +232,19 @@ def _least_confidence(confidences: np.ndarray, right: np.ndarray, precision: flo
     return float(falling[usable[-1]]) if len(usable) else NEVER_SURE
 
 
-def _sure(trials: list[Judged], precision: float) -> dict[str, float | None]:
+def _chances(familiar: Familiarity | None, folds: Folds) -> list[np.ndarray]:
+    """Gives for each fold's rows the chances that they are familiar."""
+    of_rows = np.concatenate(list(folds.values()))
+    chances = np.concatenate(list(map(familiar.chances, folds))) if familiar else np.ones(len(of_rows))
+    return [chances[of_rows == fold] for fold in range(_FOLDS)]
+
+
+def _sure(trials: list[Judged], familiar: list[np.ndarray], precision: float) -> dict[str, float | None]:
     """Gives the share of rows that are marked as sure, and of those the share that is right."""
-    marked = []
-    for fold, (confidences, right) in enumerate(trials):
+    by_fold = []
+    for fold, (confidences, _) in enumerate(trials):
         least = _least_confidence(*_pooled(trials[:fold] + trials[fold + 1 :]), precision)
-        marked += right[confidences >= least].tolist()
-    rows = sum(len(right) for _, right in trials)
-    return {"share": len(marked) / rows, "precision": float(np.mean(marked)) if marked else None}
+        by_fold.append(familiar[fold] * (confidences >= least))
+    marked, right = np.concatenate(by_fold), _pooled(trials)[1]
+    share_right = float(np.average(right, weights=marked)) if marked.any() else None
+    return {"share": float(marked.mean()), "precision": share_right}

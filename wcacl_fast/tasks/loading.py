@@ -118,6 +118,11 @@ def load_training_file(spec: TaskSpec, tokenizer: Any) -> Task:
     return _task(spec, files, np.full(file.examples.n_rows, DEV), files, None)
 
 
+def load_as_trained(spec: TaskSpec, tokenizer: Any) -> Task:
+    """Reads all its files, and parts them as its run did."""
+    return _as_trained(spec, tokenizer, sources_of(spec.config, None))
+
+
 def with_rows_recovered(record: TaskRecord, spec: TaskSpec, tokenizer: Any) -> TaskRecord:
     """A run of an earlier release did not record its rows, but its files may still tell them."""
     try:

@@ -16,7 +16,7 @@ from wcacl_fast.data.identity import find, keys_of
 from wcacl_fast.tasks.task import Task
 
 CROSS_VALIDATION = "cross-validation"  # what a score is said to be on, if it comes from such logits
-_FOLD, _LOGITS = "fold", "out_of_fold"
+_FOLD, _LOGITS, _DISTANCE = "fold", "out_of_fold", "distance"
 
 
 class OutOfFold(NamedTuple):
@@ -26,11 +26,20 @@ class OutOfFold(NamedTuple):
     folds: np.ndarray  # [N]
     lengths: np.ndarray  # [N]: how many rows of the logits each has
     logits: np.ndarray
+    distances: np.ndarray  # [N], from the classes that the fold trained on. NaN where it was not measured
 
     @classmethod
-    def of(cls, task: Task, examples: Examples, fold: int, logits: np.ndarray) -> "OutOfFold":
+    def of(
+        cls,
+        task: Task,
+        examples: Examples,
+        fold: int,
+        logits: np.ndarray,
+        distances: np.ndarray | None = None,
+    ) -> "OutOfFold":
         lengths = examples.lengths if task.kind.per_token else np.ones(len(examples), dtype=np.int64)
-        return cls(_keys(examples), np.full(len(examples), fold), lengths, logits)
+        distances = np.full(len(examples), np.nan) if distances is None else distances
+        return cls(_keys(examples), np.full(len(examples), fold), lengths, logits, distances)
 
     @classmethod
     def joined(cls, parts: Sequence["OutOfFold"]) -> "OutOfFold":
@@ -56,7 +65,8 @@ class OutOfFold(NamedTuple):
         pieces = np.split(self.logits, offsets_of(self.lengths)[1:-1])
         logits = np.concatenate([pieces[place] for place in chosen])
         logits = np.pad(logits, ((0, 0), (0, task.head.width - logits.shape[1])), constant_values=-np.inf)
-        extras, token_extras = {**examples.extras, _FOLD: self.folds[chosen]}, dict(examples.token_extras)
+        extras = {**examples.extras, _FOLD: self.folds[chosen], _DISTANCE: self.distances[chosen]}
+        token_extras = dict(examples.token_extras)
         (token_extras if task.kind.per_token else extras)[_LOGITS] = logits
         dev = replace(examples, extras=extras, token_extras=token_extras)
         return replace(task, dev={"dev": dev}, seen=task.seen - {"dev"}, cross_validated=True)
@@ -64,6 +74,10 @@ class OutOfFold(NamedTuple):
 
 def carried_logits(examples: Examples) -> np.ndarray | None:
     return examples.extras.get(_LOGITS, examples.token_extras.get(_LOGITS))
+
+
+def carried_distances(examples: Examples) -> np.ndarray | None:
+    return examples.extras.get(_DISTANCE)
 
 
 def folds_of(examples: Examples) -> np.ndarray | None:

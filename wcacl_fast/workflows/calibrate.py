@@ -11,6 +11,10 @@ from wcacl_fast.scoring.appraisal import appraised, without_appraisal
 from wcacl_fast.scoring.calibration import calibrations, has_probabilities
 from wcacl_fast.scoring.diagnosis import Diagnosis
 from wcacl_fast.scoring.evaluation import outputs_of, summarise
+from wcacl_fast.scoring.familiarity import has_distances
+from wcacl_fast.tasks import Task
+from wcacl_fast.tasks.cross_validation import with_every_row
+from wcacl_fast.tasks.loading import load_as_trained
 from wcacl_fast.workflows.evaluate import with_data, with_dev_rows
 from wcacl_fast.workflows.finished_run import FinishedRun, Names
 from wcacl_fast.workflows.report import write_report
@@ -40,6 +44,7 @@ def calibrate(
     rows = run.experiment.train.eval_rows if data is None else None
     stored = run.folder.calibrations()
     precisions = {task.name: precision or stored.get(task.name, {}).get("precision") for task in tasks}
+    tasks = [_with_training_rows(run, task) if precisions[task.name] else task for task in tasks]
     fitted = calibrations(run.model, tasks, rows, precisions)
     for name, entry in fitted.items():
         for warning in entry["warnings"]:
@@ -50,6 +55,18 @@ def calibrate(
             stored[name] = run.to_store(name, entry)
     _store(run, stored)
     return {"tasks": fitted}
+
+
+def _with_training_rows(run: FinishedRun, task: Task) -> Task:
+    """They tell which rows are unfamiliar. If they are gone, or were in memory, the task gets none."""
+    if not has_distances(task) or run.experts:
+        return task
+    try:
+        trained = load_as_trained(run.task(task.name), run.sequencer)
+    except InputError:
+        return task
+    is_whole = task.name in run.folder.out_of_fold()
+    return replace(task, train=(with_every_row(trained) if is_whole else trained).train)
 
 
 def undo(run: FinishedRun, names: Names = None) -> dict[str, Any]:

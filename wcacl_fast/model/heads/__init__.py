@@ -91,11 +91,12 @@ class Heads(nn.Module):
     def _weights_of(self, head: Head) -> Weights:
         return cast(HeadType, self.types[self._type_of[head]]).weights_of(head)
 
-    def logits(self, states: States, numbers: Sequence[int]) -> list[Tensor]:
-        """Of each of these heads, for all sequences or all tokens."""
+    def logits(self, states: States, numbers: Sequence[int], with_features: bool = False) -> list[Tensor]:
+        """Of each of these heads, for all sequences or all tokens. The sentences' features may follow."""
         heads = [self.heads[number] for number in numbers]
         features = self.pooler(states, any(KINDS[head.kind].per_token for head in heads))
-        return [self.types[self._type_of[head]](features, head) for head in heads]
+        logits = [self.types[self._type_of[head]](features, head) for head in heads]
+        return [*logits, features.sentences] if with_features else logits
 
     def losses(self, states: PackedStates, training: bool) -> Tensor:
         """[L × S], each under its own head. Unless `Wanted.per_token`, heads on every token have none."""

@@ -65,6 +65,12 @@ def export(
                 "For the run's answers to longer texts, use --format onnx.",
                 *(tasks[0].name, tasks[0].config.max_length),
             )
+        if tasks[0].calibration.centres:
+            log.warning(
+                "task %r: a transformers model cannot tell unfamiliar rows, so it is sure of more than the "
+                "run. For the run's `sure`, use --format onnx.",
+                tasks[0].name,
+            )
     for config in (task.config for task in tasks if task.config.prefix and format != "onnx"):
         log.warning(
             "task %r: a transformers model does not add the prefix. Its caller has to put %r before each %s.",

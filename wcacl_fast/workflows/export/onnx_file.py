@@ -19,10 +19,12 @@ from wcacl_fast.batching.windows import padded_windows
 from wcacl_fast.data.examples import Window
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.errors import InputError
-from wcacl_fast.inference.onnx import output_of
+from wcacl_fast.inference.onnx import outputs_of
 from wcacl_fast.kinds import TaskSpec
+from wcacl_fast.kinds.base import Readout
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.adapters.base import AdapterWeights
+from wcacl_fast.model.centres import Centres
 from wcacl_fast.model.encoders import PackedEncoder
 from wcacl_fast.model.heads.pooling import PaddedStates
 from wcacl_fast.model.stock import quietly
@@ -39,6 +41,7 @@ _FORMAT_BY_KEY = {
     "no_answer_threshold": 2,
     "joined_by": 3,
     "scheme": 3,
+    "most_distance": 3,
 }
 _OPSET = 18
 _LARGEST = 2**31 - 2**26  # bytes of weights: a protobuf ends at 2 GiB, and the graph needs room too
@@ -59,6 +62,8 @@ class _Exported(nn.Module):
         self.numbers = [self.heads.index(task.head.name) for task in tasks]
         self.adapters = [run.base.heads[task.head].adapter for task in tasks]
         self.ngrams = [run.base.heads[task.head].ngrams for task in tasks]
+        stored = (task.calibration.centres for task in tasks)
+        self.centres = [Centres.from_text(text) if text else None for text in stored]
         windows = [task.reader.window(run.sequencer) for task in tasks]
         self.groups = [
             part
@@ -71,18 +76,18 @@ class _Exported(nn.Module):
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> list[Tensor]:
         """The encoder runs once for each group of tasks that can share its states."""
-        logits: dict[int, Tensor] = {}
+        outputs: dict[int, list[Tensor]] = {}
         for window, places in self.groups:
             states = self._states(places[0], window, input_ids, attention_mask, token_type_ids)
-            each = self.heads.logits(states, [self.numbers[place] for place in places])
-            logits |= zip(places, (rows[: input_ids.shape[0]] for rows in each), strict=True)
-        for place, ngrams in enumerate(self.ngrams):
-            if ngrams:
-                logits[place] = ngrams.blended(logits[place], input_ids, attention_mask)
-        return [
-            logits[place][..., list(readout.names)] * readout.scale + readout.shift
-            for place, readout in enumerate(self.readouts)
-        ]
+            computed = self.heads.logits(states, [self.numbers[place] for place in places], True)
+            *each, features = (rows[: input_ids.shape[0]] for rows in computed)
+            for place, logits in zip(places, each, strict=True):
+                if ngrams := self.ngrams[place]:
+                    logits = ngrams.blended(logits, input_ids, attention_mask)
+                outputs[place] = [_read_out(logits, self.readouts[place])]
+                if centres := self.centres[place]:
+                    outputs[place].append(centres.distances(features))
+        return [output for place in sorted(outputs) for output in outputs[place]]
 
     def _states(
         self, task: int, window: Window | None, ids: Tensor, mask: Tensor, types: Tensor | None
@@ -114,6 +119,12 @@ class _Exported(nn.Module):
         return hooks
 
 
+def _read_out(logits: Tensor, readout: Readout) -> Tensor:
+    if len(readout.names) < logits.shape[-1]:
+        logits = logits[..., list(readout.names)]
+    return logits * readout.scale + readout.shift
+
+
 def _at(places: Tensor, rows: Tensor) -> Tensor:
     """[K, B, W] places in [B, L] -> [K × B, W]."""
     return rows.expand(places.shape[0], -1, -1).gather(2, places).flatten(0, 1)
@@ -143,6 +154,7 @@ def write_onnx(run: FinishedRun, tasks: Sequence[TaskSpec], path: Path) -> None:
         raise _refusal(run, f"its weights take {size / 2**30:.2f} GiB, and one file holds 2")
     model = _traced(run, module, probe.to_trace(), tasks)
     onnx_ir.passes.common.ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
+    _keep_norms_unfused(model.graph)
     model.metadata_props.update(_metadata(tasks, run.base.tokenizer, run.sequencer))
     onnx_ir.save(model, path, format="protobuf")
 
@@ -161,7 +173,7 @@ def _traced(run: FinishedRun, module: nn.Module, inputs: dict[str, Tensor], task
             program = torch.onnx.export(
                 module,
                 kwargs=inputs,
-                output_names=[output_of(task.name) for task in tasks],
+                output_names=[name for task in tasks for name in outputs_of(task)],
                 dynamic_shapes={name: {0: "batch", 1: "length"} for name in inputs},
                 opset_version=_OPSET,
                 verbose=False,
@@ -172,6 +184,14 @@ def _traced(run: FinishedRun, module: nn.Module, inputs: dict[str, Tensor], task
         chatter.setLevel(level)
     assert program
     return program.model
+
+
+def _keep_norms_unfused(graph: Any) -> None:
+    """ONNX Runtime would join an Add and the LayerNorm after it in one step that is slower than the two."""
+    for node in graph:
+        last = node.inputs[0].producer() if node.op_type == "LayerNormalization" else None
+        if last is not None and last.op_type == "Add":
+            last.op_type = "Sum"
 
 
 def _metadata(tasks: Sequence[TaskSpec], stock: Any, sequencer: Sequencer) -> dict[str, str]:
@@ -192,7 +212,7 @@ def _metadata(tasks: Sequence[TaskSpec], stock: Any, sequencer: Sequencer) -> di
 def _described(task: TaskSpec, sequencer: Sequencer) -> dict[str, Any]:
     readout = task.kind.readout()
     return {
-        "output": output_of(task.name),
+        "output": outputs_of(task)[0],
         "kind": task.kind.name,
         "labels": list(readout.names.values()),
         **reading_of(task),
@@ -201,6 +221,7 @@ def _described(task: TaskSpec, sequencer: Sequencer) -> dict[str, Any]:
         **({"prefix": task.config.prefix} if task.config.prefix else {}),
         **({"second_text_first": True} if task.config.head_type == SAN else {}),
         **{key: value for key, value in decoding_of(task).items() if value != {} and key != "characters"},
+        **({"most_distance": task.calibration.most_distance} if task.calibration.centres else {}),
         "settings": task.config.model_dump(include=set(READING_KEYS), exclude_none=True),
     }
 

@@ -1,0 +1,182 @@
+"""ONNX exports beside their run, a bare session and a pipeline: python -m bench.serving RUN TASK=FILE..."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import onnxruntime
+from tokenizers import Tokenizer
+
+from bench.harness import print_table, spread, write_report
+from wcacl_fast import api, serving
+from wcacl_fast.data.formats.questions import read_passages
+from wcacl_fast.inference.unlabelled import unlabelled_source
+from wcacl_fast.kinds import TaskSpec
+from wcacl_fast.workflows.export.int8 import quantise
+
+SHORT_TEXT, CALLS, ROWS_ALONE = "I was charged twice for my order.", 40, 100
+NEAR = 0.01  # of the range of a regression's answers: two numbers so near are the same answer
+COLD = {
+    "serving": "from wcacl_fast import serving; serving.load({export!r}).predict([{text!r}], {task!r})",
+    "pipeline": "from transformers import pipeline; pipeline('text-classification', {model!r})({text!r})",
+}
+
+Clock = Callable[[], float]
+CLOCKS: dict[str, Clock] = {
+    "wall": time.perf_counter,
+    "cpu": lambda: time.process_time() + sum(os.times()[2:4]),  # for a machine that others use too
+}
+
+
+def rows_of(task: TaskSpec, file: str, most: int) -> list:
+    source = unlabelled_source(task.config, file)
+    if task.kind.name == "qa":
+        rows = ((one.text, passage.context) for passage in read_passages(source) for one in passage.questions)
+    else:
+        rows = (tuple(row.cells) for row in source.rows(labelled=False, lists=True))
+    return [row if len(row) > 1 else row[0] for row in islice(rows, most)]
+
+
+def share_equal(ours: Sequence[dict], expected: Sequence[dict]) -> float:
+    """An answer is a whole row's prediction, with its `sure` and without its scores."""
+
+    def decided(answer: dict) -> tuple:
+        found = answer["prediction"]
+        if isinstance(found, list):
+            found = [one | {"score": None} if isinstance(one, dict) else one for one in found]
+        return found, answer.get("sure")
+
+    if isinstance(expected[0]["prediction"], float):
+        values, wanted = (np.array([row["prediction"] for row in rows]) for rows in (ours, expected))
+        return float(np.mean(np.abs(values - wanted) <= NEAR * np.ptp(wanted)))
+    return float(np.mean([decided(one) == decided(other) for one, other in zip(ours, expected, strict=True)]))
+
+
+def numbers_in(value: object) -> list[float]:
+    if isinstance(value, dict | list):
+        parts = value.values() if isinstance(value, dict) else value
+        return [number for part in parts for number in numbers_in(part)]
+    return [value] if isinstance(value, float) else []
+
+
+def agreement(run: api.Run, exports: dict[str, serving.Export], task: str, rows: list, clock: Clock) -> dict:
+    """The batch gap is the most by which any number of an answer differs when its row comes alone."""
+    answers, speeds = {}, {}
+    for name, answerer in ({"run": run} | exports).items():
+        list(answerer.predict(rows[:1], task))
+        started = clock()
+        answers[name] = list(answerer.predict(rows, task))
+        speeds[name] = len(rows) / (clock() - started)
+    alone = [exports["int8"].predict([row], task)[0] for row in rows[:ROWS_ALONE]]
+    gaps = np.subtract(numbers_in(alone), numbers_in(answers["int8"][:ROWS_ALONE]))
+    return {
+        "rows": len(rows),
+        "equal": {name: share_equal(answers[name], answers["run"]) for name in exports},
+        "batch_gap": float(np.abs(gaps).max(initial=0)),
+        "rows_per_second": speeds,
+    }
+
+
+def bare(path: Path, task: str) -> Callable[[], object]:
+    """It finds the likeliest output, and does no other decoding."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    metadata = session.get_modelmeta().custom_metadata_map
+    tokenizer = Tokenizer.from_str(metadata["tokenizer"])
+    outputs = [json.loads(metadata["tasks"])[task]["output"]]
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    fields = {given.name: fields[given.name] for given in session.get_inputs()}
+
+    def answer() -> object:
+        row = tokenizer.encode(SHORT_TEXT)
+        feed = {name: np.array([getattr(row, field)]) for name, field in fields.items()}
+        return session.run(outputs, feed)[0].argmax()
+
+    return answer
+
+
+def compared(ours: Callable, theirs: Callable, calls: int, turns: int, clock: Clock) -> dict:
+    """They take turns of so many calls, after one to warm up. Each ratio is of two turns' medians."""
+
+    def seconds(call: Callable) -> float:
+        started = clock()
+        call()
+        return clock() - started
+
+    times = [
+        [median(seconds(call) for _ in range(calls)) for call in (ours, theirs)] for _ in range(1 + turns)
+    ]
+    first, second = np.transpose(times[1:])
+    return {"ratio": spread((first / second).tolist()), "seconds": [median(first), median(second)]}
+
+
+def timings(run: api.Run, exports: dict[str, serving.Export], task: str, repeats: int, clock: Clock) -> dict:
+    """The pipeline has the run's encoder under a new head, which takes as long as a trained one."""
+    names = {"export": str(exports["int8"].path), "model": str(run.path / "model"), "task": task}
+    commands = ([sys.executable, "-c", code.format(text=SHORT_TEXT, **names)] for code in COLD.values())
+    starts = (partial(subprocess.run, command, check=True, capture_output=True) for command in commands)
+    found = {"cold start, int8": compared(*starts, 1, repeats, clock)}
+    for name, export in exports.items():
+        ours, theirs = partial(export.predict, [SHORT_TEXT], task), bare(export.path, task)
+        found[f"one short text, {name}"] = compared(ours, theirs, CALLS, 3 * repeats, clock)
+    return found
+
+
+def exported(run: api.Run, tasks: list[str], folder: Path) -> dict[str, serving.Export]:
+    whole, small = (folder / f"{len(tasks)}-{name}.onnx" for name in ("fp32", "int8"))
+    run.export(whole, tasks, format="onnx")
+    quantise(whole, small)
+    return {"fp32": serving.load(whole), "int8": serving.load(small)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="a finished run")
+    parser.add_argument("files", nargs="+", metavar="TASK=FILE", help="the first, of single texts, is timed")
+    parser.add_argument("--rows", type=int, default=500, help="of each file (default: 500)")
+    parser.add_argument("--repeats", type=int, default=3, help="of the timings; 0 leaves them out")
+    parser.add_argument("--clock", choices=list(CLOCKS), default="wall")
+    parser.add_argument("--name", default="serving", help="of the report")
+    arguments = parser.parse_args()
+    run, files = api.load_run(arguments.run), dict(each.split("=", 1) for each in arguments.files)
+    clock, tasks, times = CLOCKS[arguments.clock], {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        exports = exported(run, list(files), Path(folder))
+        for task, file in files.items():
+            rows = rows_of(exports["fp32"].task(task), file, arguments.rows)
+            tasks[task] = agreement(run, exports, task, rows, clock)
+        if arguments.repeats:
+            first, *others = files
+            exports = exported(run, [first], Path(folder)) if others else exports
+            times = timings(run, exports, first, arguments.repeats, clock)
+    print_table(
+        ["task", "equal, fp32", "int8", "batch gap", "rows/s, run", "fp32", "int8"],
+        [
+            [task, *(f"{x:.1%}" for x in each["equal"].values()), f"{each['batch_gap']:.1e}"]
+            + [round(speed) for speed in each["rows_per_second"].values()]
+            for task, each in tasks.items()
+        ],
+    )
+    print_table(
+        ["", "ms", "ms of the other", "ratio"],
+        [
+            [name, *(1e3 * x for x in each["seconds"]), f"{each['ratio']['median']:.3f}"]
+            for name, each in times.items()
+        ],
+    )
+    write_report(arguments.name, {"clock": arguments.clock, "tasks": tasks, "timings": times})
+
+
+if __name__ == "__main__":
+    main()

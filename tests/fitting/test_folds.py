@@ -117,7 +117,7 @@ def test_without_steps_each_row_is_encoded_once_and_no_fold_trains(tmp_path, enc
         encoded.extend(items)
         return compute(model, items, *others)
 
-    with patch.object(NetworkModel, "compute", counting), patch.object(folds, "_trained") as trained:
+    with patch.object(NetworkModel, "compute", counting), patch.object(folds, "trained") as trained:
         [task] = folds.cross_validate(plan, single(), None, lambda _, make: make(), lambda: None).plan.tasks
     assert len(encoded) == 120 and not trained.called
     fold, dev = plan.folds[0], task.dev["dev"]

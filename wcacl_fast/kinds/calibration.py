@@ -56,5 +56,6 @@ class Calibration:
         return float(np.interp(confidence, shares, tempered, right=confidence))
 
     @cached_property
-    def _points(self) -> list[np.ndarray]:
-        return list(np.transpose(self.confidence_map).copy())
+    def _points(self) -> tuple[np.ndarray, np.ndarray]:
+        tempered, shares = np.transpose(self.confidence_map).copy()
+        return tempered, shares

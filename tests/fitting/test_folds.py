@@ -119,7 +119,7 @@ def test_without_steps_each_row_is_encoded_once_and_no_fold_trains(tmp_path, enc
 
     with patch.object(NetworkModel, "compute", counting), patch.object(folds, "trained") as trained:
         [task] = folds.cross_validate(plan, single(), None, lambda _, make: make(), lambda: None).plan.tasks
-    assert len(encoded) == 120 and not trained.called
+    assert len(encoded) == 120 + len(OLD) and not trained.called  # the classes have names
     fold, dev = plan.folds[0], task.dev["dev"]
     model = fit(replace(plan, tasks=fold.tasks, folds=()), single()).model
     expected = model.logits(fold.tasks[0].dev["dev"], task)

@@ -1,4 +1,4 @@
-"""Class names and `descriptions`, which a solved head is drawn towards."""
+"""Class names and `descriptions`, which a solved head learns as further rows."""
 
 import random
 

@@ -173,7 +173,7 @@ class TaskConfig(Section, TaskTerms):
     others have 1. `{}`: none."""
     descriptions: dict[Name, Name] | None = None
     """For classes of single texts: what any of them means, in words. A solved head
-    [starts from these and the classes' names](model.md#class-names-and-descriptions)."""
+    [also learns from these and the classes' names](model.md#class-names-and-descriptions)."""
     standardise: bool | None = None
     """For `regression`: a new head learns the labels scaled to a mean of 0 and a deviation of 1. Answers
     keep the labels' own unit. Default: `true`, but `false` for a preset."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.sequencer import Sequencer
-from wcacl_fast.fitting.linear import LinearFit
+from wcacl_fast.fitting.linear import LinearFit, Rows
 from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.heads import HEAD_TYPES, LINEAR
@@ -23,13 +23,14 @@ from wcacl_fast.model.heads.siamese import SiameseHeads
 from wcacl_fast.model.network import Network, OwnWeights
 from wcacl_fast.model.precision import lowered, train_in
 from wcacl_fast.tasks import Task
-from wcacl_fast.tasks.descriptions import as_rows, class_texts
+from wcacl_fast.tasks.descriptions import class_rows
 from wcacl_fast.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
 _TOKENS_A_PART, _SECONDS_BETWEEN_NEWS = 8192, 15
 _MOST_TOKENS, _MOST_LOGITS = 12_000, 300_000
+_STANDARD_ERRORS = 3
 _ANY_HEAD = Head("any", "regression", ("",))  # a network needs one
 
 
@@ -87,21 +88,18 @@ class FrozenEncoder:
                 log.info("Encoded %s of %s rows", f"{done:,}", f"{new.n_rows:,}")
         return [self._known[key] for key in keys]
 
-    def class_directions(self, task: Task) -> Tensor | None:
-        """[outputs, features] where each class's text lies, seen from their middle. 0 if it has none."""
-        if not (texts := class_texts(task)):
-            return None
-        rows = as_rows(list(texts.values()), task, Sequencer.of(self._base.tokenizer))
-        vectors = self.features(task, rows)
-        directions = vectors.new_zeros(task.head.width, vectors.shape[1])
-        directions[list(texts)] = F.normalize(vectors - vectors.mean(0))
-        return directions
+    def described_classes(self, task: Task) -> Rows | None:
+        """Gives a row for each class that has a name of words, or a description."""
+        rows = class_rows(task, Sequencer.of(self._base.tokenizer))
+        return Rows(self.features(task, rows), rows) if rows else None
 
-    def fit(self, task: Task, examples: Examples, features: Tensor, guess: Tensor | None = None) -> LinearFit:
-        """This is one rank's work. The `guess` is from `class_directions`."""
+    def fit(self, task: Task, examples: Examples, features: Tensor, classes: Rows | None = None) -> LinearFit:
+        """This is one rank's work. The `described_classes` are further rows, if they agree with these."""
+        if classes and not _agree(task, Rows(features, examples), classes):
+            classes = None
         if (scales := self._scales(task)) is None:  # rows then lie at a distance of about 1 from their mean
             scales = features.var(0, correction=0).sum().clamp(min=1e-8).rsqrt().expand(features.shape[1])
-        return LinearFit(features, scales, examples, task.head, guess)
+        return LinearFit(features, scales, examples, task.head, classes)
 
     def _scales(self, task: Task) -> Tensor | None:
         of_type = HEAD_TYPES[task.config.head_type or LINEAR]
@@ -132,3 +130,12 @@ class FrozenEncoder:
 
 def _reading(task: Task) -> str:
     return "tokens" if task.kind.per_token else task.config.head_type or LINEAR
+
+
+def _agree(task: Task, rows: Rows, classes: Rows) -> bool:
+    """Says whether rows lie nearer to their own classes' texts than chance would have it."""
+    ours, theirs = (np.asarray(task.kind.ideal_logits(each.examples)) > 0 for each in (rows, classes))
+    belongs = ours[:, theirs.argmax(1)]  # [rows, described classes]
+    vectors, directions = (F.normalize(each.features - each.features.mean(0)) for each in (rows, classes))
+    leads = ((belongs - belongs.mean(0)) * (vectors @ directions.T).numpy()).sum(1)
+    return leads.sum() > _STANDARD_ERRORS * np.linalg.norm(leads)

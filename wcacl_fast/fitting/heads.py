@@ -86,11 +86,12 @@ def _solved(
     plan: Plan, ranks: Ranks, frozen: FrozenEncoder, level: int, task: Task, sample: Examples
 ) -> list[np.ndarray]:
     log.log(level, "Fitting the head of %r on %s rows", task.name, f"{sample.n_rows:,}")
-    train, features, guess = plan.settings.train, frozen.features(task, sample), frozen.class_directions(task)
+    train, features = plan.settings.train, frozen.features(task, sample)
+    classes = frozen.described_classes(task)
     unlabelled = frozen.features(task, task.unlabelled.rows) if train.self_teach and task.unlabelled else None
 
     def solve() -> list[np.ndarray]:
-        fit, ngrams = frozen.fit(task, sample, features, guess), None
+        fit, ngrams = frozen.fit(task, sample, features, classes), None
         if unlabelled is not None:
             outcome = (
                 "teach it too" if fit.learn_from(Neighbourhoods(unlabelled)) else "add nothing out of fold"

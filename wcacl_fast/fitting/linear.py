@@ -1,5 +1,9 @@
 """The best matrix on fixed features, under the loss that training has, with a cross-validated penalty."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -16,8 +20,11 @@ _FOLDS, _ITERATIONS = 3, 40
 # On the squared weights, beside the sum of the losses.
 _PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 _BIAS_SCALE = 3.0  # the bias is penalised less, and yet stays finite for a class that has no rows
-_GUESS_SCALE = 10.0  # and the guess's factor hardly at all
-LEAST_GAIN = 3.0  # in the summed loss, for one more unknown. Chance gains a half on average
+
+
+class Rows(NamedTuple):
+    features: Tensor
+    examples: Examples
 
 
 class SummedLoss:
@@ -41,23 +48,22 @@ def inner_folds(examples: Examples) -> list[np.ndarray]:
 class LinearFit:
     """Making one chooses the penalty. The `scales` make the features suit one penalty on all of them.
 
-    With a `guess` at the matrix, the penalty draws towards a multiple of that, and not towards zero. The
-    factor is solved too.
+    Any `extra` rows are learnt in every fold, and never held out.
     """
 
     def __init__(
-        self, features: Tensor, scales: Tensor, examples: Examples, head: Head, guess: Tensor | None = None
+        self, features: Tensor, scales: Tensor, examples: Examples, head: Head, extra: Rows | None = None
     ) -> None:
         self._centre, self._scales, self._examples, self._head = features.mean(0), scales, examples, head
         self._inputs = self._inputs_of(features)
         self._unlabelled: Neighbourhoods | None = None
-        self._guess = None if guess is None else self._if_it_helps(_GUESS_SCALE * F.pad(guess, (0, 1)))
+        self._extra = [(self._inputs_of(extra.features), SummedLoss(extra.examples, head))] if extra else []
         pairs = [(self._problem(~held_out), self._problem(held_out)) for held_out in inner_folds(examples)]
 
         self.out_of_fold, least = features.new_zeros(len(features), head.width), np.inf
         self._path: list[float] = []
         for penalty in _PENALTIES:  # each starts from the answer to the one before
-            logits = [held_out.inputs @ trained.solve(penalty).T for trained, held_out in pairs]
+            logits = [held_out.inputs @ trained.solve(penalty, self._extra).T for trained, held_out in pairs]
             each = list(zip((held_out for _, held_out in pairs), logits, strict=True))
             loss = sum(held_out.loss(its_logits).item() for held_out, its_logits in each)
             if self._path and not loss < least:
@@ -93,66 +99,44 @@ class LinearFit:
     def _solved_on(self, rows: np.ndarray) -> Tensor:
         problem = self._problem(rows)
         for penalty in self._path:
-            layer = problem.solve(penalty)
+            layer = problem.solve(penalty, self._extra)
         if self._unlabelled:
             inputs, labelled = (
                 self._inputs_of(self._unlabelled.features),
                 self._examples.take_rows(np.flatnonzero(rows)),
             )
-            problem.taught = inputs, self._unlabelled.targets(inputs @ layer.T, labelled)
-            layer = problem.solve(penalty)
+            targets = self._unlabelled.targets(inputs @ layer.T, labelled)
+            taught = inputs, partial(F.cross_entropy, target=targets, reduction="sum")
+            layer = problem.solve(penalty, [*self._extra, taught])
         return layer
 
     def _inputs_of(self, features: Tensor) -> Tensor:
         return F.pad((features - self._centre) * self._scales, (0, 1), value=_BIAS_SCALE)
 
-    def _if_it_helps(self, guess: Tensor) -> Tensor | None:
-        rows, penalty = np.ones(len(self._inputs), dtype=bool), _PENALTIES[0]
-        without, guided = (_Problem(self._inputs, rows, self._examples, self._head, g) for g in (None, guess))
-        without.solve(penalty)
-        guided.solve(penalty)
-        return guess if without.cost(penalty) - guided.cost(penalty) > LEAST_GAIN else None
-
     def _problem(self, rows: np.ndarray) -> "_Problem":
         examples, head = self._examples, self._head
         places = np.repeat(rows[examples.rows], examples.lengths if KINDS[head.kind].per_token else 1)
-        return _Problem(self._inputs, places, examples.take_rows(np.flatnonzero(rows)), head, self._guess)
+        return _Problem(self._inputs, places, examples.take_rows(np.flatnonzero(rows)), head)
 
 
 class _Problem:
-    def __init__(
-        self, inputs: Tensor, places: np.ndarray, examples: Examples, head: Head, guess: Tensor | None
-    ) -> None:
+    def __init__(self, inputs: Tensor, places: np.ndarray, examples: Examples, head: Head) -> None:
         self.inputs, self.places, self.loss = inputs[places], places, SummedLoss(examples, head)
-        self._departure = inputs.new_zeros(head.width, inputs.shape[1], requires_grad=True)
-        self._guess, self._factor = guess, inputs.new_zeros((), requires_grad=True)
-        self.taught: tuple[Tensor, Tensor] | None = (
-            None  # more inputs, and a weight for each of their classes
-        )
+        self._layer = inputs.new_zeros(head.width, inputs.shape[1], requires_grad=True)
 
     @torch.enable_grad()
-    def solve(self, penalty: float) -> Tensor:
-        unknowns = [self._departure] if self._guess is None else [self._departure, self._factor]
+    def solve(self, penalty: float, extra: Sequence[tuple[Tensor, Callable[[Tensor], Tensor]]]) -> Tensor:
+        """`extra` has further inputs, each with the loss of their logits."""
+        layer, parts = self._layer, [(self.inputs, self.loss), *extra]
         optimizer = torch.optim.LBFGS(
-            unknowns, max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+            [layer], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
         )
 
         def objective() -> Tensor:
             optimizer.zero_grad()
-            value = self.cost(penalty)
+            value = penalty * layer.square().sum() + sum(loss(inputs @ layer.T) for inputs, loss in parts)
             value.backward()
             return value.detach()
 
         optimizer.step(objective)
-        return self._layer().detach()
-
-    def cost(self, penalty: float) -> Tensor:
-        size = self._departure.square().sum() + self._factor.square()
-        cost = self.loss(self.inputs @ self._layer().T) + penalty * size
-        if self.taught:
-            inputs, targets = self.taught
-            cost = cost + F.cross_entropy(inputs @ self._layer().T, targets, reduction="sum")
-        return cost
-
-    def _layer(self) -> Tensor:
-        return self._departure if self._guess is None else self._departure + self._factor * self._guess
+        return layer.detach()

@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.fitting.linear import LEAST_GAIN, SummedLoss, inner_folds
+from wcacl_fast.fitting.linear import SummedLoss, inner_folds
 from wcacl_fast.model.ngrams import Ngrams, padded_parts, tfidf
 from wcacl_fast.tasks import Task
 
@@ -15,7 +15,7 @@ _MOST_BUCKETS, _MOST_WEIGHTS, _BUCKETS_A_TOKEN = 2**17, 2**22, 4
 _PENALTY = 0.5
 # Of the head, the n-grams and a constant. The head keeps some say, since it has yet to train.
 _WEIGHTS = (0.5, 1.5), (0.0, 30.0), (-10.0, 10.0)
-_LEAST_SHARE_GAINED = 0.005  # of the loss
+_LEAST_GAIN, _LEAST_SHARE_GAINED = 3.0, 0.005  # of the summed loss. Chance gains a half on average
 
 
 def fit_ngrams(task: Task, sample: Examples, of_head: Tensor, trains: bool) -> Ngrams | None:
@@ -36,7 +36,7 @@ def fit_ngrams(task: Task, sample: Examples, of_head: Tensor, trains: bool) -> N
 
     alone = minimize(loss_under, [1, 0, 0], bounds=[_WEIGHTS[0], (0, 0), _WEIGHTS[2]])
     blend = minimize(loss_under, alone.x, bounds=_WEIGHTS)
-    if alone.fun - blend.fun < max(LEAST_GAIN, _LEAST_SHARE_GAINED * alone.fun):
+    if alone.fun - blend.fun < max(_LEAST_GAIN, _LEAST_SHARE_GAINED * alone.fun):
         return None
     share, factor, shift = blend.x.tolist()
     if trains and task.head.kind == "regression":  # two whole estimates must not add up to more than one

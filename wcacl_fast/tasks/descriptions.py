@@ -29,8 +29,12 @@ def class_texts(task: TaskSpec) -> dict[int, str]:
     return texts if len(texts) > 1 else {}
 
 
-def as_rows(texts: list[str], task: TaskSpec, sequencer: Sequencer) -> Examples:
+def class_rows(task: TaskSpec, sequencer: Sequencer) -> Examples | None:
+    """Each class's text, labelled as that class."""
+    if not (texts := class_texts(task)):
+        return None
     collector, reader = Collector(), task.reader
-    for sequence in sequencer.encode([[text] for text in texts], reader.max_length, reader.prefix):
+    for sequence in sequencer.encode([[text] for text in texts.values()], reader.max_length, reader.prefix):
         collector.add(sequence)
-    return collector.examples(np.zeros((len(texts), 1)))
+    plain_weight = task.kind.name == "multilabel"  # a single class stores its weight less 1
+    return collector.examples(np.array([[output, plain_weight] for output in texts]))

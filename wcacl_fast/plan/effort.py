@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from wcacl_fast.hardware import Machine
 from wcacl_fast.plan import card
 from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.reading import heads_to_solve
@@ -27,9 +26,10 @@ class Effort(NamedTuple):
     affords_folds: bool
 
 
-def patience(machine: Machine) -> float:
-    """Gives the FLOPs that training on few rows may take."""
-    return machine.flops_in_an_hour * _MINUTES / 60
+def patience(facts: Facts) -> float:
+    """Gives the FLOPs that training on few rows may take. Tags get more, since they need the steps."""
+    has_tags = any(task.kind == "tagging" for task in facts.settings.tasks)
+    return facts.machine.flops_in_an_hour * _MINUTES / 60 * (2 if has_tags else 1)
 
 
 def is_left_to_the_recipe(facts: Facts) -> bool:
@@ -62,7 +62,7 @@ def for_few_rows(facts: DataFacts) -> Effort | None:
     passes, least = _FOR_TAGS if tags else _FOR_SENTENCE_ENCODERS if knows_sentences else _FOR_OTHERS
     steps_a_pass = load.rows / rows_a_step(facts)
     of_a_step = base.flops_per_token * (3 - 2 * frozen / depth) * load.length * rows_a_step(facts)
-    wanted, affordable = max(passes * steps_a_pass, least), patience(facts.machine) / of_a_step
+    wanted, affordable = max(passes * steps_a_pass, least), patience(facts) / of_a_step
     affords_folds = FOLDS * wanted <= affordable / 2
 
     # Solved heads have most of what a sentence encoder can give. Any two of these make steps a poor bargain.

@@ -52,7 +52,7 @@ def worth_probing(facts: Facts) -> list[str]:
     ):
         return []
     small, general, larger = candidates(facts)
-    forward, patience = _BASE_SIZED * sum(each.tokens for each in surveys), effort.patience(facts.machine)
+    forward, patience = _BASE_SIZED * sum(each.tokens for each in surveys), effort.patience(facts)
     rivals = [general] * (effort.LEAST_PASSES * 2 * forward <= patience)  # with half of its layers frozen
     rivals += [larger] * (forward <= patience and all(map(labels_one_text, tasks)))
     return [small, *filter(None, rivals)] if any(rivals) else []

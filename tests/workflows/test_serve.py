@@ -290,6 +290,11 @@ def test_flags_that_cannot_hold_are_refused(export, flags, reason, capsys):
     assert reason in capsys.readouterr().err
 
 
+def test_a_file_of_rows_in_the_models_place_is_named_as_that(run, capsys):
+    assert wcacl("predict", run.path.parent / "rows.jsonl", run.path) == 2
+    assert "rows.jsonl is neither a run nor an ONNX export" in capsys.readouterr().err
+
+
 def test_a_missing_extra_is_named(export, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert wcacl("serve", export, "--port", 0) == 2

@@ -16,7 +16,7 @@ Opened: TypeAlias = "FinishedRun | Export"
 
 def open_model(path: Path, overrides: Sequence[str] = (), blend: str | None = None) -> Opened:
     if path.is_dir() or not (path.is_file() or path.suffix == ".onnx"):
-        _require("torch", f"{path} is no export, and a run needs PyTorch: pip install wcacl-fast in full.")
+        _require("torch", f"{path} is no export, and a run needs PyTorch. Export it, or install in full.")
         from wcacl_fast.workflows.finished_run import FinishedRun
 
         return FinishedRun(path, overrides, blend)
@@ -24,7 +24,12 @@ def open_model(path: Path, overrides: Sequence[str] = (), blend: str | None = No
         flag = "--set" if overrides else "--blend"
         raise InputError(f"{path} is an export, whose settings are fixed. Leave out {flag}, or give the run.")
     _require("onnxruntime", f"{path} is no run, and an export needs ONNX Runtime: pip install onnxruntime.")
-    return Export(path)
+    try:
+        return Export(path)
+    except InputError as error:
+        if path.suffix == ".onnx" or not error.__cause__:
+            raise
+        raise InputError(f"{path} is neither a run nor an ONNX export. Name the model first.") from error
 
 
 def _require(library: str, message: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from unittest.mock import patch
 
 import pytest
@@ -121,6 +122,18 @@ def test_a_student_resumes_as_any_run_and_its_teacher_answers_once(coins, tmp_pa
     with patch.object(teaching, "_logits", side_effect=AssertionError):
         assert wcacl("train", "--out", tmp_path / "cut", "--resume") == 0
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_a_teacher_that_is_replaced_meanwhile_costs_only_the_comparison(coins, tmp_path, caplog):
+    teacher, training_on = shutil.copytree(coins / "held", tmp_path / "teacher"), teaching.training_on
+
+    def replacing(*arguments):
+        shutil.copytree(coins / "folded", teacher, dirs_exist_ok=True)
+        return training_on(*arguments)
+
+    with patch.object(teaching, "training_on", replacing):
+        found = distilled(coins, teacher, tmp_path / "run").results
+    assert found["average"] and "teacher" not in found and "has changed while it was in use" in caplog.text
 
 
 def test_the_student_may_be_the_teacher_s_lowest_layers(coins, tmp_path):

@@ -67,9 +67,11 @@ def appraise(
         now = _under(calibrated, [sides.now for sides in earlier if sides.now])
         scores["earlier"] = before_and_after(plan, (first, then), (final, now))
     if plan.teacher:
-        scores["teacher"] = beside_the_teacher(
-            plan.teacher, final, _under(calibrated, plan.tasks), [*dev, *test]
-        )
+        tasks = _under(calibrated, plan.tasks)
+        try:
+            scores["teacher"] = beside_the_teacher(plan.teacher, final, tasks, [*dev, *test])
+        except InputError as error:  # it has gone or changed since, which must not cost the run
+            log.warning("The student is not compared with its teacher: %s", error)
     return Appraisal(scores, calibrated, _diagnoses([each for each in dev if each.task.has_score]))
 
 

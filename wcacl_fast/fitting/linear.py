@@ -101,11 +101,9 @@ class LinearFit:
         for penalty in self._path:
             layer = problem.solve(penalty, self._extra)
         if self._unlabelled:
-            inputs, labelled = (
-                self._inputs_of(self._unlabelled.features),
-                self._examples.take_rows(np.flatnonzero(rows)),
-            )
-            targets = self._unlabelled.targets(inputs @ layer.T, labelled)
+            # The classes' shares are those of all rows. A fold's are noisy, and would spoil its targets.
+            inputs = self._inputs_of(self._unlabelled.features)
+            targets = self._unlabelled.targets(inputs @ layer.T, self._examples)
             taught = inputs, partial(F.cross_entropy, target=targets, reduction="sum")
             layer = problem.solve(penalty, [*self._extra, taught])
         return layer
@@ -127,7 +125,8 @@ class _Problem:
     @torch.enable_grad()
     def solve(self, penalty: float, extra: Sequence[tuple[Tensor, Callable[[Tensor], Tensor]]]) -> Tensor:
         """`extra` has further inputs, each with the loss of their logits."""
-        layer, parts = self._layer, [(self.inputs, self.loss), *extra]
+        layer, parts = self._layer, [*extra]
+        parts.insert(0, (self.inputs, self.loss))
         optimizer = torch.optim.LBFGS(
             [layer], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
         )

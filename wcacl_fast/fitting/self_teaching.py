@@ -23,7 +23,7 @@ class Neighbourhoods:
         )
 
     def targets(self, logits: Tensor, labelled: Examples) -> Tensor:
-        """Gives [rows, classes] weights in the loss, from the logits of a head that learnt those rows."""
+        """Gives [rows, classes] weights in the loss, from a head's logits and the task's labels."""
         chances = logits.softmax(1)[self._nearest].mean(1).clamp(min=1e-12)
         weights = torch.from_numpy(1 + labelled.targets[:, 1:].sum(1))
         totals = torch.bincount(torch.from_numpy(classes_of(labelled)), weights, logits.shape[1])

@@ -95,8 +95,8 @@ def test_fifty_tasks_with_markup_for_names_and_labels_stay_text(toy, tmp_path, o
     train(tmp_path / "many.toml", tmp_path / "run")
     page = opened(tmp_path / "run")
     assert page.locator("img, script").count() == 0
-    assert list(table(page, "Dev scores")) == charts(page, "Sampling policy") == names
-    assert MARKUP in table(page, "Dev scores per class")
+    assert list(table(page, "Training scores")) == charts(page, "Sampling policy") == names
+    assert MARKUP in table(page, "Training scores per class")
 
 
 def titles(page, title):

@@ -10,6 +10,7 @@ from toy_run import PAIR, assert_same_run, planned, signal_after, train, wcacl, 
 
 from wcacl_fast import api
 from wcacl_fast.plan import recipe
+from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.tasks.sharing import shared_rows
 from wcacl_fast.workflows.export.int8 import quantise
 from wcacl_fast.workflows.export.probe import Probe
@@ -55,7 +56,8 @@ def test_it_learns_resumes_answers_and_exports(toy, tmp_path, key, aligned):
     exported = names if "share_rows" in key else ["alike"]  # each adapter would be traced by itself
     run.export(tmp_path / "all.onnx", exported, format="onnx")  # which compares its logits with the run's
     quantise(tmp_path / "all.onnx", tmp_path / "int8.onnx")
-    inputs = {name: rows.numpy() for name, rows in Probe(FinishedRun(tmp_path / "whole")).inputs.items()}
+    finished = FinishedRun(tmp_path / "whole")
+    inputs = {name: rows.numpy() for name, rows in Probe(finished, finished.tasks(exported)).inputs.items()}
     whole, small = (
         np.array(onnxruntime.InferenceSession(tmp_path / name).run(None, inputs))
         for name in ("all.onnx", "int8.onnx")
@@ -113,7 +115,8 @@ def test_the_recipe_takes_it_for_few_pairs_on_a_sentence_encoder(toy, monkeypatc
         plan = planned(toy, *keys)
         assert [task.config for task in plan.tasks] == plan.settings.task
         own, types = plan.settings.train, [task.head_type for task in plan.settings.task]
-        assert own.fit_heads == ("aligned" in types)
+        solved = {task.name for task in heads_to_solve(plan.tasks, plan.base)}
+        assert own.fit_heads and "single" in solved and ("few" in solved) == ("aligned" in types)
         return [*types, own.lr, own.head_lr_factor]
 
     assert chosen() == ["aligned", "linear", None, 2e-4, 10]

@@ -1,21 +1,22 @@
 """Which encoder the recipe takes, and how hard it trains that."""
 
 import json
-import random
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from toy_run import planned, results, train, write_encoder, write_experiment
+from safetensors.torch import load_file
+from toy_choices import among_toys, write_open_experiment
+from toy_run import planned, train, write_experiment
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.fitting import make_plan, probes
+from wcacl_fast.fitting.frozen import FrozenEncoder
 from wcacl_fast.hardware import A_GPU, Machine
 from wcacl_fast.model.base import Base
-from wcacl_fast.plan import encoders
+from wcacl_fast.plan import effort, encoders
 from wcacl_fast.plan.rules import Facts
 from wcacl_fast.tasks.language import Survey
 from wcacl_fast.training.ranks import single
@@ -93,34 +94,41 @@ def test_only_what_the_machine_affords_is_probed():
     assert probed(1000, 20_000, train={"steps": 5}) == probed(1000, 20_000, model={"pooling": "first"}) == []
 
 
-@pytest.fixture
-def candidates(tmp_path, monkeypatch):
-    """The first gives every text nearly the same vector, the second is missing, and the third is sound."""
-    deaf, sound = write_encoder(tmp_path / "deaf"), write_encoder(tmp_path / "sound")
-    weights = load_file(deaf / "model.safetensors")
-    weights["embeddings.word_embeddings.weight"] *= 0
-    save_file(weights, deaf / "model.safetensors", {"format": "pt"})
-    (missing := tmp_path / "missing").mkdir()
-    names = encoders.Candidates(*map(str, (deaf, missing, sound)))
-    monkeypatch.setattr(encoders, "_CANDIDATES", {(False, english): names for english in (False, True)})
-    return names
-
-
-def test_probes_find_the_encoder_that_knows_and_pass_over_a_missing_one(tmp_path, candidates, capsys):
-    toy = write_experiment(tmp_path, ("colours",), model={"encoder": None}, train=OPEN)
-    assert train(toy, tmp_path / "run")["worst"] > 90
+def test_probes_find_the_encoder_that_knows_and_pass_over_a_missing_one(tmp_path, capsys):
+    with among_toys(tmp_path) as candidates:
+        assert train(write_open_experiment(tmp_path), tmp_path / "run")["worst"] > 90
     assert load_experiment(tmp_path / "run/experiment.toml").model.encoder == candidates.larger
     assert "% with deaf" in json.loads((tmp_path / "run/run.json").read_text())["reasons"]["model.encoder"]
     assert capsys.readouterr().err.count("passed over") == 1
 
 
-def test_coin_flips_score_at_chance_with_all_the_choosing(tmp_path, candidates):
-    toy, rng = write_experiment(tmp_path, ("moods",), model={"encoder": None}, train=OPEN), random.Random(0)
-    for split in ("train", "dev"):
-        rows = (f"{' '.join(rng.choices('abcdefghijklmnop', k=9))},{rng.choice('ab')}\n" for _ in range(300))
-        (tmp_path / f"moods-{split}.csv").write_text("text,label\n" + "".join(rows))
-    train(toy, tmp_path / "run")
-    assert 40 < results(tmp_path / "run")["average"] < 60
+@pytest.mark.parametrize("has_dev", [False, True])
+def test_coin_flips_score_at_chance_with_all_the_choosing(tmp_path, has_dev):
+    toy = write_open_experiment(tmp_path, 600 if has_dev else 300, lambda rng, _: rng.choice("xy"))
+    if has_dev:
+        header, *rows = (tmp_path / "rows.csv").read_text().splitlines(keepends=True)
+        (tmp_path / "rows.csv").write_text("".join([header, *rows[:300]]))
+        (tmp_path / "dev.csv").write_text("".join([header, *rows[300:]]))
+    with among_toys(tmp_path):
+        found = train(toy, tmp_path / "run", *[f"task.label.dev={tmp_path / 'dev.csv'}"] * has_dev)
+    reasons = json.loads((tmp_path / "run/run.json").read_text())["reasons"]
+    assert "% with sound" in reasons["model.encoder"] and "train.ngrams" in reasons
+    assert ("train.folds" in reasons) != has_dev
+    assert found["tasks"]["label"]["examples"] == 300 and 40 < found["average"] < 60
+
+
+@pytest.mark.parametrize(("rows", "probed"), [(3000, [1000, 1000]), (effort.FEW_ROWS + 1, [])])
+def test_probes_read_a_sample_and_on_many_rows_nothing(tmp_path, monkeypatch, rows, probed):
+    sizes, features = [], FrozenEncoder.features
+
+    def counting(frozen, task, examples):
+        sizes.append(examples.n_rows)
+        return features(frozen, task, examples)
+
+    monkeypatch.setattr(FrozenEncoder, "features", counting)
+    with among_toys(tmp_path):
+        planned(write_open_experiment(tmp_path, rows))
+    assert sizes == probed
 
 
 def test_a_study_gets_plain_steps(tmp_path):

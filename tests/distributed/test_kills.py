@@ -8,13 +8,16 @@ import os
 import random
 import signal
 import sys
+from contextlib import ExitStack
 from functools import partial
 from itertools import count, cycle, islice
 
 import pytest
 import toy_run
+from toy_choices import FOLDS, STEPS, among_toys, write_open_experiment
 
 from tests.distributed.forked import Job, as_torchrun
+from wcacl_fast.fitting import heads, probes, stages
 from wcacl_fast.model.base import Base
 from wcacl_fast.run import checkpoints, folder, keeping
 from wcacl_fast.training.loop import Loop
@@ -30,6 +33,15 @@ LANDMARKS = {
     "finishing": (folder, "save_model", 1, 600),
 }
 MOMENTS = ("training", "writing", "committing", "training", "restoring", "committing", "training", "starting")
+# Each is the function after whose nth return the process dies, when it resumes after the one before.
+STAGES = {
+    "a probe": (probes, "_share_removed", 1),
+    "the second fold": (Loop, "advance", STEPS // FOLDS + 1),
+    "the last head": (heads, "fit_ngrams", 2),
+    "the last steps": (Loop, "advance", 3),
+    "the scores": (stages, "appraise", 1),
+}
+_IN_THE_JOB = ExitStack()
 
 
 def die_later(moment, seed, size, rank):
@@ -82,6 +94,48 @@ def test_a_run_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path, ds_con
         assert (killed / name).read_bytes() == (calm / name).read_bytes(), name
     assert [line["step"] for line in toy_run.lines(killed)] == list(range(1, steps + 1))
     assert toy_run.results(killed)["tasks"] == toy_run.results(calm)["tasks"]
+    assert {path.relative_to(killed) for path in killed.rglob("*")} == {
+        path.relative_to(calm) for path in calm.rglob("*")
+    }
+
+
+def die_in(stage, candidates, _rank):
+    _IN_THE_JOB.enter_context(among_toys(candidates))
+    if not stage:
+        return
+    owner, name, returns = STAGES[stage]
+    function, returned = getattr(owner, name), count(1)
+
+    def landmark(*arguments, **options):
+        result = function(*arguments, **options)
+        if next(returned) == returns:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    setattr(owner, name, landmark)
+
+
+def test_the_default_procedure_resumes_after_a_kill_in_each_stage(tmp_path):
+    toy, calm, killed = write_open_experiment(tmp_path), tmp_path / "calm", tmp_path / "killed"
+    flags, logs = ["--resume", "--set", "train.checkpoint_every=2"], {}
+    for stage, out in [*((stage, killed) for stage in STAGES), (None, killed), (None, calm)]:
+        with Job(
+            tmp_path, ["train", toy, "--out", out, *flags], prepare=partial(die_in, stage, tmp_path)
+        ) as job:
+            assert job.statuses() == [-signal.SIGKILL if stage else 0], (stage, job.outputs())
+        [logs[stage]] = job.outputs()
+
+    def stages_that_say(words):
+        return [stage for stage in STAGES if words in logs[stage]]
+
+    assert stages_that_say("Probing") == ["a probe", "the second fold"]
+    assert stages_that_say("fold 1 of") == ["the second fold"]
+    assert stages_that_say("fold 2 of") == ["the second fold", "the last head"]
+    assert stages_that_say("Fitting the head") == ["the last head", "the last steps"]
+    assert stages_that_say("Resuming at step 2") == ["the scores"]
+    toy_run.assert_same_run(killed, calm)
+    for name in ("out_of_fold.safetensors", "calibration.json"):
+        assert (killed / name).read_bytes() == (calm / name).read_bytes(), name
     assert {path.relative_to(killed) for path in killed.rglob("*")} == {
         path.relative_to(calm) for path in calm.rglob("*")
     }

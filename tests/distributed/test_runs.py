@@ -9,6 +9,7 @@ import torch
 import toy_models
 import toy_run
 from reptile_reference import distance, meta_train, run_meta_loop
+from toy_choices import FOLDS, STEPS, among_toys, write_open_experiment
 from toy_kinds import assert_none_is_starved, write_robust_experiment
 from transformers import AutoModel
 
@@ -21,6 +22,7 @@ from wcacl_fast.run.checkpoints import Checkpoint
 from wcacl_fast.run.folder import Run
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.workflows.distill import student_experiment
+from wcacl_fast.workflows.finished_run import FinishedRun
 from wcacl_fast.workflows.train import train
 
 ROOT = Path(__file__).parents[2]
@@ -91,6 +93,25 @@ def test_ranks_equal_one_plain_process(on_ranks, ds_config, plain, tmp_path, nam
     assert_same_run(actual, expected.end, expected.start)
     _, report = AutoModel.from_pretrained(actual / "model", output_loading_info=True)
     assert not report["missing_keys"]
+
+
+def run_by_default(ranks, toy, out, config=None):
+    with among_toys(toy.parent):
+        return train(load_experiment(toy), out, ranks, config)
+
+
+def test_ranks_probe_cross_validate_and_blend_as_one_process_does(launch, tmp_path):
+    toy, one, two = write_open_experiment(tmp_path), Run(tmp_path / "one"), Run(tmp_path / "two")
+    expected = run_by_default(ALONE, toy, one.path)
+    found = launch(2)(run_by_default, toy, two.path, ROOT / "ds.json")
+    assert (found["train"]["folds"], found["train"]["steps"]) == (FOLDS, STEPS)
+    assert two.experiment().model.encoder == one.experiment().model.encoder == str(tmp_path / "sound")
+    assert found["average"] == pytest.approx(expected["average"], abs=2) and found["average"] > 90
+    ours, theirs = (each.out_of_fold()["label"] for each in (two, one))
+    assert (ours.keys == theirs.keys).all()
+    assert abs(ours.logits - theirs.logits).mean() < 0.05 * theirs.logits.std()  # dropout differs by rank
+    ours, theirs = (next(iter(FinishedRun(each.path).base.heads.values())).ngrams for each in (two, one))
+    assert ours and distance(ours._asdict(), theirs._asdict()) < 0.05 * theirs.weight.norm()
 
 
 def test_ranks_cross_validate_as_one_process_does(on_ranks, ds_config, tmp_path):

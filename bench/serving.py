@@ -20,11 +20,12 @@ from tokenizers import Tokenizer
 from bench.harness import print_table, spread, write_report
 from wcacl_fast import api, serving
 from wcacl_fast.data.formats.questions import read_passages
+from wcacl_fast.inference.onnx import outputs_of
 from wcacl_fast.inference.unlabelled import unlabelled_source
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.workflows.export.int8 import quantise
 
-SHORT_TEXT, CALLS, ROWS_ALONE = "I was charged twice for my order.", 40, 100
+SHORT_TEXT, CALLS, BATCH = "I was charged twice for my order.", 40, 48
 NEAR = 0.01  # of the range of a regression's answers: two numbers so near are the same answer
 COLD = {
     "serving": "from wcacl_fast import serving; serving.load({export!r}).predict([{text!r}], {task!r})",
@@ -62,27 +63,27 @@ def share_equal(ours: Sequence[dict], expected: Sequence[dict]) -> float:
     return float(np.mean([decided(one) == decided(other) for one, other in zip(ours, expected, strict=True)]))
 
 
-def numbers_in(value: object) -> list[float]:
-    if isinstance(value, dict | list):
-        parts = value.values() if isinstance(value, dict) else value
-        return [number for part in parts for number in numbers_in(part)]
-    return [value] if isinstance(value, float) else []
+def batch_gap(export: serving.Export, name: str, rows: list) -> float:
+    """Gives the most by which a logit differs between a row alone, and in one batch of unlike lengths."""
+    task, run = export.task(name), export.model.run
+    examples = next(task.stream(unlabelled_source(task.config, rows), export.sequencer))
+    output = outputs_of(task)[:1]
+    [together] = run(output, examples, range(len(examples)))
+    alone = (run(output, examples, [number])[0][0] for number in range(len(examples)))
+    return max(float(np.abs(one - row[: len(one)]).max()) for one, row in zip(alone, together, strict=True))
 
 
 def agreement(run: api.Run, exports: dict[str, serving.Export], task: str, rows: list, clock: Clock) -> dict:
-    """The batch gap is the most by which any number of an answer differs when its row comes alone."""
     answers, speeds = {}, {}
     for name, answerer in ({"run": run} | exports).items():
         list(answerer.predict(rows[:1], task))
         started = clock()
         answers[name] = list(answerer.predict(rows, task))
         speeds[name] = len(rows) / (clock() - started)
-    alone = [exports["int8"].predict([row], task)[0] for row in rows[:ROWS_ALONE]]
-    gaps = np.subtract(numbers_in(alone), numbers_in(answers["int8"][:ROWS_ALONE]))
     return {
         "rows": len(rows),
         "equal": {name: share_equal(answers[name], answers["run"]) for name in exports},
-        "batch_gap": float(np.abs(gaps).max(initial=0)),
+        "batch_gap": batch_gap(exports["int8"], task, rows[:BATCH]),
         "rows_per_second": speeds,
     }
 

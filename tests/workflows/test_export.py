@@ -164,8 +164,11 @@ def test_one_onnx_file_answers_every_task_on_its_own(run_of, tmp_path, capsys, f
 
     quantise(file, tmp_path / "int8.onnx")
     whole, small = serving.load(file), serving.load(tmp_path / "int8.onnx")
+    session = onnxruntime.InferenceSession(small.path)  # which `ask` now uses, with all the padding
     for name in ("multilabel", "whole"):
-        assert small.predict(TEXTS, name) == nearly([small.predict([text], name)[0] for text in TEXTS])
+        tokenizer.enable_truncation(tasks[name]["max_length"])
+        alone = [ask(tokenizer.encode_batch([text]), f"{name}.logits")[0] for text in TEXTS]
+        np.testing.assert_allclose(ask(tokenizer.encode_batch(TEXTS), f"{name}.logits"), alone, 1e-6, 1e-5)
     exact, rounded = (
         np.array([list(row["probabilities"].values()) for row in export.predict(TEXTS, "multilabel")])
         for export in (whole, small)

@@ -63,6 +63,8 @@ def test_it_learns_resumes_answers_and_exports(toy, tmp_path, key, aligned):
         for name in ("all.onnx", "int8.onnx")
     )
     assert whole.shape == (len(exported), 3, 2) and abs(small - whole).mean() < 0.05 * abs(whole).mean()
+    products = (tmp_path / "int8.onnx").read_bytes().count(b"MatMulIntegerToFloat")
+    assert products >= 6 * (1 + (len(exported) > 1))  # also where two passes share the weights
 
 
 @pytest.mark.parametrize("shuffles", [False, True])

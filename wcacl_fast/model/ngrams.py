@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wcacl_fast.batching.passes import plan_passes
@@ -26,7 +27,8 @@ class Ngrams(NamedTuple):
     def blended(self, logits: Tensor, ids: Tensor, mask: Tensor) -> Tensor:
         """Takes the head's logits [S, labels], and the rows' tokens [S, L], padded on the right."""
         buckets, values = tfidf(ids, mask, self.rarity)
-        return self.share * logits + (self.weight[buckets] * values[..., None]).sum(1) + self.bias
+        terms = F.embedding(buckets, self.weight) * values[..., None]  # a lookup that int8 can round
+        return self.share * logits + terms.sum(1) + self.bias
 
     def blended_with(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
         result = np.empty_like(logits)

@@ -36,18 +36,29 @@ def quantise(source: Path, target: Path) -> None:
     for node in filter(_is_a_product_of_tokens, model.graph):
         products[node.inputs[0]].append(node)
     peaks, editor = _peaks(model, list(products), target.parent), _Editor(model.graph)
+    passes = defaultdict(list)  # a graph may run the encoder several times, and stores its weights once
     for tokens, nodes in products.items():
-        _round_products(editor, tokens, nodes, peaks[tokens])
-    for node in list(filter(_is_a_large_lookup, model.graph)):
-        _round_table(editor, node)
+        passes[tuple(_stored_factor(node) for node in nodes)].append(tokens)
+    for factors, inputs in passes.items():
+        matrices = [x.const_value.numpy().T if turned else x.const_value.numpy() for x, turned in factors]
+        highest = np.max([peaks[tokens] for tokens in inputs], axis=0)
+        _round_products(editor, {tokens: products[tokens] for tokens in inputs}, matrices, highest)
+    for table in dict.fromkeys(node.inputs[0] for node in model.graph if _is_a_large_lookup(node)):
+        _round_table(editor, table)
     fuse(model)
     RemoveUnusedNodesPass()(model)
     ir.save(model, target, format="protobuf")
 
 
+def _stored_factor(node: Any) -> tuple[Any, bool]:
+    """Gives a product's second factor, and whether it is transposed first, as those with several uses are."""
+    source = (factor := node.inputs[1]).producer()
+    return (source.inputs[0], True) if source and source.op_type == "Transpose" else (factor, False)
+
+
 def _is_a_product_of_tokens(node: Any) -> bool:
     """Whether it is [batch, length, K] times a stored [K, N]."""
-    if node.op_type != "MatMul" or (matrix := node.inputs[1].const_value) is None:
+    if node.op_type != "MatMul" or (matrix := _stored_factor(node)[0].const_value) is None:
         return False
     return (
         len(node.inputs[0].shape or ()) == 3 and len(matrix.shape) == 2 and min(matrix.shape) >= _LEAST_WIDTH
@@ -85,7 +96,7 @@ class _Editor:
 
     def add(self, operator: str, *inputs: Any, domain: str = "", **attributes: Any) -> Any:
         """NumPy's arrays and numbers among the inputs are stored in the graph."""
-        values = [self._stored(x) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
+        values = [self.stored(x) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
         node = ir.node(operator, values, attributes, domain=domain, name=next(self._names))
         node.outputs[0].name = next(self._names)
         self._graph.insert_before(self.place, node)
@@ -96,38 +107,48 @@ class _Editor:
         value.shape, value.type = old.shape, old.type
         old.replace_all_uses_with(value)
 
-    def _stored(self, array: Any) -> Any:
-        value = ir.val(name := next(self._names), const_value=ir.tensor(np.asarray(array), name=name))
+    def stored(self, array: Any) -> Any:
+        value = ir.val(
+            name := next(self._names), const_value=ir.tensor(np.array(array, order="C"), name=name)
+        )
         self._graph.register_initializer(value)
         return value
 
 
-def _round_products(editor: _Editor, tokens: Any, nodes: Sequence[Any], peaks: np.ndarray) -> None:
-    """The nodes multiply the same tokens, which are rounded once for all."""
-    editor.place, matrices = nodes[0], [node.inputs[1].const_value.numpy() for node in nodes]
+def _round_products(
+    editor: _Editor, products: Mapping[Any, Sequence[Any]], matrices: Sequence[np.ndarray], peaks: np.ndarray
+) -> None:
+    """Each of the `products`' inputs is rounded once, and has a node for each of the matrices."""
     depth, width = matrices[0].shape
-    if depth > width and depth % _BLOCK == 0:  # a feed-forward block: which channels are large varies
-        rotation = hadamard(_BLOCK, np.float32) / np.float32(_BLOCK**0.5)
-        blocks = editor.add("Reshape", tokens, np.array([0, -1, _BLOCK]))
-        tokens = editor.add("Reshape", editor.add("MatMul", blocks, rotation), np.array([0, -1, depth]))
-        matrices = [(rotation @ x.reshape(-1, _BLOCK, x.shape[1])).reshape(x.shape) for x in matrices]
+    if rotates := depth > width and depth % _BLOCK == 0:  # in a feed-forward block, the large channels vary
+        basis = hadamard(_BLOCK, np.float32) / np.float32(_BLOCK**0.5)
+        matrices = [(basis @ x.reshape(-1, _BLOCK, x.shape[1])).reshape(x.shape) for x in matrices]
     else:
-        smoothing = np.sqrt(_floored(np.abs(np.hstack(matrices)).max(axis=1)) / _floored(peaks))
-        tokens, matrices = editor.add("Mul", tokens, smoothing), [x / smoothing[:, None] for x in matrices]
-    largest, zero = editor.add("ReduceMax", editor.add("Abs", tokens), np.array([-1])), np.uint8(128)
-    rounded = editor.add("QuantizeLinear", editor.add("Div", tokens, largest), np.float32(1 / 127), zero)
-    for node, matrix in zip(nodes, matrices, strict=True):
-        weights, scales = _rounded(matrix, _reach(matrix))
-        factors = rounded, weights, largest, scales / 127, zero
-        editor.replace(node, editor.add("MatMulIntegerToFloat", *factors, domain=RUNTIME))
+        basis = np.sqrt(_floored(np.abs(np.hstack(matrices)).max(axis=1)) / _floored(peaks))
+        matrices = [x / basis[:, None] for x in matrices]
+    factors = (_rounded(matrix, _reach(matrix)) for matrix in matrices)
+    stored = [(editor.stored(weights), editor.stored(scales / 127)) for weights, scales in factors]
+    for tokens, nodes in products.items():
+        editor.place = nodes[0]
+        if rotates:
+            blocks = editor.add("Reshape", tokens, np.array([0, -1, _BLOCK]))
+            even = editor.add("Reshape", editor.add("MatMul", blocks, basis), np.array([0, -1, depth]))
+        else:
+            even = editor.add("Mul", tokens, basis)
+        largest, zero = editor.add("ReduceMax", editor.add("Abs", even), np.array([-1])), np.uint8(128)
+        rounded = editor.add("QuantizeLinear", editor.add("Div", even, largest), np.float32(1 / 127), zero)
+        for node, (weights, scales) in zip(nodes, stored, strict=True):
+            inputs = rounded, weights, largest, scales, zero
+            editor.replace(node, editor.add("MatMulIntegerToFloat", *inputs, domain=RUNTIME))
 
 
-def _round_table(editor: _Editor, node: Any) -> None:
-    editor.place, (table, rows) = node, node.inputs
-    table = table.const_value.numpy()
-    entries, scales = _rounded(table, np.abs(table).max(axis=1, keepdims=True))
-    found = editor.add("Cast", editor.add("Gather", entries, rows), to=ir.DataType.FLOAT)
-    editor.replace(node, editor.add("Mul", found, editor.add("Gather", scales, rows)))
+def _round_table(editor: _Editor, table: Any) -> None:
+    values = table.const_value.numpy()
+    entries, scales = map(editor.stored, _rounded(values, np.abs(values).max(axis=1, keepdims=True)))
+    for node in filter(_is_a_large_lookup, table.consumers()):
+        editor.place, rows = node, node.inputs[1]
+        found = editor.add("Cast", editor.add("Gather", entries, rows), to=ir.DataType.FLOAT)
+        editor.replace(node, editor.add("Mul", found, editor.add("Gather", scales, rows)))
 
 
 def _floored(peaks: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Peak memory of `wcacl train`, `predict` or `evaluate` on a large table: python -m bench.memory COMMAND"""
+"""Peak memory of a command on a large table: python -m bench.memory COMMAND"""
 
 import argparse
 import os
@@ -82,17 +82,18 @@ def answering(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[str
     for rows in (FEW_ROWS, arguments.rows):
         table = write_table(folder / "table.csv", rows, classes)
         flags = ["--data", table] if arguments.command == "evaluate" else [table, "--out", out]
+        flags += ["--rows", 100] * (arguments.command == "suggest")
         flags += [f"--set={key}" for key in arguments.set]
         yield f"{arguments.command}, {rows:,} rows", measure(arguments.command, run, *flags)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=("train", "predict", "evaluate"))
+    parser.add_argument("command", choices=("train", "predict", "evaluate", "suggest"))
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--classes", type=int, default=5)
     parser.add_argument("--steps", type=int, default=5000, help="of the longer run of `train`")
-    parser.add_argument("--set", action="append", default=[], help="for `predict` and `evaluate`")
+    parser.add_argument("--set", action="append", default=[], help="for all but `train`")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -10,6 +10,7 @@ import pytest
 from toy_run import write_encoder
 
 from bench import field, harness, latency, learners
+from bench import labels as label_studies
 from bench.problems import records, score
 from wcacl_fast import api, cli, process
 
@@ -41,10 +42,10 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(learners, "perf_counter", partial(next, itertools.count(step=0.01)))
     monkeypatch.setattr(field, "_wcacl", lambda _, __, *arguments: cli.main(list(map(str, arguments))))
 
-    def main(benchmark, flags):
+    def main(benchmark, flags, log=None):
         monkeypatch.setattr(sys, "argv", [benchmark.__file__, *flags.format(tmp_path, encoder).split()])
         benchmark.main()
-        return harness.read_log(benchmark.__name__.removeprefix("bench."))
+        return harness.read_log(log or benchmark.__name__.removeprefix("bench."))
 
     return main
 
@@ -94,3 +95,16 @@ def test_the_table_averages_the_last_result_of_each_seed():
     assert rows["a"] == [75, 77, ""] and rows["Mean of all"] == [70, 63.5, ""]
     assert rows["Largest deficit to a cheap peer"] == [3, 18, 0] and rows["Seconds"] == [4, 4, 2]
     assert rows["Intervals that hold the test score"] == ["2 of 3", "", ""]
+
+
+def test_the_studies_of_labels(run, monkeypatch):
+    monkeypatch.setattr("wcacl_fast.fitting.linear._PENALTIES", [0.1])
+    monkeypatch.setattr("wcacl_fast.plan.effort.FOLDS", 3)
+    monkeypatch.setattr(label_studies, "SUGGESTED", (10, 50))
+    monkeypatch.setattr(label_studies, "cleanlabs", lambda labels, _: {"in order": range(len(labels))})
+    flags = "{0}/problems --problems classes --seeds 0 --encoder {1}"
+    [audited] = run(label_studies, f"audit {flags}", "labels-audit")
+    assert audited["spoilt"] == 15 and audited["found"]["wcacl-fast"] > 90 > 40 > audited["found"]["in order"]
+    [curves] = run(label_studies, f"suggest {flags}", "labels-suggest")
+    assert curves["suggested"]["10"] == curves["random"]["10"] and curves["suggested"]["50"] > 90
+    assert label_studies.needed({10: 50, 20: 81, 30: 78, 40: 82, 100: 80}, 80) == 35

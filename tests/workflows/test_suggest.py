@@ -130,6 +130,7 @@ def test_the_file_can_be_labelled_and_trained_on(run, tmp_path, capsys):
     table.assign(team=table["prediction"]).to_csv(out, index=False)
     files = json.dumps([str(run.path.parent / "train.csv"), str(out)])
     train(run.path.parent / "it.toml", tmp_path / "again", f"task.team.train={files}")
+    assert len(picked(api.load_run(run.path, [f"task.team.train={files}"]), path, 40)) == 32
     assert set(picked(api.load_run(tmp_path / "again"), path, 40)) == {r["text"] for r in pool} - {
         *table["text"]
     }

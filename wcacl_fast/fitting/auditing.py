@@ -25,7 +25,7 @@ from wcacl_fast.scoring.doubts import Answered, Findings
 from wcacl_fast.scoring.evaluation import MOST_LOGITS, rows_that_fit
 from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.cross_validation import Fold, all_rows, cross_validation_folds, trains_every_task
-from wcacl_fast.tasks.history import trained_in
+from wcacl_fast.tasks.history import labelled_in
 from wcacl_fast.tasks.split import DEV, TRAIN
 from wcacl_fast.training.ranks import Ranks
 
@@ -133,7 +133,7 @@ class _SolvedHead(Model):
 
 
 def _require_unseen(plan: Plan, task: Task) -> None:
-    if seen := trained_in(plan.base.earlier).holds(Identities.by_letters(all_rows(task))).sum():
+    if seen := labelled_in(plan.base.earlier).holds(Identities.by_letters(all_rows(task))).sum():
         raise InputError(
             f"task {task.name!r}: {plan.settings.model.encoder} has trained on {seen:,} of its rows, and "
             "would only repeat their labels. Audit from a pretrained encoder, with --set model.encoder=NAME."

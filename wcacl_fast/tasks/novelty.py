@@ -16,7 +16,7 @@ class Labelled:
     """A task's rows: those that its run remembers, and those that its files have now."""
 
     def __init__(self, record: TaskRecord, sequencer: Sequencer) -> None:
-        self._files = list(files_of(record, sequencer))
+        self._files = list({file.entry.name: file for file in files_of(record, sequencer)}.values())
         self.to_train_on = [file.examples for file in self._files if "train" in file.entry.parts]
         self._remembered = RowSet.union([labelled_in([record]), scored_in([record])])
 

@@ -48,9 +48,9 @@ def suggest(
     with rows_to(out, "--out", inputs + run.needed_files()) as write:
         if (task := run.task(name)).kind.name == "qa":
             raise task.kind.refusal("rows cannot be suggested for question answering. Name another task.")
-        labelled = Labelled(
-            next(each for each in run.history if each.config.name == task.name), run.sequencer
-        )
+        record = next(each for each in run.history if each.config.name == task.name)
+        # Overrides may name other files, or columns that only the new rows have.
+        labelled = Labelled(record._replace(replayed=(*record.replayed, task.config)), run.sequencer)
         if not labelled.to_train_on:
             log.warning("The training rows are in no file that can be read, so near copies may be picked.")
         size = max(_SHORTLIST, _FOR_EACH_PICK * rows)

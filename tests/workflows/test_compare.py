@@ -56,6 +56,7 @@ def test_it_runs_the_log_of_counterfactual_and_a_model_per_task_and_transfers(to
 def test_new_seeds_are_transferred_by_the_recipe_of_the_first(toy, tmp_path):
     targets, out = toy.with_name("later.toml"), tmp_path / "out"
     task = "transfer.fractions = [0]\n[[task]]\nname = 'again'\nhead = 'moods'\ntrain = 'moods-train.csv'\n"
+    task += "dev = 'moods-dev.csv'\n"
     flags = "--set", "train.recipe=auto", "--strategies", "uniform", "--transfer", targets, "--resume"
     for seeds, recipe in (("1", "train.recipe = 'paper'\n"), ("2", "")):
         targets.write_text(recipe + task)

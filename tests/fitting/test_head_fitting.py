@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from toy_run import planned, results, signal_after, train, wcacl, weights, write_columns, write_pairs
 
 from wcacl_fast.config.file import load_experiment
+from wcacl_fast.data.examples import Head
 from wcacl_fast.fitting import heads as head_fitting
 from wcacl_fast.fitting import linear
 from wcacl_fast.hardware import Machine
@@ -88,6 +89,19 @@ def test_random_labels_are_not_learnt_by_heart_even_if_rows_repeat(toy):
     features = 0.01 * torch.randn(seeds.max() + 1, 500, generator=torch.Generator().manual_seed(0))[seeds]
     weight, bias = linear.LinearFit(features, torch.ones(500), task.train, task.head).layer()
     assert (features @ weight.T + bias).softmax(1).max() < 0.6
+
+
+@pytest.mark.parametrize("rows_of_a_class", [[1], [2], [1, 1, 2, 4]])
+def test_classes_with_a_row_or_two_are_learnt(toy, rows_of_a_class):
+    task, generator = planned(toy).tasks[0], torch.Generator().manual_seed(0)
+    classes = np.repeat(np.arange(40), np.resize(rows_of_a_class, 40))
+    rows = task.train.take_rows(np.arange(len(classes)))
+    rows = replace(rows, targets=np.c_[classes, 0 * classes].astype(np.float32))
+    centres = torch.randn(40, 100, generator=generator)
+    known, new = (each + torch.randn(each.shape, generator=generator) for each in (centres[classes], centres))
+    head = Head("many", "classification", tuple(map(str, range(40))))
+    weight, bias = linear.LinearFit(known, torch.full((100,), 200**-0.5), rows, head).layer()
+    assert ((new @ weight.T + bias).argmax(1) == torch.arange(40)).float().mean() > 0.8
 
 
 def test_a_trained_head_is_kept(toy, tmp_path):

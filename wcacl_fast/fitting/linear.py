@@ -19,6 +19,7 @@ from wcacl_fast.model.objectives import mean_loss
 _FOLDS, _ITERATIONS = 3, 40
 # On the squared weights, beside the sum of the losses.
 _PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
+_USUAL_PENALTY = 0.1
 _BIAS_SCALE = 3.0  # the bias is penalised less, and yet stays finite for a class that has no rows
 
 
@@ -58,19 +59,23 @@ class LinearFit:
         self._inputs = self._inputs_of(features)
         self._unlabelled: Neighbourhoods | None = None
         self._extra = [(self._inputs_of(extra.features), SummedLoss(extra.examples, head))] if extra else []
-        pairs = [(self._problem(~held_out), self._problem(held_out)) for held_out in inner_folds(examples)]
+        folds = [
+            [self._problem(rows) for rows in (~held_out, held_out, self._answerable(held_out))]
+            for held_out in inner_folds(examples)
+        ]
 
         self.out_of_fold, least = features.new_zeros(len(features), head.width), np.inf
-        self._path: list[float] = []
-        for penalty in _PENALTIES:  # each starts from the answer to the one before
-            logits = [held_out.inputs @ trained.solve(penalty, self._extra).T for trained, held_out in pairs]
-            each = list(zip((held_out for _, held_out in pairs), logits, strict=True))
-            loss = sum(held_out.loss(its_logits).item() for held_out, its_logits in each)
-            if self._path and not loss < least:
+        for tried, penalty in enumerate(_PENALTIES, 1):  # each starts from the answer to the one before
+            solved = [(trained.solve(penalty, self._extra).T, *others) for trained, *others in folds]
+            loss = sum(
+                judge.loss(judge.inputs @ layer).item() for layer, _, judge in solved if len(judge.inputs)
+            )
+            if tried == 1 or loss < least or (loss == least and penalty >= _USUAL_PENALTY):
+                least, self._path = loss, _PENALTIES[:tried]
+                for layer, held_out, _ in solved:
+                    self.out_of_fold[held_out.places] = held_out.inputs @ layer
+            elif penalty <= _USUAL_PENALTY:  # before that, the loss may rise while only the bias is learnt
                 break
-            least, self._path = loss, [*self._path, penalty]
-            for held_out, its_logits in each:
-                self.out_of_fold[held_out.places] = its_logits
 
     @property
     def mean_loss(self) -> float:
@@ -110,6 +115,13 @@ class LinearFit:
 
     def _inputs_of(self, features: Tensor) -> Tensor:
         return F.pad((features - self._centre) * self._scales, (0, 1), value=_BIAS_SCALE)
+
+    def _answerable(self, held_out: np.ndarray) -> np.ndarray:
+        """Rows of a class that the fold has not learnt would count against learning anything."""
+        if self._head.kind != "classification":
+            return held_out
+        classes = self._examples.targets[:, 0]
+        return held_out & np.isin(classes, classes[~held_out])
 
     def _problem(self, rows: np.ndarray) -> "_Problem":
         examples, head = self._examples, self._head

@@ -71,6 +71,7 @@ def test_every_run_reports_its_unknown_tokens(tmp_path, capsys):
     ("shares", "expected"),
     [
         ((0.34, 0.42), GENERAL),
+        ((0.34, 0.36, 0.34), SMALL),  # within the noise of a thousand rows
         ((0.78, 0.57, 0.81), LARGER),
         ((0.78, 0.57, 0.785), SMALL),
         ((-0.03, 0.005, 0.004), SMALL),  # as coin flips give

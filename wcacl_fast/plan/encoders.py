@@ -15,7 +15,7 @@ _SMALL_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-
 _LARGER_ENGLISH = "sentence-transformers/all-mpnet-base-v2"
 
 _FOREIGN = 0.08  # of a task's texts. English ones that are mistaken for others are about 3% of tweets
-_NOTHING_LEFT, _CLEARLY_MORE = 0.95, 0.01  # of the loss
+_NOTHING_LEFT = 0.95  # of the loss
 _WORTH_THE_SIZE = 0.05  # of the loss that the small encoder leaves
 _BASE_SIZED = 24 * 12 * 768**2  # FLOPs of a token's forward pass
 
@@ -85,7 +85,8 @@ def best(facts: Facts) -> Choice:
 
 def _general_leads(facts: Facts) -> bool:
     small, general, _ = (facts.probes.get(name or "") for name in candidates(facts))
-    return small is not None and general is not None and general >= max(small, 0) + _CLEARLY_MORE
+    noise = sum(each.texts for each in facts.surveys.values()) ** -0.5 if facts.surveys else 0
+    return small is not None and general is not None and general >= max(small, 0) + noise
 
 
 def _foreign_task(facts: Facts) -> str | None:

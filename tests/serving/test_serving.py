@@ -13,6 +13,7 @@ from toy_kinds import nearly, quick_run, write_tasks
 from wcacl_fast import api, serving
 from wcacl_fast.kinds.calibration import NEVER_SURE
 from wcacl_fast.run.folder import Run
+from wcacl_fast.workflows.export.int8 import quantise
 
 TEXTS = ["a x", "b y z c d e f", "", "f e z " * 30, "x [SEP] c", "d", "z z y a", "c x b z"]
 ROWS = [{"text": text, "words": text, "more": TEXTS[-n], "id": n} for n, text in enumerate(TEXTS)]
@@ -26,7 +27,7 @@ CALIBRATIONS = {
     "qa": {"temperature": 3.0, "no_answer_threshold": 0.5},
     "pair": {"confidence_map": MAP, "least_confidence": NEVER_SURE},
 }
-NAMES = [*CALIBRATIONS, "regression", "joined", "rescaled"]
+NAMES = [*CALIBRATIONS, "regression", "joined", "rescaled", "san", "aligned"]
 
 ALONE = """
 import json, sys
@@ -55,6 +56,7 @@ def run(tmp_path_factory):
     tasks["qa"] |= {"overlap": 2}
     others = [
         two | {"name": "pair"},
+        *(two | {"name": head, "head_type": head} for head in ("san", "aligned")),
         two | {"name": "joined", "texts": "joined", "windows": 3, "prefix": "q "},
         tasks["regression"] | {"name": "rescaled", "head": "regression", "label_map": {"0": 7000, "1": 3000}},
     ]
@@ -82,6 +84,20 @@ def test_every_kind_gets_the_runs_answers_together_and_alone(run, export, name):
     assert [export.predict([row], name)[0] for row in rows] == nearly(expected)
     if name in CALIBRATIONS:
         assert {answer["sure"] for answer in expected} == {False, name != "pair"}
+
+
+@pytest.fixture(scope="module")
+def small(export):
+    quantise(export.path, path := export.path.with_name("small.onnx"))
+    return serving.load(path)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_in_int8_no_kind_of_row_depends_on_its_batch(export, small, name):
+    rows = rows_for(name)
+    together = small.predict(rows, name)
+    assert [small.predict([row], name)[0] for row in rows] == nearly(together)
+    assert together != export.predict(rows, name)
 
 
 def test_nothing_else_is_imported(export):

@@ -31,7 +31,7 @@ def write_quantised(
 ) -> dict[str, Any]:
     """Returns each task's score before and after. With no limit on the loss, a run needs no dev rows.
 
-    A cross-validated task has no rows that are new to the model, so it is judged by agreement with fp32.
+    A task that has no rows which are new to the model is judged by agreement with fp32.
     """
     try:
         scored = with_dev_rows(run, [task.name for task in tasks], in_memory)
@@ -60,17 +60,22 @@ def write_quantised(
     return figures
 
 
+def _has_new_rows(task: Task) -> bool:
+    """A cross-validated task has none, and nor has its student."""
+    return not (task.cross_validated or task.seen & task.dev.keys())
+
+
 def _outcome(model: Model, task: Task, rows: int) -> Any:
-    """Gives its score, or for a cross-validated task its answers."""
-    if not task.cross_validated:
+    """Gives its score, or without new rows its answers."""
+    if _has_new_rows(task):
         return evaluate(model, [task], rows)["average"]
-    examples = task.dev["dev"].sample_rows(rows)
+    examples = max(task.dev.values(), key=len).sample_rows(rows)
     return task.kind.verdicts(model.logits(examples, task), examples).answers
 
 
 def _figures(task: Task, before: Any, after: Any) -> dict[str, Any]:
     """Agreement is the percentage of equal answers, or for numbers that of the variance which is kept."""
-    if not task.cross_validated:
+    if _has_new_rows(task):
         return {"fp32": before, "int8": after}
     if task.kind.name == "regression":
         share = 1 - np.square(np.subtract(before, after)).mean() / (np.var(before) or 1)
@@ -81,7 +86,7 @@ def _figures(task: Task, before: Any, after: Any) -> dict[str, Any]:
 
 def _loss(task: Task, figures: dict[str, Any]) -> float:
     """In points. An error in the labels' own unit has none, so its growth is counted in percent."""
-    if task.cross_validated:
+    if not _has_new_rows(task):
         return _COST_OF_A_CHANGE * (100 - figures["agreement"])
     before, after = figures["fp32"], figures["int8"]
     return (before - after) * (1 if is_scored_in_percent(task) else 100 / (abs(before) or 1))

@@ -91,6 +91,32 @@ def test_an_update_measures_again(folded, tmp_path):
     assert len({Run(run.path).calibrations()["level"]["centres"] for run in (folded, update)}) == 2
 
 
+def student_of(teacher, out, encoder):
+    """Half of its unlabelled rows are strange, and must not become familiar by that."""
+    inbox = [row["text"] for row in rows(60, seed=7) + rows(60, seed=8, strange="wxyz")]
+    keys = ["model.pooling=mean", "train.precision=fp32", *(f"train.{key}={STEPS[key]}" for key in STEPS)]
+    return teacher.distill(out, student=encoder, overrides=keys, data={"level": {"unlabelled": inbox}})
+
+
+def test_a_student_is_sure_at_its_teachers_precision(tmp_path, encoder):
+    teacher = trained(tmp_path, encoder, count=700)
+    teacher.calibrate(precision=0.9)
+    assert_tells_them_apart(student_of(teacher, tmp_path / "student", encoder))
+
+
+def test_a_student_without_new_rows_is_sure_of_none_and_has_no_score_in_int8(folded, tmp_path, encoder):
+    student = student_of(folded, tmp_path / "student", encoder)
+    written = student.export(tmp_path / "small.onnx", format="onnx", quantize="int8")
+    assert written["quantised"]["level"] == {
+        "fp32": None,
+        "int8": None,
+        "agreement": pytest.approx(100, abs=2),
+    }
+    assert not any(row["sure"] for row in serving.load(tmp_path / "small.onnx").predict(LIKE))
+    student.calibrate(data=rows(150, seed=3))
+    assert_tells_them_apart(student)
+
+
 @pytest.mark.parametrize("kind", ["classification", "multilabel"])
 def test_other_rows_calibrate_it_with_its_training_rows_or_without(tmp_path, encoder, kind):
     run, found = trained(tmp_path, encoder, kind=kind), set()

@@ -18,7 +18,7 @@ from wcacl_fast.model.network import Network
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.run.folder import source_of
 from wcacl_fast.scoring.appraisal import appraised
-from wcacl_fast.scoring.calibration import Calibrated, as_entry, calibrations, uncalibrated
+from wcacl_fast.scoring.calibration import as_entry, calibrations, uncalibrated
 from wcacl_fast.scoring.diagnosis import Diagnosis
 from wcacl_fast.scoring.evaluation import Scores, as_served, measured, reported
 from wcacl_fast.scoring.measuring import Outputs
@@ -84,9 +84,13 @@ def _under(entries: Mapping[str, Any], tasks: Sequence[Task]) -> list[Task]:
 
 
 def _calibrations(plan: Plan, final: Model, dev: Sequence[Outputs], at_risk: AtRisk) -> dict[str, Any]:
-    """An earlier run's is kept where its task's logits are, and otherwise fitted again as it was asked."""
+    """An earlier run's is kept where its task's logits are, and otherwise fitted again as it was asked.
+
+    A student is asked for its teacher's precision.
+    """
     train, earlier = plan.settings.train, _earlier_calibrations(plan)
-    precisions = {name: entry["precision"] for name, entry in earlier.items()}
+    asked = source_of(train.teacher).calibrations() if train.teacher else earlier
+    precisions = {name: entry["precision"] for name, entry in asked.items()}
     tasks = [task for task in plan.tasks if train.calibrate or precisions.get(task.name)]
     at_risk = {
         name: sides for name, sides in at_risk.items() if all(name != task.name for task in plan.tasks)
@@ -98,9 +102,11 @@ def _calibrations(plan: Plan, final: Model, dev: Sequence[Outputs], at_risk: AtR
             fitted[name] = as_entry(uncalibrated(0, precision, "its dev rows are gone."), precision)
     for task in tasks:
         if plan.teacher and task.name in fitted and task.seen & task.dev.keys():
-            calibration = inherited_calibration(plan.teacher.tasks[task.name])
             reason = "its teacher has trained on all its dev rows, so it takes the teacher's calibration."
-            fitted[task.name] = as_entry(Calibrated(calibration, {"rows": 0}, [reason]), None)
+            blank = uncalibrated(0, precision := precisions.get(task.name), reason)
+            inherited = inherited_calibration(plan.teacher.tasks[task.name])
+            calibration = replace(inherited, least_confidence=blank.calibration.least_confidence)
+            fitted[task.name] = as_entry(blank._replace(calibration=calibration), precision)
     for name, entry in fitted.items():
         level = logging.WARNING if entry["least_confidence"] == NEVER_SURE else logging.INFO
         for warning in entry["warnings"]:

@@ -149,6 +149,41 @@ def test_a_customers_rows_are_held_out_together(guess):
     assert task.config.split_by == "customer_id" and len(scored) > 5 and not trained & scored
 
 
+@pytest.mark.parametrize(
+    ("opening", "separator", "ending", "encoding"),
+    [
+        ("", ",", "\r\n", "utf-8-sig"),
+        ("", ",", "\r", "utf-8"),
+        ("sep=;\r\n", ";", "\r\n", "cp1252"),
+        ("", "\t", "\r\n", "utf-16"),
+    ],
+    ids=["Excel's UTF-8", "Macintosh", "Windows", "Unicode text"],
+)
+def test_a_spreadsheets_ways_of_saving_give_the_same_rows(
+    tmp_path, guess, opening, separator, ending, encoding
+):
+    rng = random.Random(0)
+    rows = [[f'{sentence(rng)}, "café"; {sentence(rng)}', TEAMS[n % 3]] for n in range(60)]
+    with (path := tmp_path / "saved.csv").open("w", encoding=encoding, newline="") as file:
+        file.write(opening)
+        writer = csv.writer(file, delimiter=separator, lineterminator=ending)
+        writer.writerows([["Message", "Team"], *rows, ["", ""]])
+    hints = {} if encoding.startswith("utf-8") else {"encoding": encoding}
+    if hints:
+        with pytest.raises(InputError, match="encoding"):
+            guess(path)
+    [task] = guess(path, **hints).values()
+    read = [row["Message"] for row in task.inputs("dev", task.dev["dev"])]
+    assert list(map(list, zip(read, truths(task), strict=True))) == rows
+
+
+def test_a_cell_beyond_the_limit_of_pythons_csv(tmp_path, guess):
+    rng = random.Random(0)
+    rows = [[sentence(rng) if n else "long " * 28_000, TEAMS[n % 3]] for n in range(60)]
+    [task] = guess(save(tmp_path / "long.csv", ["text", "team"], rows)).values()
+    assert (task.config.text, truths(task)) == (["text"], [label for _, label in rows])
+
+
 def moment(rng):
     return datetime(2024, 1, 1) + timedelta(minutes=rng.randrange(500_000))
 

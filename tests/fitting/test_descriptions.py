@@ -5,6 +5,7 @@ import random
 import pytest
 from toy_run import planned, train, write_experiment
 
+from wcacl_fast import api
 from wcacl_fast.errors import InputError
 from wcacl_fast.tasks.descriptions import class_texts
 
@@ -37,6 +38,16 @@ def test_true_ones_help_and_false_ones_do_no_harm(tmp_path, kind):
         for name, more in {"a": [], "b": [described(LETTERS)], "c": [described(LETTERS[::-1])]}.items()
     )
     assert true > without and false == without
+
+
+def test_a_run_that_has_them_can_be_given_other_names_for_its_labels(tmp_path):
+    train(write_letters(tmp_path), tmp_path / "run", described(LETTERS))
+    names = ", ".join(f'{letter} = "{number}"' for number, letter in enumerate(LETTERS))
+    [plain], [renamed] = (
+        api.load_run(tmp_path / "run", keys).predict(["a a b"])
+        for keys in ([], [f"task.moods.label_map={{{names}}}"])
+    )
+    assert renamed["prediction"] == LETTERS[int(plain["prediction"])]
 
 
 def test_names_are_read_as_words_and_codes_are_not(tmp_path):

@@ -181,7 +181,8 @@ class FinishedRun:
         stored, entries = self._stored_config(name), self.folder.calibrations()
         entry = with_thresholds_renamed(entries.get(name, {}), stored, record.config, heads[head])
         calibration = self.calibration_in({name: entry}, name)
-        record = record._replace(config=with_positive_renamed(stored, record.config, heads[head]))
+        config = with_positive_renamed(stored, record.config, heads[head])
+        record = record._replace(config=config.replace(descriptions=None))  # which only guided training
         return replace(trained_task(record, self.experiment, self.base), calibration=calibration)
 
     def _load_model(self) -> Model:

@@ -16,6 +16,7 @@ from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.fitting.linear import LinearFit
 from wcacl_fast.fitting.self_teaching import Neighbourhoods
+from wcacl_fast.hardware.ranks import Ranks
 
 
 def clusters(rows, seed, shift=0.0):
@@ -98,6 +99,19 @@ def test_the_recipe_uses_them_for_few_labels_and_no_steps(coins, steps, rows, us
     (toy := coins.with_name("open.toml")).write_text(coins.read_text().replace("self_teach = true", ""))
     plan = planned(toy, f"train.steps={steps}", f"task.coin.max_rows={rows}")
     assert plan.settings.train.self_teach == bool(plan.tasks[0].unlabelled) == uses
+
+
+def test_a_node_with_other_unlabelled_rows_is_refused(coins):
+    """The second plan hears what the first one said, as another rank would."""
+    write(other := coins.with_name("other.csv"), [{"text": text} for text in sentences(20, 8, 3)])
+    with patch.object(Ranks, "everyones", side_effect=lambda value: [value]) as first:
+        planned(coins)
+    said = (call.args for call in first.call_args_list)
+    with (
+        patch.object(Ranks, "everyones", side_effect=lambda value: next(said, [value])),
+        pytest.raises(api.InputError, match="other data than on rank 0"),
+    ):
+        planned(coins, f"task.coin.unlabelled={other}")
 
 
 def test_it_needs_solved_heads(coins, capsys):

@@ -131,6 +131,8 @@ def make_plan(
             require_runnable_here(plan)
         if to_ship and not teacher:
             plan = for_self_teaching(plan, in_memory)
+    if settings.train.self_teach:  # whose rows have only now been read
+        _require_alike(ranks, settings.model.encoder, base, plan.tasks)
     return plan
 
 

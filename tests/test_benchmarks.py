@@ -6,6 +6,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -21,6 +22,7 @@ from bench import (
     peers,
     products,
     serving,
+    teaching,
     training,
     workload,
 )
@@ -164,6 +166,40 @@ def test_every_contender_gives_the_runs_answers(tmp_path, monkeypatch):
     answers.main()
     contenders = json.loads((tmp_path / "answers.json").read_text())["results"]["contenders"]
     assert len(contenders) >= 2 and {own["labels_equal_to_fp32"] for own in contenders.values()} == {1}
+
+
+def taught(monkeypatch, folder, *arguments):
+    monkeypatch.setattr(harness, "RESULTS", folder)
+    monkeypatch.setattr(sys, "argv", ["teaching", *map(str, arguments), "--set", "train.steps=2"])
+    teaching.main()
+    assert folder.name not in (folder / "teaching.jsonl").read_text()
+    return harness.read_log("teaching")[-1]
+
+
+def test_a_student_is_scored_on_the_test_rows_beside_its_teacher(tmp_path, monkeypatch):
+    toy = write_experiment(tmp_path, ("moods",), train={"steps": 0, "fit_heads": True})
+    found = train(toy, tmp_path / "run", "task.moods.metric=macro_f1")
+    (problem := tmp_path / "moods").mkdir()
+    for name, split in {"train": "train", "test": "dev", "unlabelled": "dev"}.items():
+        rows = pd.read_csv(tmp_path / f"moods-{split}.csv")
+        rows.to_json(problem / f"{name}.jsonl", orient="records", lines=True)
+    entry = taught(
+        monkeypatch, tmp_path, "student", problem, tmp_path / "run", "--student", tmp_path / "encoder"
+    )
+    assert entry["teacher"]["score"] == pytest.approx(found["average"]) and entry["student"]["steps"] == 2
+
+
+def test_a_student_of_experts_is_put_beside_their_base_and_their_blend(tmp_path, monkeypatch):
+    tables = {
+        "train": {"steps": None, "accumulation": 1},
+        "meta": {"steps": 1, "inner_steps": 2},
+        "experts": {},
+    }
+    found = train(
+        write_experiment(tmp_path, ("early", "late"), **tables), tmp_path / "run", command="experts"
+    )
+    entry = taught(monkeypatch, tmp_path, "experts", tmp_path / "run")
+    assert entry["blend"] == found["average"] and entry["speed_up"] > 0
 
 
 def test_an_exports_answer_is_equal_whatever_its_scores():

@@ -5,6 +5,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import socket
 import subprocess
 import tomllib
@@ -12,9 +13,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import tomli_w
 from served import Server
 from toy_kinds import nearly
-from toy_run import results, wcacl
+from toy_run import results, wcacl, write_encoder
 
 from wcacl_fast.cli.parser import make_parser
 from wcacl_fast.config import Experiment
@@ -115,6 +117,25 @@ def test_the_tutorial_and_the_pages_that_continue_it(tmp_path, monkeypatch, caps
     assert reply["answers"][0]["team"]["prediction"] == "delivery" and health["limits"]["rows"] == 32
     printed = capsys.readouterr().out
     assert "['billing', 'delivery']" in printed and "'label': 'billing'" in printed
+
+
+def test_the_loop_that_makes_labels_go_further(tmp_path, monkeypatch):
+    """A toy encoder stands in for the tutorial's, and for the student."""
+    shutil.copytree(ROOT / "wcacl_fast" / "demo", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("wcacl_fast.plan.effort.FOLDS", 2)
+    assert wcacl("init", "tickets.csv", "urgency.csv", "--out", "support.toml") == 0
+    toy = {"model": {"encoder": str(write_encoder(tmp_path / "toy"))}, "train": {"steps": 2, "folds": 2}}
+    Path("support.toml").write_text(tomli_w.dumps(tomllib.loads(Path("support.toml").read_text()) | toy))
+    assert wcacl("train", "support.toml", "--out", "runs/support") == 0
+    for _, language, code in blocks((ROOT / "docs" / "labels.md").read_text()):
+        if language == "python":
+            exec(code, {})
+        for words in commands(code) if language == "sh" else ():
+            flags = ["--student", "toy", "--set", "train.steps=2"] * (words[1] == "distill")
+            assert words[0] != "wcacl" or wcacl(*words[1:], *flags) == 0, words
+    assert Path("next.csv").read_text().startswith("id,text,team,")
+    assert results("runs/student")["teacher"]["tasks"].keys() == {"team", "urgency"}
 
 
 def each(name, find):

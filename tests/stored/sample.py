@@ -188,6 +188,23 @@ def write_folded_run(folder):
     assert any(weights.ngrams for weights in FinishedRun(folder / "folded").base.heads.values())
 
 
+def write_taught_runs(folder):
+    """What 0.6.0 added too: a run that has learnt from unlabelled rows, and its student."""
+    rng = random.Random(0)
+    texts = (" ".join(rng.choices("jklmno", k=10)) for _ in range(20))
+    (folder / "inbox.csv").write_text("text\n" + "".join(f"{text}\n" for text in texts))
+    keys = ["train.precision=fp32", "train.checkpoint_every=0"]
+    experiment = {
+        "model": {"encoder": str(folder / "encoder")},
+        "train": {"steps": 0, "fit_heads": True, "self_teach": True},
+        "task": [{"name": "moods", "train": "toy/moods-train.csv", "unlabelled": "inbox.csv"}],
+    }
+    (folder / "teacher.toml").write_text(tomli_w.dumps(experiment))
+    train(folder / "teacher.toml", folder / "teacher", *keys)
+    teacher = api.load_run(folder / "teacher")
+    teacher.distill(folder / "student", student=folder / "encoder", overrides=[*keys, "train.steps=2"])
+
+
 def write_sample(folder):
     write_runs(folder)
     write_pooled_run(folder)
@@ -195,7 +212,19 @@ def write_sample(folder):
     write_aligned_run(folder)
     write_layered_run(folder)
     write_folded_run(folder)
-    runs = "finished", "experts", "pooled", "added", "pals", "aligned", "layered", "folded"
+    write_taught_runs(folder)
+    runs = (
+        "finished",
+        "experts",
+        "pooled",
+        "added",
+        "pals",
+        "aligned",
+        "layered",
+        "folded",
+        "teacher",
+        "student",
+    )
     expected = {run: answers(folder / run) for run in runs} | {"samplers": {}}
     for name in ("curriculum", *STRATEGIES):
         choices(own := sampler(name), seed=0)

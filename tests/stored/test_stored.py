@@ -67,6 +67,16 @@ def test_a_cross_validated_run_keeps_its_answers_and_its_scores(stored, expected
     assert api.load_run(stored / "folded").evaluate()["tasks"] == nearly(results(stored / "folded")["tasks"])
 
 
+@pytest.mark.parametrize("stored", SAMPLES[5:], ids=lambda path: path.stem, indirect=True)
+@pytest.mark.parametrize("run", ["teacher", "student"])
+def test_a_run_remembers_the_unlabelled_rows_that_taught_it(stored, expected, run):
+    assert sample.answers(stored / run) == nearly(expected[run])
+    texts = (stored / "inbox.csv").read_text().splitlines()[1:]
+    scores = api.load_run(stored / run).evaluate(data=[(text, "sad") for text in texts])
+    assert scores["scored_on"] == "training"
+    assert wcacl("report", stored / run) == 0
+
+
 def test_a_run_keeps_the_recipe_that_it_had(stored):
     assert Run(stored / "finished").experiment().train.recipe == "paper"
 

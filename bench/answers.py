@@ -9,7 +9,7 @@ import numpy as np
 
 from bench.harness import interleave, print_table, spread, use_our_malloc_settings, write_report
 from wcacl_fast import api, hardware
-from wcacl_fast.inference.unlabelled import unlabelled_source
+from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 Texts = Sequence[str | tuple[str, ...]]

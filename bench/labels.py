@@ -21,8 +21,8 @@ from bench.problems import Problem, records, score
 from wcacl_fast.config import Experiment, ModelConfig, TaskConfig, TrainConfig
 from wcacl_fast.fitting.auditing import by_solving
 from wcacl_fast.fitting.heads import Solution, frozen_encoder, solve_heads
-from wcacl_fast.inference.unlabelled import unlabelled_source
 from wcacl_fast.kinds.logistic import softmax
+from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.scoring.coverage import by_coverage, uncertainties
 from wcacl_fast.scoring.doubts import Findings
 from wcacl_fast.tasks.cross_validation import all_rows

@@ -21,8 +21,8 @@ from bench.harness import print_table, spread, write_report
 from wcacl_fast import api, serving
 from wcacl_fast.data.formats.questions import read_passages
 from wcacl_fast.inference.onnx import outputs_of
-from wcacl_fast.inference.unlabelled import unlabelled_source
 from wcacl_fast.kinds import TaskSpec
+from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.workflows.export.int8 import quantise
 
 SHORT_TEXT, CALLS, BATCH = "I was charged twice for my order.", 40, 48

@@ -7,8 +7,8 @@ import string
 from transformers import BertTokenizer, RobertaTokenizer
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.inference.unlabelled import unlabelled_source
 from wcacl_fast.kinds import TaskSpec
+from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.tasks import load_for_evaluation, load_tasks
 
 

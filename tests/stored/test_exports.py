@@ -8,7 +8,7 @@ from stored import sample
 from toy_kinds import nearly
 
 from wcacl_fast import api, serving
-from wcacl_fast.inference.unlabelled import unlabelled_source
+from wcacl_fast.kinds.new_rows import unlabelled_source
 
 HERE = Path(__file__).parent
 

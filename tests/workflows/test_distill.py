@@ -24,7 +24,7 @@ def flags(*overrides):
     return [part for override in (*FAST, *overrides) for part in ("--set", override)]
 
 
-def test_a_student_with_another_tokeniser_learns_every_kind_from_unlabelled_rows(tmp_path, capsys):
+def test_a_student_with_another_tokeniser_learns_every_kind_from_unlabelled_rows(tmp_path, capsys, caplog):
     train(write_robust_experiment(tmp_path), tmp_path / "teacher", "train.steps=150", "train.eval_every=0")
     rng, tokenizer = random.Random(1), byte_tokenizer()
     rows = [[*rng.choices("abcdef", k=3), rng.choice("xy"), *["z"] * rng.randint(0, 1)] for _ in range(300)]
@@ -46,6 +46,7 @@ def test_a_student_with_another_tokeniser_learns_every_kind_from_unlabelled_rows
     found = results(tmp_path / "run")
     assert found["worst"] > 85, {name: task["score"] for name, task in found["tasks"].items()}
     assert "Beside its teacher" in capsys.readouterr().out and found["teacher"]["worst"] > 85
+    assert "task 'qa' does not learn from new.jsonl" in caplog.text
     assert min(found["teacher"]["tasks"]["qa"]["rows_per_second"].values()) > 0
     assert "Beside its teacher" in (tmp_path / "run" / "report.html").read_text()
     assert api.load_run(tmp_path / "run").evaluate()["tasks"] == found["tasks"]
@@ -113,6 +114,30 @@ def test_rows_that_only_the_teacher_trained_on_are_never_scored(coins, tmp_path)
     expected = api.load_run(coins / "folded").evaluate(data=coins / "new.csv")["average"]
     assert run.results["teacher"]["average"] == pytest.approx(expected)
     assert run.evaluate(data=coins / "rows.csv")["scored_on"] == "training"
+
+
+@pytest.fixture(scope="module")
+def student(coins):
+    """It has learnt from the first 30 of 60 long texts, which are labelled afterwards, each with a typo."""
+    rng, texts = random.Random(0), sentences(60, 8, 7)
+    write(coins / "long.csv", [{"text": text} for text in texts[:30]])
+    write(coins / "typos.csv", [{"text": text[:-1], "label": rng.choice("ht")} for text in texts])
+    return distilled(coins, "held", coins / "student", unlabelled=coins / "long.csv")
+
+
+def test_near_copies_of_taught_rows_are_never_scored(coins, student):
+    assert student.evaluate(data=coins / "typos.csv")["tasks"]["coin"]["examples"] == 30
+
+
+def test_nor_does_an_update_score_them_and_it_says_what_it_may_lose(coins, student, tmp_path, caplog):
+    keys = f"model.encoder={student.path}", "model.pooling=auto", f"task.coin.dev={coins / 'typos.csv'}"
+    assert train(coins / "it.toml", tmp_path, *keys)["tasks"]["coin"]["examples"] == 30
+    assert "unlabelled rows, which do not train again" in caplog.text
+
+
+def test_the_unlabelled_file_is_not_overwritten(coins, student):
+    with pytest.raises(api.InputError, match="would overwrite"):
+        student.suggest(coins / "new.csv", 5, out=coins / "long.csv")
 
 
 def test_a_student_resumes_as_any_run_and_its_teacher_answers_once(coins, tmp_path):

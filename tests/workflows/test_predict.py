@@ -13,7 +13,7 @@ from toy_run import contents, wcacl
 from wcacl_fast import api
 from wcacl_fast.config.tasks import GLUE_TASKS
 from wcacl_fast.data.presets import PRESETS
-from wcacl_fast.inference.unlabelled import unlabelled_source
+from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.model.encoders.bert import Bert
 from wcacl_fast.workflows.finished_run import FinishedRun
 

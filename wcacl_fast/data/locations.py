@@ -51,10 +51,16 @@ def sources_of(config: TaskConfig, in_memory: Mapping[str, Any] | None) -> dict[
 
 def paths_of(configs: Iterable[TaskConfig]) -> list[Path]:
     """Lists the files and folders that hold these tasks' rows."""
-    parts = (
-        part for config in configs for source in sources_of(config, None).values() for part in source.parts
-    )
-    return [part.path for part in parts if isinstance(part, FileSource | FolderSource)]
+    paths = []
+    for config in configs:
+        parts = (part for source in sources_of(config, None).values() for part in source.parts)
+        paths += [part.path for part in parts if isinstance(part, FileSource | FolderSource)]
+        paths += unlabelled_paths(config)
+    return paths
+
+
+def unlabelled_paths(config: TaskConfig) -> list[Path]:
+    return [path for place in listed(config.unlabelled or ()) for path in matching(Path(place))]
 
 
 def file_source(config: TaskConfig, path: str) -> Source:

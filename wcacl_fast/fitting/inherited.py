@@ -46,6 +46,16 @@ def tasks_at_risk(plan: Plan, out_of_fold: Mapping[str, OutOfFold]) -> AtRisk:
     for record in changing:
         name = record.config.name
         at_risk[name] = None
+        if (
+            record.rows
+            and len(record.rows.unlabelled.inputs)
+            and not (name in listed and listed[name].unlabelled)
+        ):
+            log.warning(
+                "The earlier task %r has learnt from unlabelled rows, which do not train again, so it may "
+                "lose what they taught. For a student, update its teacher and distil that again.",
+                name,
+            )
         try:
             then, now = _sides(plan, record, listed.get(name), was_folded=name in stored)
             then = _unseen(plan, then, former.earlier, stored.get(name))

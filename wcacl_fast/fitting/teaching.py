@@ -19,13 +19,12 @@ from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.soft_targets import row_keys, taught
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.plan.teacher import Teacher
-from wcacl_fast.plan.unlabelled import read_unlabelled
 from wcacl_fast.run.parts import Keep
 from wcacl_fast.run.progress import counted
 from wcacl_fast.scoring.evaluation import outputs_of, summarise
 from wcacl_fast.scoring.measuring import Outputs
 from wcacl_fast.tasks import Task
-from wcacl_fast.tasks.files import read_with_any_groups
+from wcacl_fast.tasks.files import read_unlabelled, read_with_any_groups
 from wcacl_fast.tasks.replay import OF_THE_MODEL, joined
 from wcacl_fast.tasks.task import in_terms_of
 from wcacl_fast.training.ranks import Ranks

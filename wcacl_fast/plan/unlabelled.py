@@ -4,31 +4,23 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 
-from wcacl_fast.config import TaskConfig
-from wcacl_fast.data.cache import Parts, cached
-from wcacl_fast.data.files import matching
-from wcacl_fast.data.identity import Identities, IdentityCollector, RowSet, apart_from_sketches
-from wcacl_fast.data.locations import memory_source, require_present
-from wcacl_fast.data.notes import Notes
+from wcacl_fast.data.identity import Identities, RowSet
+from wcacl_fast.data.locations import memory_source, unlabelled_paths
 from wcacl_fast.data.records import end_to_end
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import Source
-from wcacl_fast.errors import InputError
-from wcacl_fast.inference.unlabelled import unlabelled_source
-from wcacl_fast.kinds import KINDS
+from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.kinds.settings import labels_one_text
 from wcacl_fast.kinds.soft_targets import row_keys
 from wcacl_fast.model.base import Base
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.tasks import InMemory, Task
-from wcacl_fast.tasks.files import File, near_copies_in
+from wcacl_fast.tasks.files import File, near_copies_in, read_unlabelled
 from wcacl_fast.tasks.task import Unlabelled
-from wcacl_fast.terms import listed
 
 log = logging.getLogger(__name__)
 
@@ -113,29 +105,7 @@ def _with_unlabelled(
     return [with_rows(task, read[task]) if task in read else task for task in tasks]
 
 
-def read_unlabelled(config: TaskConfig, sequencer: Sequencer, source: Source) -> File:
-    """Gives the rows that have any text, with their identities. `config` has its `max_length`."""
-    reader = KINDS[config.kind].reader(config)
-    require_present(config, source)
-
-    def build() -> tuple[Parts, Notes]:
-        identities, has_text = IdentityCollector(), []
-        for row in reader.new_rows(source):
-            identities.add(row.texts)
-            has_text.append(any(map(str.strip, row.texts)))
-        if not any(has_text):
-            raise InputError(f"{source}: there are no rows with a text. Add some, or name another file.")
-        rows = identities.attached_to(end_to_end(list(reader.stream(source, sequencer))))
-        return {"rows": rows.take_rows(np.flatnonzero(has_text))}, Notes()
-
-    entry = cached((source.identity(), sequencer.digest, config.kind, reader.settings, "unlabelled"), build)
-    examples, sketches = apart_from_sketches(entry.parts["rows"])
-    return File(source, entry._replace(parts={"rows": examples}), (sketches,))
-
-
 def _sources(task: Task, in_memory: InMemory | None) -> list[Source]:
     if (rows := (in_memory or {}).get(task.name, {}).get("unlabelled")) is not None:
         return [memory_source(task.config, rows, "unlabelled")]
-    places = task.config.unlabelled
-    paths = [path for place in listed(places) for path in matching(Path(place))]
-    return [unlabelled_source(task.config, path) for path in paths]
+    return [unlabelled_source(task.config, path) for path in unlabelled_paths(task.config)]

@@ -12,9 +12,10 @@ from wcacl_fast.config import TaskConfig
 from wcacl_fast.data.cache import Entry, Parts, cached
 from wcacl_fast.data.copies import NearCopies
 from wcacl_fast.data.examples import Examples
-from wcacl_fast.data.identity import apart_from_sketches
+from wcacl_fast.data.identity import IdentityCollector, apart_from_sketches
 from wcacl_fast.data.locations import require_present
 from wcacl_fast.data.notes import Notes
+from wcacl_fast.data.records import end_to_end
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sketches import Sketches
 from wcacl_fast.data.sources import Source
@@ -92,6 +93,26 @@ def read_file(config: TaskConfig, sequencer: Sequencer, split: str, source: Sour
     entry = cached((source.identity(), sequencer.digest, config.kind, settings, split), build)
     examples, sketches = apart_from_sketches(entry.parts[split])
     return File(source, entry._replace(parts={split: examples}), (sketches,))
+
+
+def read_unlabelled(config: TaskConfig, sequencer: Sequencer, source: Source) -> File:
+    """Gives the rows that have any text, with their identities. `config` has its `max_length`."""
+    reader = KINDS[config.kind].reader(config)
+    require_present(config, source)
+
+    def build() -> tuple[Parts, Notes]:
+        identities, has_text = IdentityCollector(), []
+        for row in reader.new_rows(source):
+            identities.add(row.texts)
+            has_text.append(any(map(str.strip, row.texts)))
+        if not any(has_text):
+            raise InputError(f"{source}: there are no rows with a text. Add some, or name another file.")
+        rows = identities.attached_to(end_to_end(list(reader.stream(source, sequencer))))
+        return {"rows": rows.take_rows(np.flatnonzero(has_text))}, Notes()
+
+    entry = cached((source.identity(), sequencer.digest, config.kind, reader.settings, "unlabelled"), build)
+    examples, sketches = apart_from_sketches(entry.parts["rows"])
+    return File(source, entry._replace(parts={"rows": examples}), (sketches,))
 
 
 def near_copies_in(files: Iterable[File]) -> NearCopies:

@@ -10,12 +10,13 @@ from wcacl_fast.data.copies import NearCopies
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.identity import Identities, RowSet
 from wcacl_fast.data.lineage import KnownRows, TaskRecord
-from wcacl_fast.data.locations import sources_of
+from wcacl_fast.data.locations import sources_of, unlabelled_paths
 from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.data.sources import HubSource
 from wcacl_fast.errors import InputError
+from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.kinds.settings import resolved
-from wcacl_fast.tasks.files import File, near_copies_in, read_with_any_groups
+from wcacl_fast.tasks.files import File, near_copies_in, read_unlabelled, read_with_any_groups
 from wcacl_fast.tasks.task import Task
 
 
@@ -41,6 +42,7 @@ class History:
     @classmethod
     def of(cls, records: Sequence[TaskRecord], sequencer: Sequencer, in_use: Iterable[File]) -> "History":
         files = [*in_use, *(file for record in records for file in files_of(record, sequencer))]
+        files += _learnt_without_labels(records, sequencer)
         return cls(records, files, near_copies_in(files))
 
     def recalling(self, stored: RowSet) -> Remembered:
@@ -97,3 +99,19 @@ def files_of(record: TaskRecord, sequencer: Sequencer) -> Iterator[File]:
             if not isinstance(source, HubSource):
                 with suppress(InputError):
                     yield read_with_any_groups(config, sequencer, split, source)
+
+
+def _learnt_without_labels(records: Sequence[TaskRecord], sequencer: Sequencer) -> Iterator[File]:
+    """Cuts each unlabelled file down to the rows that were learnt from, which may be few of a million."""
+    learnt = _unlabelled_in(records)
+    texts = np.concatenate([learnt.inputs, learnt.halves])
+    for record in (each for each in records if each.rows and len(each.rows.unlabelled.inputs)):
+        for config in map(resolved, (record.config, *record.replayed)):
+            for path in unlabelled_paths(config):
+                with suppress(InputError):
+                    file = read_unlabelled(config, sequencer, unlabelled_source(config, path))
+                    rows = np.flatnonzero(learnt.holds(Identities.by_letters(file.examples)))
+                    yield file._replace(
+                        entry=file.entry._replace(parts={"rows": file.examples.take_rows(rows)}),
+                        sketches=tuple(part.take(np.isin(part.keys, texts)) for part in file.sketches),
+                    )

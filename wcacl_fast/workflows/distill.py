@@ -1,5 +1,6 @@
 """`wcacl distill`: writes the experiment of a run's student, which then trains like any other."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from wcacl_fast.config import Experiment, TaskConfig
 from wcacl_fast.config.file import validated
 from wcacl_fast.data.files import matching
 from wcacl_fast.errors import InputError
-from wcacl_fast.inference.unlabelled import unlabelled_source
+from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.workflows.finished_run import FinishedRun
+
+log = logging.getLogger(__name__)
 
 
 def student_experiment(
@@ -42,13 +45,17 @@ def _readable_by_task(run: FinishedRun, files: Sequence[Path]) -> dict[str, list
     """A file serves each task whose columns it has."""
     readable: dict[str, list[str]] = {}
     for file in files:
-        errors = []
+        errors = {}
         for task in run.tasks(run.usual_names):
             try:
                 next(task.stream(unlabelled_source(task.config, file), run.sequencer), None)
                 readable.setdefault(task.name, []).append(str(file))
             except InputError as error:
-                errors.append(error)
+                errors[task.name] = error
         if len(errors) == len(run.usual_names):
-            raise InputError(f"--unlabelled: {errors[0]}")
+            raise InputError(f"--unlabelled: {errors[run.usual_names[0]]}")
+        for name, reason in errors.items():
+            log.info("task %r does not learn from %s: %s", name, file.name, reason)
+    if files and (without := [name for name in run.usual_names if name not in readable]):
+        log.warning("No file of --unlabelled can be read by the task(s) %s.", ", ".join(map(repr, without)))
     return readable

@@ -12,8 +12,8 @@ from wcacl_fast.config.tasks import GLUE_TASKS
 from wcacl_fast.data.formats.columns import MissingColumn
 from wcacl_fast.data.presets import PRESETS
 from wcacl_fast.errors import InputError
-from wcacl_fast.inference.unlabelled import unlabelled_source
 from wcacl_fast.kinds import TaskSpec
+from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.workflows.destinations import file_at
 from wcacl_fast.workflows.finished_run import FinishedRun, Names
 

@@ -66,7 +66,9 @@ class LinearFit:
 
         self.out_of_fold, least = features.new_zeros(len(features), head.width), np.inf
         for tried, penalty in enumerate(_PENALTIES, 1):  # each starts from the answer to the one before
-            solved = [(trained.solve(penalty, self._extra).T, *others) for trained, *others in folds]
+            solved = [
+                (trained.solve(penalty, self._extra).T, held_out, judge) for trained, held_out, judge in folds
+            ]
             loss = sum(
                 judge.loss(judge.inputs @ layer).item() for layer, _, judge in solved if len(judge.inputs)
             )

@@ -13,12 +13,13 @@ from toy_run import planned, signal_after, wcacl, write_experiment
 from wcacl_fast import hardware
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.config.file import load_experiment
-from wcacl_fast.hardware import GIB, Machine
+from wcacl_fast.hardware import GIB, Machine, speeds
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.encoders.modernbert import ModernBert
 from wcacl_fast.model.heads.pooling import PoolerDesign
-from wcacl_fast.ops import mode
+from wcacl_fast.ops import mode, native
 from wcacl_fast.ops.compiled import uncompiled
+from wcacl_fast.ops.int8 import int8_linear
 from wcacl_fast.plan import card
 from wcacl_fast.training.ranks import Ranks, single
 
@@ -181,3 +182,25 @@ def test_on_another_card_a_run_keeps_its_batch_and_sizes_its_passes_anew(
     assert "train.max_tokens = 256" in capsys.readouterr().err
     written = load_experiment(tmp_path / "experiment.toml").train
     assert (written.batch_size, written.max_tokens) == (128, None)
+
+
+@pytest.mark.skipif(native.instruction_set() == "portable", reason="it has no fast integers")
+@pytest.mark.parametrize(("seconds_in_int8", "chosen"), [(0.5, True), (0.95, False), (2.0, False)])
+def test_a_cpu_takes_int8_if_that_measures_faster_and_is_measured_once(
+    tmp_path, monkeypatch, seconds_in_int8, chosen
+):
+    def in_a_new_process(seconds):
+        speeds._speeds.cache_clear()
+        monkeypatch.setattr(speeds, "_seconds", lambda product, *_: seconds if product is int8_linear else 1)
+        try:
+            return Machine.of(torch.device("cpu"))
+        finally:
+            speeds._speeds.cache_clear()
+
+    monkeypatch.setenv("WCACL_CACHE", str(tmp_path))
+    first = in_a_new_process(seconds_in_int8)
+    assert first.faster_integers == ("int8",) * (chosen and not first.emulates("int8"))
+    assert in_a_new_process(1 / seconds_in_int8) == first
+    for file in tmp_path.rglob("*.json"):
+        file.write_text('{"int8')
+    assert in_a_new_process(2.0).faster_integers == ()

@@ -28,6 +28,7 @@ FORMAT = 8  # part of every key: raise it when the layout changes, or when a fil
 
 MAPPED_FROM = 2**20  # bytes. A mapping keeps its file open, which many small tasks could not afford
 
+_OF_THE_MACHINE = "machine"
 _OF_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 Parts = Mapping[str, Examples]
@@ -61,7 +62,7 @@ def cache_folder() -> Path:
 
 def cached(key: object, build: Callable[[], tuple[Parts, Notes]]) -> Entry:
     """The entry for `repr(key)`. Of several processes that want it at once, one builds it."""
-    name = hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:32]
+    name = _name_of(key)
     if (entries := _in_memory.get()) is not None:
         if name not in entries:
             parts, notes = build()
@@ -92,10 +93,29 @@ def cached(key: object, build: Callable[[], tuple[Parts, Notes]]) -> Entry:
         ) from None
 
 
+def remembered(key: object, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
+    """Figures about the machine, which are measured anew wherever they cannot be kept."""
+    path = cache_folder() / _OF_THE_MACHINE / f"{_name_of(key)}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    figures = measure()
+    if _in_memory.get() is None:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(figures), encoding="utf-8")
+    return figures
+
+
+def _name_of(key: object) -> str:
+    return hashlib.sha256(repr((FORMAT, key)).encode()).hexdigest()[:32]
+
+
 def _keep_private(entries: Path) -> None:
     """Entries hold users' texts. The folder around them is left alone if it serves anything else."""
     with suppress(OSError):  # it is not there yet, or is read-only
-        serves_only_them = list(entries.parent.iterdir()) == [entries]
+        serves_only_them = {path.name for path in entries.parent.iterdir()} - {_OF_THE_MACHINE} == {
+            entries.name
+        }
         for folder in (entries, *[entries.parent] * serves_only_them):
             if (status := folder.stat()).st_uid == os.geteuid() and status.st_mode & _OF_OTHERS:
                 folder.chmod(status.st_mode & stat.S_IRWXU)

@@ -10,10 +10,10 @@ from time import perf_counter
 import torch
 
 from wcacl_fast.batching.packing import Rounding, round_shape
+from wcacl_fast.hardware.speeds import product_speeds
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.precision import INTEGER_PRODUCTS
 from wcacl_fast.ops import mode, native
-from wcacl_fast.ops.int16 import MOST_THREADS
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GIB = 2**30
@@ -24,6 +24,7 @@ _CAPABILITIES = {"fp32": (0, 0), "int16": (0, 0), "fp16": (7, 0), "int8": (7, 5)
 _CPU_FLOPS_IN_AN_HOUR = 3e14
 _SUSTAINED = 0.4  # of a bare product's speed: a step also normalises, attends and updates
 _SIDES, _PRODUCTS, _ENOUGH_SECONDS = (256, 1024, 4096), 8, 0.005
+_WORTH_ROUNDING = 1.1  # times the speed in floats
 _WIDE = 768  # an encoder's hidden size
 _OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 
@@ -138,11 +139,13 @@ def _cpu_has_bf16() -> bool:
 
 
 def _faster_integers(precisions: Sequence[str]) -> tuple[str, ...]:
-    """Intel's AVX-512 multiplies int16 no faster than floats, and AMD's comes with bf16."""
-    if mode.kernels() != mode.NATIVE or "bf16" in precisions or "int8" not in precisions:
+    """Fewer bits come first. Speeds that are about level would put them in another order on every machine."""
+    integers = [name for name in INTEGER_PRODUCTS if name in precisions]
+    if mode.kernels() != mode.NATIVE or not integers:
         return ()
-    int16_gains = native.instruction_set() == "avx2" and torch.get_num_threads() <= MOST_THREADS
-    return ("int8", "int16") if int16_gains else ("int8",)
+    floats = Machine(precisions=tuple(precisions)).best_precision
+    speeds = product_speeds([floats, *integers], DTYPES[floats])
+    return tuple(name for name in integers if speeds[name] >= _WORTH_ROUNDING * speeds[floats])
 
 
 def floats_of(precision: str, device: torch.device) -> str:

@@ -15,7 +15,6 @@ from wcacl_fast.ops.first_order import first_order_only
 from wcacl_fast.ops.in_place import ledger_for
 from wcacl_fast.ops.linear import linear
 
-MOST_THREADS = 8  # the kernel was written for laptops, and shares one copy of a factor among all threads
 _MOST_DEPTH, _LENGTH, _LEAST_SQUARE = 768, 32760, 1e-30  # as in csrc/ops/cpu/int16_panels.h
 
 

@@ -285,7 +285,7 @@ def precision(facts: DataFacts) -> Choice | None:
     if encoder.config.model_type != "bert":  # ModernBERT lost points in int8
         integers = tuple(name for name in integers if name != "int8")
     if encoder.packed and integers:
-        return Choice(integers[0], "on this CPU it is faster than fp32")
+        return Choice(integers[0], f"on this CPU it measures faster than {facts.machine.best_precision}")
     return card.precision(facts.machine) if facts.machine.on_gpu else None
 
 

@@ -1,7 +1,7 @@
 """Many tasks in equal time, beside the usual alternatives: python -m bench.quality data both-100
 
-Every contender gets the same encoder, rows and scorer. The limit is on the training loop: loading,
-tokenising and scoring come on top for all. The peers make a model for each task, and share out the time.
+Every contender gets the same encoder, rows and scorer. Our limit is on the whole run. For the peers, loading,
+tokenising and scoring come on top. They make a model for each task, and share out the time.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def ours(
     experiment = api.Experiment(
         seed=seed,
         model=api.ModelConfig(encoder=encoder, max_length=MAX_LENGTH),
-        train=api.TrainConfig(recipe="auto", minutes=seconds / 60 / 1.05),  # its trial of the speed counts
+        train=api.TrainConfig(recipe="auto", minutes=seconds / 60),
         task=tasks,
     )
     results = api.train(experiment, out).results

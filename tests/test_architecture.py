@@ -8,7 +8,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "wcacl_fast"
 
-# What each part may import besides itself and `errors`. What those may import, it may too.
+# What each part may import besides itself, `errors` and `clock`. What those may import, it may too.
 BELOW = {
     "__init__": ["sampling"],
     "__main__": ["cli"],
@@ -38,7 +38,7 @@ BELOW = {
 
 
 def allowed(part):
-    return {part, "errors"}.union(*map(allowed, BELOW.get(part, ())))
+    return {part, "errors", "clock"}.union(*map(allowed, BELOW.get(part, ())))
 
 
 def imported(nodes):

@@ -138,7 +138,7 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
 
     Args:
         encoder: A hub name or a folder.
-        minutes: How long to train.
+        minutes: How long a fit takes.
         steps: So many steps instead, which makes a fit repeatable.
         lr: The peak learning rate.
         texts: Whether the columns of X are one document, "joined", or a "pair" to compare.

@@ -16,7 +16,7 @@ from transformers import AutoModel
 from tests.distributed.runs import ALONE, allowing_fp16, assert_same_run, run
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.fitting import make_plan
-from wcacl_fast.fitting.stages import TRIAL_STEPS
+from wcacl_fast.fitting.timing import TRIAL_STEPS
 from wcacl_fast.hardware import Machine
 from wcacl_fast.run.checkpoints import Checkpoint
 from wcacl_fast.run.folder import Run
@@ -235,13 +235,13 @@ def run_by_clocks_that_disagree(ranks, experiment, out, config):
 
     with (
         mock.patch.object(Loop, "advance", timed),
-        mock.patch("wcacl_fast.training.trainer.perf_counter", lambda: sum(times)),
+        mock.patch("wcacl_fast.clock.perf_counter", lambda: sum(times)),
     ):
         return train(load_experiment(experiment), out, ranks, config)["train"]["steps"]
 
 
 def test_ranks_keep_their_minutes_by_one_clock_and_end_their_scheduler(on_ranks, ds_config, tmp_path):
-    settings = TRAIN | SGD | {"steps": None, "minutes": 0.1}
+    settings = TRAIN | SGD | {"steps": None, "minutes": 6.5 / 60}  # of which the trial takes half a second
     experiment = toy_run.write_experiment(tmp_path, TASKS, train=settings)
     config = ds_config(
         2,

@@ -33,7 +33,7 @@ def test_a_killed_run_goes_on_from_a_recent_step(
         advance(loop)
         now[0] = step * seconds_a_step
 
-    monkeypatch.setattr("wcacl_fast.fitting.stages._trial", lambda *given: 12)
+    monkeypatch.setattr("wcacl_fast.fitting.stages.steps_that_fit", lambda *given: 12)
     monkeypatch.setattr("wcacl_fast.training.schedule.Schedule.revise", lambda *given: None)
     monkeypatch.setattr(keeping, "monotonic", lambda: now[0])
     monkeypatch.setattr(Loop, "advance", slowly)

@@ -9,6 +9,7 @@ import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 from toy_run import planned, results, signal_after, train, wcacl, weights, write_columns, write_pairs
 
+from wcacl_fast import clock
 from wcacl_fast.config.file import load_experiment
 from wcacl_fast.data.examples import Head
 from wcacl_fast.fitting import heads as head_fitting
@@ -165,13 +166,20 @@ def test_few_minutes_afford_fewer_rows(toy, tmp_path, monkeypatch, capsys):
 
 
 def test_it_is_done_once_and_counts_towards_the_minutes(toy, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(head_fitting, "perf_counter", iter([0, 54]).__next__)
+    solved, now = head_fitting._solved, [0]
+
+    def slowly(*given):
+        now[0] += 27
+        return solved(*given)
+
+    monkeypatch.setattr(head_fitting, "_solved", slowly)
+    monkeypatch.setattr(clock, "perf_counter", lambda: now[0])
     monkeypatch.setattr(Trainer, "seconds_per_step", lambda *_: 2.0)
     toy.write_text(toy.read_text().replace("steps = 60", "minutes = 1"))
     train(toy, tmp_path / "run", "train.fit_heads=true")
     assert load_experiment(tmp_path / "run" / "experiment.toml").train.plans[0] == [0, 3]
-    assert results(tmp_path / "run")["train"]["seconds"] > 54
-    assert "took 54 of the 60 seconds" in capsys.readouterr().err
+    assert results(tmp_path / "run")["train"]["seconds"] == pytest.approx(54)
+    assert "take 54 of the 60 seconds" in capsys.readouterr().err
 
 
 def test_heads_on_single_texts_start_at_the_frozen_score(tmp_path):

@@ -4,11 +4,14 @@ import json
 import random
 
 import pytest
+import transformers
 from toy_run import assert_same_run, in_format, lines, signal_after, train, wcacl, write_experiment
 
 from wcacl_fast.config.file import load_experiment
+from wcacl_fast.fitting import planning
+from wcacl_fast.inference.network import NetworkModel
+from wcacl_fast.run import keeping
 from wcacl_fast.run.checkpoints import Checkpoint
-from wcacl_fast.training import trainer
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.training.schedule import Schedule
 
@@ -19,10 +22,17 @@ class Clock:
     """On it a step takes 0.05 s, and 0.5 ms for each token, times `slowness` of the seconds so far."""
 
     def __init__(self):
-        self.steps, self.slowness = [], lambda _: 1
+        self.steps, self.slowness, self.aside = [], lambda _: 1, 0
 
     def now(self):
-        return sum(self.steps)
+        return sum(self.steps) + self.aside
+
+    def slowed(self, function, seconds_of):
+        def slowly(*given, **named):
+            self.aside += seconds_of(*given)
+            return function(*given, **named)
+
+        return slowly
 
 
 @pytest.fixture
@@ -35,7 +45,7 @@ def clock(monkeypatch):
         clock.steps.append((0.05 + (loop.total("tokens") - before) / 2000) * clock.slowness(clock.now()))
 
     monkeypatch.setattr(Loop, "advance", timed)
-    monkeypatch.setattr(trainer, "perf_counter", clock.now)
+    monkeypatch.setattr("wcacl_fast.clock.perf_counter", clock.now)
     return clock
 
 
@@ -61,14 +71,28 @@ SLOWNESS = {
 @pytest.mark.parametrize("machine", SLOWNESS)
 def test_the_time_is_kept_with_a_whole_schedule(toy, tmp_path, clock, machine):
     clock.slowness = SLOWNESS[machine]
-    steps = train(toy, tmp_path / "run", "sampler.strategy=sqrt")["train"]["steps"]
-    assert sum(clock.steps[-steps:]) == pytest.approx(SECONDS, rel=0.05)
+    train(toy, tmp_path / "run", "sampler.strategy=sqrt")
+    assert clock.now() == pytest.approx(SECONDS, rel=0.05)
     logged = lines(tmp_path / "run")
     rates = [line["lr"] for line in logged]
     falling = rates[rates.index(max(rates)) :]
     assert max(rates) == pytest.approx(RATE, rel=0.02) and falling == sorted(falling, reverse=True)
     assert rates[-1] < RATE / (40 if machine == "steady" else 15)
     assert [line["epoch"] for line in logged if "dev" in line] == [1, 2, 3] and "dev" in logged[-1]
+
+
+def test_loading_saving_and_scoring_count_and_downloads_do_not(toy, tmp_path, clock, monkeypatch):
+    def by_the_row(model, examples, task):
+        return examples.n_rows / 8
+
+    monkeypatch.setattr(planning, "read_tasks", clock.slowed(planning.read_tasks, lambda *_: 6))
+    monkeypatch.setattr(keeping, "save", clock.slowed(keeping.save, lambda *_: 0.2))
+    monkeypatch.setattr(NetworkModel, "logits", clock.slowed(NetworkModel.logits, by_the_row))
+    auto = transformers.AutoTokenizer
+    monkeypatch.setattr(auto, "from_pretrained", clock.slowed(auto.from_pretrained, lambda *_: 1000))
+    train(toy, tmp_path / "run", "train.eval_every=0")
+    assert clock.aside - 1000 > SECONDS / 3
+    assert clock.now() - 1000 == pytest.approx(SECONDS, rel=0.05)
 
 
 @pytest.mark.parametrize("resumed_by", ["the first file", "its own file"])
@@ -80,7 +104,7 @@ def test_a_resumed_run_keeps_its_time_and_equals_its_repetition(toy, tmp_path, c
     file = toy if resumed_by == "the first file" else cut / "experiment.toml"
     steps = train(file, cut, resume=True)["train"]["steps"]
     assert len(clock.steps) == in_trial + steps  # no second trial
-    assert sum(clock.steps[-steps:]) == pytest.approx(SECONDS, rel=0.05)
+    assert clock.now() == pytest.approx(SECONDS, rel=0.05)
     assert plans(cut)[1][0] < 40 - in_trial < plans(cut)[-1][0]  # it planned anew before and after
     assert train(file, cut, resume=True)["train"]["steps"] == steps
 
@@ -137,12 +161,13 @@ def test_a_timed_run_that_recorded_its_first_plan_goes_on(toy, tmp_path, clock):
     record = json.loads((tmp_path / "run.json").read_text())
     record["experiment"]["train"]["plans"] = [[0, 170]]
     (tmp_path / "run.json").write_text(json.dumps(record))
-    assert train(toy, tmp_path, resume=True)["train"]["seconds"] == pytest.approx(SECONDS, rel=0.05)
+    train(toy, tmp_path, resume=True)
+    assert clock.now() == pytest.approx(SECONDS, rel=0.05)
 
 
 def test_meta_steps_keep_the_time_too_and_can_be_repeated(toy, tmp_path, clock):
-    timed = train(toy, tmp_path / "timed", "meta.inner_steps=1", "meta.tasks_per_step=2", "train.minutes=0.2")
-    assert timed["train"]["seconds"] == pytest.approx(12, rel=0.1)
+    train(toy, tmp_path / "timed", "meta.inner_steps=1", "meta.tasks_per_step=2", "train.minutes=0.2")
+    assert clock.now() == pytest.approx(12, rel=0.1)
     train(tmp_path / "timed" / "experiment.toml", tmp_path / "again")
     assert_same_run(tmp_path / "again", tmp_path / "timed")
 

@@ -90,7 +90,7 @@ def test_a_failed_job_stops_the_comparison_with_its_own_message(toy, tmp_path, c
 
 def test_equal_time_becomes_as_many_steps_as_fit(toy, tmp_path, monkeypatch):
     with signal_after(-1) as taken:  # on this clock a step takes half a second
-        monkeypatch.setattr("wcacl_fast.training.trainer.perf_counter", lambda: len(taken) * 0.5)
+        monkeypatch.setattr("wcacl_fast.clock.perf_counter", lambda: len(taken) * 0.5)
         flags = "--strategies", "uniform,single-task", "--seeds", "1", "--seconds", "10"
         rows = compare(toy, tmp_path, *flags)
     assert [(row["steps"], row["seconds"]) for row in rows.values()] == [(20, pytest.approx(10, abs=0.1))] * 2

@@ -13,6 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from wcacl_fast import clock
 from wcacl_fast.cli import tables
 from wcacl_fast.config.file import DEMO, load_experiment
 from wcacl_fast.errors import Failure, InputError, Interrupted
@@ -34,9 +35,10 @@ def init(arguments: Namespace) -> None:
 
 
 def train(arguments: Namespace) -> None:
+    started = clock.now()  # before seconds of imports
     from wcacl_fast.workflows.train import train
 
-    _on_all_ranks(arguments, train, tables.scores)
+    _on_all_ranks(arguments, partial(train, started=started), tables.scores)
 
 
 def transfer(arguments: Namespace) -> None:

@@ -68,7 +68,8 @@ class TrainConfig(Section):
     steps: Natural | None = None
     """This many steps instead, split evenly into the epochs. 0 only evaluates."""
     minutes: Positive | None = None
-    """As many steps as fit into this time instead. `steps` overrides it."""
+    """The time of the whole command instead, less downloads. It takes as many steps as fit. `steps` overrides
+    it."""
     plans: list[Annotated[list[Natural], Field(min_length=2, max_length=2)]] | None = None
     """A run with `minutes` writes these, so that it can be repeated. Each is a pair: the step at which it
     made a plan, and the total of steps that it planned. They are ignored unless the last total is `steps`."""
@@ -98,7 +99,7 @@ class TrainConfig(Section):
     """The heads, their pooler and any adapters learn at this times `lr`."""
     fit_heads: bool = False
     """Solve each new head on the encoder as it is, before the first step and even if `steps` is 0. Heads that
-    read a pair as one sequence are left to the steps. The time counts towards `minutes`."""
+    read a pair as one sequence are left to the steps."""
     ngrams: bool = False
     """Blend each solved head on single texts with a linear model of tokens and pairs of tokens, where that
     helps out of fold. Needs `fit_heads`."""

@@ -10,6 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
+from wcacl_fast import clock
 from wcacl_fast.data import limits
 from wcacl_fast.data.files import BYTE_ORDER_MARK, file_digest, read_lines
 from wcacl_fast.data.formats.annotations import flattened
@@ -296,7 +297,8 @@ class HubSource(DatasetSource):
                 "Run `pip install datasets`, or give the task local files."
             ) from None
         try:
-            return datasets.load_dataset(self.dataset, self.subset, split=self.name)
+            with clock.fetching():
+                return datasets.load_dataset(self.dataset, self.subset, split=self.name)
         except Exception as error:  # the library and its HTTP client share no base class
             raise InputError(
                 f"{self}: the data set cannot be loaded ({' '.join(str(error).split())}). Check its name, "

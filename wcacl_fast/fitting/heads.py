@@ -8,12 +8,12 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from wcacl_fast import clock
 from wcacl_fast.data.examples import Examples, Head
 from wcacl_fast.fitting.frozen import FrozenEncoder, sample_to_solve
 from wcacl_fast.fitting.ngrams import fit_ngrams
@@ -73,13 +73,13 @@ def solve_heads(
     """Every rank makes this call, and gets the same result. It logs at that `level`."""
     if not (plan.settings.train.fit_heads and (tasks := heads_to_solve(plan.tasks, plan.base))):
         return SolvedHeads()
-    frozen, started = frozen or frozen_encoder(plan, ranks), perf_counter()
+    frozen, started = frozen or frozen_encoder(plan, ranks), clock.now()
     solved = partial(_solved, plan, ranks, frozen, level)
     solutions = {
         task.head: Solution.of(keep(f"head {task.name}", partial(solved, task, sample)))
         for task, sample in zip(tasks, _affordable_rows(tasks, plan), strict=True)
     }
-    return SolvedHeads(solutions, ranks.everyones(perf_counter() - started)[0])
+    return SolvedHeads(solutions, ranks.everyones(clock.now() - started)[0])
 
 
 def _solved(

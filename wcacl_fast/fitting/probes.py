@@ -11,7 +11,7 @@ import torch
 from wcacl_fast.errors import InputError
 from wcacl_fast.fitting.frozen import FrozenEncoder, sample_to_solve
 from wcacl_fast.model.stock import read_tokenizer
-from wcacl_fast.plan import card, encoders, recipe
+from wcacl_fast.plan import card, effort, encoders, recipe
 from wcacl_fast.plan.rules import DataFacts, Facts
 from wcacl_fast.run.folder import on_first_rank
 from wcacl_fast.tasks import InMemory
@@ -47,7 +47,8 @@ def with_evidence(
 
 
 def _surveyed(facts: Facts, in_memory: InMemory | None) -> Facts:
-    if not (tasks := [task for task in facts.settings.tasks if not task.preset]):
+    needs_sizes = effort.flops_in_the_minutes(facts) and not facts.machine.on_gpu
+    if not (tasks := [task for task in facts.settings.tasks if needs_sizes or not task.preset]):
         return facts
     english = read_tokenizer(encoders.SMALL_ENGLISH)
     surveys = {task.name: survey(task, english, (in_memory or {}).get(task.name)) for task in tasks}

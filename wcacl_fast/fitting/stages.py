@@ -13,6 +13,7 @@ from wcacl_fast.fitting.folds import CrossValidated, cross_validate
 from wcacl_fast.fitting.heads import SolvedHeads, solve_heads
 from wcacl_fast.fitting.inherited import inherited_logits, tasks_at_risk
 from wcacl_fast.fitting.teaching import with_soft_targets
+from wcacl_fast.fitting.timing import seconds_of_the_ending, steps_that_fit
 from wcacl_fast.inference.network import NetworkModel
 from wcacl_fast.model.network import Network
 from wcacl_fast.plan import card
@@ -31,9 +32,6 @@ from wcacl_fast.training.trainer import Judge, Trainer
 
 log = logging.getLogger(__name__)
 
-_TRIAL = 0.05  # of a budget, spent before it on measuring the speed
-TRIAL_STEPS = 10_000  # at most
-_MOST_FOR_HEADS = 0.75  # of a budget, without a warning
 _MANY_UNKNOWN = 0.02
 
 
@@ -69,13 +67,13 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
         has_heads = checkpoint and keep is computed
         heads = SolvedHeads() if has_heads else solve_heads(replace(plan, tasks=tasks), ranks, frozen, keep)
         del frozen  # with its copy of the encoder
-        if plan.settings.train.is_timed:
-            plans = (
-                checkpoint.state["loop"]["plans"]
-                if checkpoint
-                else [[0, _trial(replace(plan, tasks=tasks), ranks, heads)]]
-            )
-            plan = plan.with_train(plans=plans)
+        if plan.settings.train.is_timed and checkpoint:
+            plan = plan.with_train(plans=checkpoint.state["loop"]["plans"])
+        elif plan.settings.train.is_timed:
+            if plan.started is not None:
+                plan = replace(plan, started=plan.started - seconds_of_the_ending(plan, ranks, heads))
+            steps = steps_that_fit(replace(plan, tasks=tasks), lambda trial: trainer_for(trial, ranks, heads))
+            plan = plan.with_train(plans=[[0, steps]])
         poll = kept.enter_context(deferred_signals(ranks)) if run else lambda: None
         scorer = _Scorer(plan, ranks, poll)
         trainer = trainer_for(replace(plan, tasks=tasks), ranks, heads, scorer.judge)
@@ -142,6 +140,7 @@ def trainer_for(
     trainer = Trainer(settings, tasks, network, strategy, ranks, plan.deepspeed, judge, starts_trained)
     trainer.loop.feeder.max_tokens = tokens  # not in the settings, which are stored and may resume elsewhere
     trainer.standing.seconds += heads.seconds
+    trainer.started = plan.started
     return trainer
 
 
@@ -170,21 +169,6 @@ class _Scorer:
     def _outputs(self, network: Network, tasks: Sequence[Task], rows: int | None) -> list[Outputs]:
         model = final_model(self._plan, network, self._ranks, self._poll)
         return [outputs_of(model, task, rows) for task in tasks]
-
-
-def _trial(plan: Plan, ranks: Ranks, heads: SolvedHeads) -> int:
-    """Finds how many steps fit into the time that the heads have left, on weights that it throws away."""
-    budget = 60 * (plan.settings.train.minutes or 0)
-    if heads.seconds > _MOST_FOR_HEADS * budget:
-        log.warning(
-            "Fitting the heads took %.0f of the %.0f seconds, which leaves few steps. "
-            "Allow more time, or set train.fit_heads = false.",
-            *(heads.seconds, budget),
-        )
-    trainer = trainer_for(plan.with_train(steps=TRIAL_STEPS, plans=[[0, TRIAL_STEPS]]), ranks, heads)
-    steps = max(round((budget - heads.seconds) / trainer.seconds_per_step(_TRIAL * budget)), 1)
-    log.info("train.minutes: about %s steps fit into %.3g minute(s).", f"{steps:,}", budget / 60)
-    return steps
 
 
 def _announce(plan: Plan, trainer: Trainer, run: Run | None) -> None:

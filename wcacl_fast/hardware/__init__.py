@@ -33,7 +33,7 @@ _OUT_OF_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 class Machine:
     """The devices of a run, each taken to be as weak as the weakest.
 
-    A CPU's memory and speed are left out, so that its choices are the same however busy it is.
+    A CPU's memory is left out and its speed is cached, so that its choices are the same however busy it is.
     """
 
     on_gpu: bool = False
@@ -41,14 +41,17 @@ class Machine:
     precisions: tuple[str, ...] = ("fp32",)  # those that it has instructions for. Others are emulated
     faster_integers: tuple[str, ...] = ()  # those that are measured to train faster there than floats
     memory: int = 0  # bytes that are free on each card
-    speed: float = 0.0  # FLOP/s of each card's large matrix products, in `best_precision`
+    speed: float = 0.0  # FLOP/s of each device's large matrix products, in its fastest precision
 
     @classmethod
     def of(cls, device: torch.device) -> "Machine":
         """One device alone. `Ranks.machine` gives that of several."""
         precisions = _precisions(device)
         if device.type != "cuda":
-            return cls(precisions=precisions, faster_integers=_faster_integers(precisions))
+            floats, speeds = cls(precisions=precisions).best_precision, _cpu_speeds(precisions)
+            # Fewer bits come first. Speeds that are about level would put them in any order.
+            faster = (name for name in speeds if speeds[name] >= _WORTH_ROUNDING * speeds[floats])
+            return cls(precisions=precisions, faster_integers=tuple(faster), speed=max(speeds.values()))
         speed = measured_speed(device, cls(precisions=precisions).best_precision)
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached
@@ -79,7 +82,12 @@ class Machine:
     @property
     def flops_in_an_hour(self) -> float:
         """A low guess for all devices together, for choices that must not depend on a run's clock."""
-        return 3600 * _SUSTAINED * self.speed * self.devices if self.on_gpu else _CPU_FLOPS_IN_AN_HOUR
+        return 3600 * self.sustained_speed if self.on_gpu else _CPU_FLOPS_IN_AN_HOUR
+
+    @property
+    def sustained_speed(self) -> float:
+        """The FLOP/s of training on all devices together, from what was measured."""
+        return _SUSTAINED * self.speed * self.devices
 
 
 # Stands for the card that a job will have, where there is none to ask: an A100 of 40 GB.
@@ -138,14 +146,11 @@ def _cpu_has_bf16() -> bool:
     )
 
 
-def _faster_integers(precisions: Sequence[str]) -> tuple[str, ...]:
-    """Fewer bits come first. Speeds that are about level would put them in another order on every machine."""
-    integers = [name for name in INTEGER_PRODUCTS if name in precisions]
-    if mode.kernels() != mode.NATIVE or not integers:
-        return ()
+def _cpu_speeds(precisions: Sequence[str]) -> dict[str, float]:
+    """Gives those of the best floats, and of any integers that have kernels."""
+    integers = [name for name in INTEGER_PRODUCTS if name in precisions and mode.kernels() == mode.NATIVE]
     floats = Machine(precisions=tuple(precisions)).best_precision
-    speeds = product_speeds([floats, *integers], DTYPES[floats])
-    return tuple(name for name in integers if speeds[name] >= _WORTH_ROUNDING * speeds[floats])
+    return product_speeds([floats, *integers], DTYPES[floats])
 
 
 def floats_of(precision: str, device: torch.device) -> str:

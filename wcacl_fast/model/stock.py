@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, cached_file
 
+from wcacl_fast import clock
 from wcacl_fast.errors import InputError
 from wcacl_fast.model.encoders import PackedEncoder
 
@@ -66,7 +67,7 @@ def commit_of(name: str, revision: str | None) -> str | None:
             raise InputError(f"model.revision is for a model on the hub, and {name} is a folder. Remove it.")
         return None
     try:
-        with quietly():
+        with quietly(), clock.fetching():
             return Path(str(cached_file(name, CONFIG_NAME, revision=revision))).parent.name
     except Exception as error:  # the hub's client has no one base class
         asked = f"{name!r} at model.revision {revision!r}" if revision else repr(name)
@@ -96,9 +97,10 @@ def read_stock(
                     config, dtype=torch.float32, trust_remote_code=False
                 )
                 missing, purpose = set(), None
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, revision=commit, trust_remote_code=False
-            )
+            with clock.fetching():
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    name, revision=commit, trust_remote_code=False
+                )
         _require_whole(model, missing, tokenizer)
     except InputError:
         raise
@@ -111,7 +113,7 @@ def read_stock(
 def read_tokenizer(name: str) -> Tokenizer:
     """Fetches none of the weights. It neither pads nor cuts."""
     try:
-        with quietly():
+        with quietly(), clock.fetching():
             tokenizer = Tokenizer.from_file(str(cached_file(name, "tokenizer.json")))
     except OSError as error:
         raise InputError(f"model.encoder: cannot load {name!r}: {_explained(error, name)}") from error
@@ -158,15 +160,16 @@ def _trained(
     architecture = (config.architectures or [""])[0]
     purpose = next((each for each in (SEQUENCES, TOKENS, SPANS) if architecture.endswith(each)), None)
     auto_class = getattr(transformers, f"AutoModel{purpose}" if purpose else encoder.loads_as)
-    model, report = auto_class.from_pretrained(
-        name,
-        revision=commit,
-        config=config,
-        dtype=torch.float32,
-        trust_remote_code=False,
-        use_kernels=False,  # or on a GPU it would download code from the hub, and fail without a network
-        output_loading_info=True,
-    )
+    with clock.fetching():
+        model, report = auto_class.from_pretrained(
+            name,
+            revision=commit,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            use_kernels=False,  # or on a GPU it would download code from the hub, and fail without a network
+            output_loading_info=True,
+        )
     if unused := sorted(filter(_OF_A_HEAD.match, report["unexpected_keys"])):
         log.warning(
             "%s has a trained head (%s) that is not used, since the `architectures` in its config.json name "

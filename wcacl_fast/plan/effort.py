@@ -10,6 +10,7 @@ from wcacl_fast.tasks.sharing import distinct_shares
 from wcacl_fast.terms import COMPARING_HEADS
 
 FEW_ROWS = 5000  # of all tasks together
+ROWS_TO_TEACH_A_TASK = 2500  # with fewer, what an encoder knows already counts for more
 LEAST_PASSES = 2
 FOLDS = 5
 
@@ -28,17 +29,29 @@ class Effort(NamedTuple):
 
 def patience(facts: Facts) -> float:
     """Gives the FLOPs that training on few rows may take. Tags get more, since they need the steps."""
+    if flops := flops_in_the_minutes(facts):
+        return flops / 2  # probing takes time too
     has_tags = any(task.kind == "tagging" for task in facts.settings.tasks)
     return facts.machine.flops_in_an_hour * _MINUTES / 60 * (2 if has_tags else 1)
 
 
 def is_left_to_the_recipe(facts: Facts) -> bool:
     """Whether the user wants a model, and has not said how long to train it."""
-    settings, keys = facts.settings, ("train.steps", "train.epochs", "train.minutes", "train.keep_best")
-    is_plain = facts.to_ship and not (
-        settings.meta or settings.experts or settings.model.frozen or settings.train.teacher
-    )
-    return is_plain and all(is_open(settings, key) or key in facts.reasons for key in keys)
+    keys = "train.steps", "train.epochs", "train.minutes", "train.keep_best"
+    return _is_plain(facts) and all(is_open(facts.settings, key) or key in facts.reasons for key in keys)
+
+
+def flops_in_the_minutes(facts: Facts) -> float:
+    """Gives 0 unless the user wants the best model that a set time affords."""
+    train = facts.settings.train
+    minutes = train.minutes if train.minutes and train.is_timed and _is_plain(facts) else 0
+    return 60 * minutes * facts.machine.sustained_speed
+
+
+def _is_plain(facts: Facts) -> bool:
+    settings = facts.settings
+    is_special = settings.meta or settings.experts or settings.model.frozen or settings.train.teacher
+    return facts.to_ship and not is_special
 
 
 def for_few_rows(facts: DataFacts) -> Effort | None:

@@ -1,4 +1,4 @@
-"""Which encoder the recipe takes: by the language and the machine, and for few rows by probes.
+"""Which encoder the recipe takes: by the language, the machine and the time, and for few rows by probes.
 
 A probe solves a head on a frozen encoder, and measures the share of the loss that it removes out of fold.
 """
@@ -6,7 +6,7 @@ A probe solves a head on a frozen encoder, and measures the share of the loss th
 from typing import NamedTuple
 
 from wcacl_fast.kinds.settings import labels_one_text, resolved
-from wcacl_fast.plan import effort
+from wcacl_fast.plan import effort, minutes
 from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.rules import Facts
 
@@ -17,7 +17,7 @@ _LARGER_ENGLISH = "sentence-transformers/all-mpnet-base-v2"
 _FOREIGN = 0.08  # of a task's texts. English ones that are mistaken for others are about 3% of tweets
 _NOTHING_LEFT = 0.95  # of the loss
 _WORTH_THE_SIZE = 0.05  # of the loss that the small encoder leaves
-_BASE_SIZED = 24 * 12 * 768**2  # FLOPs of a token's forward pass
+_BASE_SIZED = minutes.FULL_DEPTH * minutes.LAYER_FLOPS  # FLOPs of a token's forward pass
 
 
 class Candidates(NamedTuple):
@@ -44,7 +44,7 @@ def worth_probing(facts: Facts) -> list[str]:
     settings, surveys = facts.settings, facts.surveys.values()
     tasks = list(map(resolved, settings.tasks))
     if not (
-        effort.is_left_to_the_recipe(facts)
+        (effort.is_left_to_the_recipe(facts) or effort.flops_in_the_minutes(facts))
         and settings.model.pretrained
         and "pooling" not in settings.model.model_fields_set
         and all(not task.preset and (labels_one_text(task) or task.kind == "tagging") for task in tasks)
@@ -72,6 +72,8 @@ def best(facts: Facts) -> Choice:
     probes = {name: share for name, share in facts.probes.items() if share is not None}
     if len(probes) < 2 and facts.machine.on_gpu:
         return Choice(general, f"{language}, and a GPU affords a base-sized one")
+    if general and not facts.probes and minutes.suits_a_language_model(facts):
+        return Choice(general, f"{language}, and train.minutes afford a language model at this CPU's speed")
     if small not in probes:
         return Choice(small, f"{language}, and a small one suits a CPU")
     figures = ", ".join(f"{share:.0%} with {name.rpartition('/')[2]}" for name, share in probes.items())

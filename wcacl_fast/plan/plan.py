@@ -61,6 +61,7 @@ class Plan:
     extensions: Extensions
     folds: Sequence[Fold] = ()  # of these tasks, if any is cross-validated
     teacher: Teacher | None = None
+    started: float | None = None  # when `train.minutes` began, by `clock`. None: they count only training
 
     def with_train(self, **keys: Any) -> "Plan":
         return replace(self, settings=self.settings.replace(train=self.settings.train.replace(**keys)))

@@ -6,7 +6,7 @@ from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.kinds import Kind
 from wcacl_fast.kinds.settings import labels_one_text, labels_pairs
 from wcacl_fast.kinds.tagging import Tagging
-from wcacl_fast.plan import card, effort, encoders
+from wcacl_fast.plan import card, effort, encoders, minutes
 from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.copies import with_copied_heads
 from wcacl_fast.plan.reading import heads_to_solve, suits_ngrams
@@ -26,7 +26,6 @@ _MOST_WINDOWS = 256
 _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
 _HEAD_FACTOR, _GENTLER = 10.0, 4
 _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
-_ROWS_TO_READ_PAIRS_JOINTLY = 2500
 _FEW_TO_SELF_TEACH = 100  # rows of a class
 
 
@@ -45,10 +44,18 @@ def encoder(facts: Facts) -> Choice:
     return encoders.best(facts)
 
 
+@LOADING.rule("model.layers")
+def layers(facts: Facts) -> Choice | None:
+    is_timed = _chose_a_language_model_for_a_cpu(facts) and effort.flops_in_the_minutes(facts)
+    return minutes.depth(facts) if is_timed else None
+
+
 @LOADING.rule("model.pooling")
 def pooling(facts: Facts) -> Choice:
     if facts.probes and facts.settings.model.encoder == encoders.candidates(facts).general:
         return Choice("mean", "as in its probe")
+    if _chose_a_language_model_for_a_cpu(facts):
+        return Choice("mean", "its first token was not trained to stand for a text")
     return Choice("auto", "as the encoder was trained")
 
 
@@ -155,7 +162,7 @@ def head_type(facts: DataFacts, config: TaskConfig) -> Choice | None:
         config in facts.settings.task  # [glue] has no key for a single task's head
         and not facts.settings.experts  # whose heads have to be alike
         and labels_pairs(task.config)
-        and task.train.n_rows < _ROWS_TO_READ_PAIRS_JOINTLY
+        and task.train.n_rows < effort.ROWS_TO_TEACH_A_TASK
         and sum(other.head.name == task.head.name for other in facts.tasks) == 1
         and not base.has_trained(task.head)
         and base.embeds_sentences
@@ -203,7 +210,7 @@ def ngrams(facts: DataFacts) -> Choice | None:
 @TRAINING.rule("model.frozen_layers")
 def frozen_layers(facts: DataFacts) -> Choice | None:
     if not (small := effort.for_few_rows(facts)) or not small.frozen_layers:
-        return None
+        return minutes.frozen_layers(facts) if "model.encoder" in facts.reasons else None
     return Choice(small.frozen_layers, "few rows have little to teach them, and steps are faster")
 
 
@@ -333,6 +340,16 @@ def calibrate(facts: DataFacts) -> Choice | None:
 def eval_every(facts: DataFacts) -> Choice | None:
     reason = "the last step is kept, so the dev rows choose nothing"
     return None if facts.settings.train.keep_best or facts.settings.experts else Choice(0, reason)
+
+
+@TRAINING.rule("train.eval_rows")
+def eval_rows(facts: DataFacts) -> Choice | None:
+    return minutes.rows_to_score(facts)
+
+
+def _chose_a_language_model_for_a_cpu(facts: Facts) -> bool:
+    is_general = facts.settings.model.encoder == encoders.candidates(facts).general
+    return is_general and "model.encoder" in facts.reasons and not facts.machine.on_gpu
 
 
 def _is_maml(facts: DataFacts) -> bool:

@@ -24,7 +24,7 @@ class Facts:
     machine: Machine
     to_ship: bool  # whether the aim is the best model, and not a study of training
     # Measured only if the encoder is open:
-    surveys: Mapping[str, Survey]  # by task, but for presets
+    surveys: Mapping[str, Survey]  # by task. Presets have one only under `train.minutes`
     probes: Mapping[str, float | None]  # by encoder: the share of the loss that a solved head removes
 
 

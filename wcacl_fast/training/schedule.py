@@ -59,8 +59,8 @@ class Schedule:
         """A resumed run may be on another machine, so its first looks come soon after each other."""
         return self.budget is not None and self._next_look <= step < self.steps
 
-    def revise(self, step: int, spent: float) -> None:
-        """Plans anew if the run would miss its time."""
+    def revise(self, step: int, spent: float, in_all: float | None = None) -> None:
+        """Plans anew if the run would miss its time. Steps have `spent` a part of the seconds `in_all`."""
         looks, budget = self._looks, self.budget
         assert budget
         looks.append((step, spent))
@@ -68,7 +68,7 @@ class Schedule:
             return
         long_ago = (look for look in reversed(looks) if spent - look[1] >= _RECENT * budget)
         step_then, spent_then = next(long_ago, looks[0])
-        per_step, left = (spent - spent_then) / (step - step_then), budget - spent
+        per_step, left = (spent - spent_then) / (step - step_then), budget - (in_all or spent)
         steps = step + max(round(left / per_step), 1)
         if abs(steps - self.steps) * per_step > max(_SLACK * left, _BETWEEN_LOOKS * budget):
             self.plans.append([step, steps])

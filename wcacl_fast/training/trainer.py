@@ -5,12 +5,12 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from wcacl_fast import clock
 from wcacl_fast.config import Experiment
 from wcacl_fast.model.network import Network
 from wcacl_fast.sampling import Strategy
@@ -65,6 +65,7 @@ class Trainer:
         self._skeleton = _without_trained_weights(network)
         self.loop = _loop(settings, tasks, network, strategy, ranks, deepspeed)
         self.standing = Standing(seconds=self.loop.backend.startup_seconds)
+        self.started: float | None = None  # by `clock`, if the budget is a whole command's
         self._best: dict[str, Tensor] = {}
 
     @property
@@ -84,6 +85,10 @@ class Trainer:
         """Any step may compile a kernel or capture a graph, which says nothing about the speed."""
         return self.standing.seconds - self.startup_seconds
 
+    @property
+    def seconds_of_the_command(self) -> float | None:
+        return None if self.started is None else clock.now() - self.started
+
     def run(self, until: int | None = None) -> list[Line]:
         """Trains to that step, or else to the end, and returns what was logged. A pause changes nothing."""
         lines = self._take_stock()
@@ -94,8 +99,8 @@ class Trainer:
                 self.loop.backend.release_graphs()
             if self.loop.schedule.wants_the_time(self.step):
                 self._settle()
-                spent = self.ranks.everyones(self._seconds_of_steps)[0]
-                self.loop.schedule.revise(self.step, spent)  # all ranks go by the first one's clock
+                spent = self.ranks.everyones([self._seconds_of_steps, self.seconds_of_the_command])[0]
+                self.loop.schedule.revise(self.step, *spent)  # all ranks go by the first one's clock
             lines += self._take_stock()
         if self.is_over:
             self._settle()
@@ -128,6 +133,7 @@ class Trainer:
             "loop": self.loop.state_dict(),
             "backend": backend.state_dict(),
             "run": asdict(self.standing) | {"startup_seconds": self.startup_seconds},
+            "seconds_of_the_command": self.seconds_of_the_command,
             "tensors": {which: backend.gather(which) for which in (WEIGHTS, *backend.moments)}
             | {_BEST: self._best},
         }
@@ -140,6 +146,8 @@ class Trainer:
         self.loop.load_state_dict(state["loop"])
         self.standing = Standing(**state["run"])
         self.standing.seconds += backend.startup_seconds
+        if self.started is not None:  # loading again comes on top, or many restarts would leave no steps
+            self.started = clock.now() - (state.get("seconds_of_the_command") or self._seconds_of_steps)
         self._best = {name: weights.clone() for name, weights in tensors.get(_BEST, {}).items()}
 
     def _take_stock(self) -> list[Line]:
@@ -182,9 +190,9 @@ class Trainer:
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        started = perf_counter()
+        started = clock.now()
         yield
-        self.standing.seconds += perf_counter() - started
+        self.standing.seconds += clock.now() - started
 
 
 def _loop(

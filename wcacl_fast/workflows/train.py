@@ -1,8 +1,10 @@
 """`wcacl train`."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
+from wcacl_fast import clock
 from wcacl_fast.config import Experiment
 from wcacl_fast.fitting import fit_into, make_plan
 from wcacl_fast.plan.extensions import NO_EXTENSIONS, Extensions
@@ -23,8 +25,10 @@ def train(
     resume: bool = False,
     in_memory: InMemory | None = None,
     extensions: Extensions = NO_EXTENSIONS,
+    started: float | None = None,
 ) -> Results:
-    run = Run(out)
+    """`train.minutes` run from when the command has `started`, by `clock`, or else from now."""
+    run, started = Run(out), clock.now() if started is None else started
     on_first_rank(ranks, lambda: run.require_available(resume))  # reading the data can take minutes
     with ranks.together():
         teacher = teacher_of(experiment)
@@ -37,6 +41,7 @@ def train(
             log.warning("%s", warning)
     if experiment.train.minutes and experiment.train.steps is not None:
         log.info("train.steps overrides train.minutes. Remove it to train by the clock.")
+    plan = replace(plan, started=started) if plan.settings.train.is_timed else plan
     results = fit_into(run, plan, ranks, resume, appraises=True)
     told = {notice for task in plan.tasks for notice in task.notices}
     for task_scores in results["tasks"].values():

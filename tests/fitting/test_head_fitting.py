@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LogisticRegression, Ridge
-from toy_run import planned, results, signal_after, train, wcacl, weights, write_columns, write_pairs
+from toy_run import lines, planned, results, signal_after, train, wcacl, weights, write_columns, write_pairs
 
 from wcacl_fast import clock
 from wcacl_fast.config.file import load_experiment
@@ -186,3 +187,20 @@ def test_heads_on_single_texts_start_at_the_frozen_score(tmp_path):
     toy = write_columns(tmp_path, duplicates=False, steps=0)
     assert train(toy, tmp_path / "unfitted")["average"] < 60
     assert train(toy, tmp_path / "fitted", *ONLY_FITTED)["worst"] > 90
+
+
+def test_training_can_start_from_a_head_on_features_that_hardly_differ(tmp_path, monkeypatch):
+    toy, file = write_columns(tmp_path, duplicates=False, steps=3), tmp_path / "encoder/model.safetensors"
+    encoder = load_file(file)
+    encoder["encoder.layer.1.output.LayerNorm.bias"] += 20
+    save_file(encoder, file, {"format": "pt"})
+    keys = "train.fit_heads=true", "model.dropout=0.1", "train.log_every=3", "train.lr=1e-6"
+
+    def loss_of(name):
+        train(toy, tmp_path / name, *keys)
+        return lines(tmp_path / name)[0]["loss"]
+
+    assert loss_of("scaled") < 1.5
+    assert train(toy, tmp_path / "without steps", *keys, "train.steps=0")["worst"] > 90
+    monkeypatch.setattr(head_fitting, "_USUAL_DROPOUT", 0)
+    assert loss_of("as solved") > 10

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from wcacl_fast import clock
 from wcacl_fast.data.examples import Examples, Head
@@ -25,12 +26,14 @@ from wcacl_fast.plan.plan import Plan
 from wcacl_fast.plan.reading import heads_to_solve, suits_ngrams
 from wcacl_fast.run.parts import Keep, computed
 from wcacl_fast.tasks import Task
+from wcacl_fast.terms import COMPARING_HEADS
 from wcacl_fast.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
 _MOST_ROWS, _MOST_ROWS_WITHOUT_STEPS = 2500, 20_000
 _OF_THE_MINUTES = 0.5  # at most, on a slow machine
+_USUAL_DROPOUT = 0.2  # a tenth in the encoder's last layer, and a tenth before the head
 
 
 class Solution(NamedTuple):
@@ -42,7 +45,7 @@ class Solution(NamedTuple):
         weight, bias, *rest = map(torch.from_numpy, arrays)
         return cls({"weight": weight, "bias": bias}, Ngrams(*rest) if rest else None)
 
-    def logits(self, features: torch.Tensor, examples: Examples) -> np.ndarray:
+    def logits(self, features: Tensor, examples: Examples) -> np.ndarray:
         logits = torch.addmm(self.layer["bias"], features, self.layer["weight"].T).numpy()
         return self.ngrams.blended_with(logits, examples) if self.ngrams else logits
 
@@ -101,9 +104,27 @@ def _solved(
             ngrams = fit_ngrams(task, sample, fit.out_of_fold, trains=train.steps != 0)
             outcome = "are blended in" if ngrams else "add nothing out of fold, and are left out"
             log.log(level, "N-grams %s", outcome)
-        return [part.numpy() for part in (*fit.layer(), *(ngrams or ()))]
+        layer = fit.layer()
+        if train.steps != 0 and task.config.head_type not in COMPARING_HEADS:
+            layer = _fit_to_train(*layer, features)
+        return [part.numpy() for part in (*layer, *(ngrams or ()))]
 
     return ranks.from_the_first(solve)  # other CPUs might round differently
+
+
+def _fit_to_train(weight: Tensor, bias: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    """Scales a head down, around its mean logits, if dropout would move those more than the texts do.
+
+    Some features, such as RoBERTa's first token, are nearly the same for all texts. A head that reads the
+    small differences has huge weights, and training would never recover from their noise.
+    """
+    centre = features.mean(0)
+    signal = (features @ weight.T).var(0, correction=0).sum()
+    noise = _USUAL_DROPOUT * (weight.square() @ features.square().mean(0)).sum()
+    if noise <= signal:
+        return weight, bias
+    scaled = weight * (signal / noise)
+    return scaled, bias + (weight - scaled) @ centre
 
 
 def _affordable_rows(tasks: Sequence[Task], plan: Plan) -> list[Examples]:

@@ -16,7 +16,7 @@ from toy_run import assert_same_run, planned, signal_after, train, wcacl, write_
 
 from wcacl_fast import api
 from wcacl_fast.fitting import ngrams as fitting
-from wcacl_fast.plan import effort
+from wcacl_fast.plan import effort, encoders
 from wcacl_fast.workflows.export.int8 import quantise
 from wcacl_fast.workflows.export.probe import AsTrained
 from wcacl_fast.workflows.finished_run import FinishedRun
@@ -102,9 +102,9 @@ def test_they_outlast_a_stop_and_a_task_that_is_added(tmp_path):
     torch.testing.assert_close(ngrams_of(tmp_path / "added"), ngrams_of(tmp_path / "whole"), rtol=0, atol=0)
 
 
-def answers_with_nothing_set(folder, case, **task):
+def answers_with_nothing_set(folder, case, encoder=TINY, **task):
     experiment = {
-        "model": {"encoder": TINY},
+        "model": {"encoder": encoder},
         "task": [{"name": case, "train": str(CASES / f"{case}.csv"), **task}],
     }
     (folder / "case.toml").write_text(tomli_w.dumps(experiment))
@@ -121,7 +121,7 @@ def test_forty_labels_that_are_named_in_their_texts_are_learnt(tmp_path):
 
 
 def test_a_class_with_three_rows_in_a_hundred_is_found(tmp_path):
-    pairs = answers_with_nothing_set(tmp_path, "rare", label="team")
+    pairs = answers_with_nothing_set(tmp_path, "rare", encoders.SMALL_ENGLISH, label="team")
     rare = Counter(row["team"] for row in csv.DictReader((CASES / "rare.csv").read_text().splitlines()))
     assert np.mean([truth == answer for truth, answer in pairs if truth == rare.most_common()[-1][0]]) >= 0.74
 

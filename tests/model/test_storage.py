@@ -119,7 +119,7 @@ def test_a_gated_model_gets_the_whole_remedy(monkeypatch):
         response = Mock(status_code=403, headers={})
         raise OSError("a gated repo.\nAsk for access") from GatedRepoError("403", response=response)
 
-    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", refuse)
+    monkeypatch.setattr("wcacl_fast.model.stock.cached_file", refuse)
     with pytest.raises(
         InputError, match=r"gated\. Ask for access at \S+/someone/gated,.* or set HF_TOKEN\.$"
     ):

@@ -99,6 +99,7 @@ def test_meta_runs_get_rates_but_keep_their_own_steps_and_draws(tmp_path):
     assert plain.reasons.keys() - reptile.reasons.keys() == {
         "train.fit_heads",
         "train.ngrams",
+        "train.folds",
         "train.steps",
         "train.share_rows",
         "sampler.strategy",

@@ -50,7 +50,11 @@ def _surveyed(facts: Facts, in_memory: InMemory | None) -> Facts:
     needs_sizes = effort.flops_in_the_minutes(facts) and not facts.machine.on_gpu
     if not (tasks := [task for task in facts.settings.tasks if needs_sizes or not task.preset]):
         return facts
-    english = read_tokenizer(encoders.SMALL_ENGLISH)
+    try:
+        english = read_tokenizer(encoders.SMALL_ENGLISH)
+    except InputError as error:  # a node with no network may have only the encoder for a GPU
+        log.info("The texts are taken to be English, and nothing is probed: %s", error)
+        return facts
     surveys = {task.name: survey(task, english, (in_memory or {}).get(task.name)) for task in tasks}
     return replace(facts, surveys=surveys)
 

@@ -48,7 +48,7 @@ def worth_probing(facts: Facts) -> list[str]:
         and settings.model.pretrained
         and "pooling" not in settings.model.model_fields_set
         and all(not task.preset and (labels_one_text(task) or task.kind == "tagging") for task in tasks)
-        and sum(each.texts for each in surveys) <= effort.FEW_ROWS
+        and 0 < sum(each.texts for each in surveys) <= effort.FEW_ROWS
     ):
         return []
     small, general, larger = candidates(facts)

@@ -123,7 +123,7 @@ def _fit_to_train(weight: Tensor, bias: Tensor, features: Tensor) -> tuple[Tenso
     noise = _USUAL_DROPOUT * (weight.square() @ features.square().mean(0)).sum()
     if noise <= signal:
         return weight, bias
-    scaled = weight * (signal / noise)
+    scaled = weight * (signal / noise) ** 2
     return scaled, bias + (weight - scaled) @ centre
 
 

@@ -21,6 +21,11 @@ def uncertainties(kind: Kind, logits: np.ndarray, examples: Examples) -> np.ndar
     return np.maximum(1 - kind.confidences(logits, examples), _LEAST_UNCERTAINTY)
 
 
+def importances(uncertainty: np.ndarray) -> np.ndarray:
+    """With many labels or words, most answers are likely wrong somewhere. The logarithm says how often."""
+    return np.square(np.log1p(-np.minimum(uncertainty, 1 - _LEAST_UNCERTAINTY)))
+
+
 def by_coverage(vectors: np.ndarray, weights: np.ndarray, labelled: np.ndarray) -> Iterator[int]:
     """Yields the rows of `vectors`, each time the one that adds most to what is covered.
 

@@ -17,7 +17,7 @@ from wcacl_fast.inference.unlabelled import portions, require_no_text
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.kinds.readers.base import NewRow
 from wcacl_fast.run.progress import counted
-from wcacl_fast.scoring.coverage import by_coverage, uncertainties
+from wcacl_fast.scoring.coverage import by_coverage, importances, uncertainties
 from wcacl_fast.tasks.novelty import Labelled
 from wcacl_fast.workflows.finished_run import FinishedRun
 from wcacl_fast.workflows.row_files import rows_to
@@ -107,7 +107,7 @@ def _picked(
     trained = labelled.to_train_on
     order = by_coverage(
         vectors(task.stream(source, run.sequencer)),
-        np.array([each.uncertainty for each in shortlist]),
+        importances(np.array([each.uncertainty for each in shortlist])),
         vectors(examples.sample_rows(_SHORTLIST // len(trained)) for examples in trained),
     )
     # Among many near copies, what they share passes for a template. Among the few that are picked, they show.

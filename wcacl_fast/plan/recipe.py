@@ -26,6 +26,7 @@ _MOST_WINDOWS = 256
 _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
 _HEAD_FACTOR, _GENTLER = 10.0, 4
 _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
+_SOUND_IN_INT8 = "bert", "mpnet", "roberta"  # ModernBERT loses points, and the others are unmeasured
 _FEW_TO_SELF_TEACH = 100  # rows of a class
 
 
@@ -289,7 +290,7 @@ def strategy(facts: DataFacts) -> Choice | None:
 @TRAINING.rule("train.precision")
 def precision(facts: DataFacts) -> Choice | None:
     encoder, integers = facts.base.encoder, facts.machine.faster_integers
-    if encoder.config.model_type != "bert":  # ModernBERT lost points in int8
+    if encoder.config.model_type not in _SOUND_IN_INT8:
         integers = tuple(name for name in integers if name != "int8")
     if encoder.packed and integers:
         return Choice(integers[0], f"on this CPU it measures faster than {facts.machine.best_precision}")

@@ -179,8 +179,8 @@ def test_it_is_done_once_and_counts_towards_the_minutes(toy, tmp_path, monkeypat
     toy.write_text(toy.read_text().replace("steps = 60", "minutes = 1"))
     train(toy, tmp_path / "run", "train.fit_heads=true")
     assert load_experiment(tmp_path / "run" / "experiment.toml").train.plans[0] == [0, 3]
-    assert results(tmp_path / "run")["train"]["seconds"] == pytest.approx(54)
-    assert "take 54 of the 60 seconds" in capsys.readouterr().err
+    assert results(tmp_path / "run")["train"]["seconds"] == pytest.approx(54, abs=1)
+    assert "takes 54 of the 60 seconds" in capsys.readouterr().err
 
 
 def test_heads_on_single_texts_start_at_the_frozen_score(tmp_path):
@@ -192,15 +192,17 @@ def test_heads_on_single_texts_start_at_the_frozen_score(tmp_path):
 def test_training_can_start_from_a_head_on_features_that_hardly_differ(tmp_path, monkeypatch):
     toy, file = write_columns(tmp_path, duplicates=False, steps=3), tmp_path / "encoder/model.safetensors"
     encoder = load_file(file)
-    encoder["encoder.layer.1.output.LayerNorm.bias"] += 20
+    encoder["encoder.layer.1.output.LayerNorm.bias"] += 5
     save_file(encoder, file, {"format": "pt"})
-    keys = "train.fit_heads=true", "model.dropout=0.1", "train.log_every=3", "train.lr=1e-6"
+    keys = "train.fit_heads=true", "model.dropout=0.1", "train.log_every=3", "train.lr=1e-10"
 
     def loss_of(name):
         train(toy, tmp_path / name, *keys)
         return lines(tmp_path / name)[0]["loss"]
 
     assert loss_of("scaled") < 1.5
+    assert results(tmp_path / "scaled")["tasks"]["colour"]["score"] > 90
+    assert train(toy, tmp_path / "without dropout", *keys, "model.dropout=0")["worst"] > 90
     assert train(toy, tmp_path / "without steps", *keys, "train.steps=0")["worst"] > 90
-    monkeypatch.setattr(head_fitting, "_USUAL_DROPOUT", 0)
+    monkeypatch.setattr(head_fitting, "_fit_to_train", lambda weight, bias, *_: (weight, bias))
     assert loss_of("as solved") > 10

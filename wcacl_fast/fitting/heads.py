@@ -33,17 +33,19 @@ log = logging.getLogger(__name__)
 
 _MOST_ROWS, _MOST_ROWS_WITHOUT_STEPS = 2500, 20_000
 _OF_THE_MINUTES = 0.5  # at most, on a slow machine
-_USUAL_DROPOUT = 0.2  # a tenth in the encoder's last layer, and a tenth before the head
+_USUAL_DROPOUT = 0.1
 
 
 class Solution(NamedTuple):
     layer: Weights
+    start: Weights  # what the network gets: that layer, or one that is scaled down for training
     ngrams: Ngrams | None
 
     @classmethod
     def of(cls, arrays: Sequence[np.ndarray]) -> "Solution":
-        weight, bias, *rest = map(torch.from_numpy, arrays)
-        return cls({"weight": weight, "bias": bias}, Ngrams(*rest) if rest else None)
+        parts = list(map(torch.from_numpy, arrays))
+        layer, start = ({"weight": weight, "bias": bias} for weight, bias in (parts[:2], parts[2:4]))
+        return cls(layer, start, Ngrams(*parts[4:]) if parts[4:] else None)
 
     def logits(self, features: Tensor, examples: Examples) -> np.ndarray:
         logits = torch.addmm(self.layer["bias"], features, self.layer["weight"].T).numpy()
@@ -55,8 +57,8 @@ class SolvedHeads(NamedTuple):
     seconds: float = 0.0
 
     def put_into(self, network: Network) -> Network:
-        for head, (layer, ngrams) in self.solutions.items():
-            network.heads.assign(head, layer)
+        for head, (_, start, ngrams) in self.solutions.items():
+            network.heads.assign(head, start)
             network.ngrams[head] = ngrams
         return network
 
@@ -104,27 +106,34 @@ def _solved(
             ngrams = fit_ngrams(task, sample, fit.out_of_fold, trains=train.steps != 0)
             outcome = "are blended in" if ngrams else "add nothing out of fold, and are left out"
             log.log(level, "N-grams %s", outcome)
-        layer = fit.layer()
+        layer = start = fit.layer()
         if train.steps != 0 and task.config.head_type not in COMPARING_HEADS:
-            layer = _fit_to_train(*layer, features)
-        return [part.numpy() for part in (*layer, *(ngrams or ()))]
+            start = _fit_to_train(*layer, features, task.head, plan.settings.model.dropout)
+        return [part.numpy() for part in (*layer, *start, *(ngrams or ()))]
 
     return ranks.from_the_first(solve)  # other CPUs might round differently
 
 
-def _fit_to_train(weight: Tensor, bias: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-    """Scales a head down, around its mean logits, if dropout would move those more than the texts do.
+def _fit_to_train(
+    weight: Tensor, bias: Tensor, features: Tensor, head: Head, dropout: float | None
+) -> tuple[Tensor, Tensor]:
+    """Scales a head down if dropout would move its logits more than the texts do.
 
     Some features, such as RoBERTa's first token, are nearly the same for all texts. A head that reads the
     small differences has huge weights, and training would never recover from their noise.
     """
-    centre = features.mean(0)
-    signal = (features @ weight.T).var(0, correction=0).sum()
-    noise = _USUAL_DROPOUT * (weight.square() @ features.square().mean(0)).sum()
+    logits = torch.addmm(bias, features, weight.T)
+    rate = 2 * (_USUAL_DROPOUT if dropout is None else dropout)  # in the last layer, and before the head
+    signal, noise = (
+        logits.var(0, correction=0).sum(),
+        rate * (weight.square() @ features.square().mean(0)).sum(),
+    )
     if noise <= signal:
         return weight, bias
-    scaled = weight * (signal / noise) ** 2
-    return scaled, bias + (weight - scaled) @ centre
+    factor = (signal / noise) ** 2
+    # Classes keep their order, and so their answers. Numbers and rare labels keep their means.
+    mean = logits.mean(0) if head.kind in ("regression", "multilabel") else 0
+    return factor * weight, factor * bias + (1 - factor) * mean
 
 
 def _affordable_rows(tasks: Sequence[Task], plan: Plan) -> list[Examples]:

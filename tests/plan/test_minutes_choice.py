@@ -1,6 +1,7 @@
 """`train.minutes` chooses the encoder, its depth, the layers that train and the rows to score."""
 
 import json
+import shutil
 from unittest.mock import patch
 
 import pytest
@@ -56,6 +57,12 @@ def test_a_named_encoder_another_language_and_a_gpu_keep_all_layers():
     assert chosen(0.1, machine=A_GPU) == (encoders._CANDIDATES[True, True].general, None)
 
 
+def test_random_weights_and_heads_that_compare_vectors_get_no_language_model():
+    assert (
+        chosen(10, model={"pretrained": False}) == chosen(10, task={"head_type": "siamese"}) == (SMALL, None)
+    )
+
+
 def test_the_time_says_which_probes_are_affordable():
     def probed(time):
         return encoders.worth_probing(facts_of(time, rows=1000, task={"text": ["a"]}))
@@ -98,6 +105,12 @@ def test_ample_time_trains_every_layer_and_scores_every_row(timed_toy):
     with patch.object(Machine, "sustained_speed", 1e15):
         settings = planned(timed_toy).settings
     assert (settings.model.frozen_layers, settings.train.eval_rows) == (0, None)
+
+
+def test_a_language_model_that_cannot_be_had_is_passed_over(timed_toy, tmp_path):
+    shutil.rmtree(tmp_path / "deep")
+    model = planned(timed_toy).settings.model
+    assert (model.encoder, model.layers) == (str(tmp_path / "deaf"), None)
 
 
 def test_a_study_gives_all_its_runs_one_model(timed_toy, tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 from wcacl_fast.errors import InputError
 from wcacl_fast.fitting.frozen import FrozenEncoder, sample_to_solve
-from wcacl_fast.model.stock import read_tokenizer
+from wcacl_fast.model.stock import commit_of, read_tokenizer
 from wcacl_fast.plan import card, effort, encoders, recipe
 from wcacl_fast.plan.rules import DataFacts, Facts
 from wcacl_fast.run.folder import on_first_rank
@@ -35,7 +35,7 @@ def with_evidence(
         with naming_lost_variables():
             found = _surveyed(facts, in_memory)
             if not only_looks:
-                return found.surveys, _probed(found, load, ranks.device).probes
+                return found.surveys, _probed(found, load, ranks.device).probes or _out_of_reach(found)
             if names := encoders.worth_probing(found):
                 log.info("Training will choose among these encoders: %s", ", ".join(names))
             for name in names * facts.machine.on_gpu:
@@ -56,6 +56,8 @@ def _surveyed(facts: Facts, in_memory: InMemory | None) -> Facts:
         log.info("The texts are taken to be English, and nothing is probed: %s", error)
         return facts
     surveys = {task.name: survey(task, english, (in_memory or {}).get(task.name)) for task in tasks}
+    # Every preset is English, though SST-2's fragments do not all look it.
+    surveys |= {task.name: surveys[task.name]._replace(foreign=0) for task in tasks if task.preset}
     return replace(facts, surveys=surveys)
 
 
@@ -72,6 +74,17 @@ def _probed(facts: Facts, load: Load, device: torch.device) -> Facts:
         if encoders.is_settled(facts):
             break
     return facts
+
+
+def _out_of_reach(facts: Facts) -> dict[str, None]:
+    """A language model that the time would choose is passed over too, if it cannot be had."""
+    try:
+        if name := encoders.for_the_minutes(facts):
+            commit_of(name, None)
+    except InputError as error:
+        log.info("%s is passed over: %s", name, error)
+        return {str(name): None}
+    return {}
 
 
 def _loaded(facts: Facts, name: str, load: Load) -> DataFacts:

@@ -31,7 +31,9 @@ def seconds_of_the_ending(plan: Plan, ranks: Ranks, heads: SolvedHeads) -> float
             continue
         started, most = clock.now(), max(examples.n_rows for examples in splits)
         rows = max(round(_SCORED_PART * most), _LEAST_SCORED * ranks.size)
-        scored.append(outputs := outputs_of(model, replace(task, dev=task.dev or task.test), rows))
+        # A user's metric may not be defined on so few rows.
+        sample = replace(task, dev=task.dev or task.test, custom_metric=None)
+        scored.append(outputs := outputs_of(model, sample, rows))
         tried = sum(len(examples.tokens) for examples in outputs.splits.values())
         seconds += (clock.now() - started) * tokens / max(tried, 1)
 
@@ -52,8 +54,8 @@ def steps_that_fit(plan: Plan, trainer_for: Callable[[Plan], Trainer]) -> int:
     aside = trainer.ranks.everyones(trainer.seconds_of_the_command)[0] or for_heads
     if aside > _MOST_ASIDE * budget:
         log.warning(
-            "Loading, solving heads and scoring take %.0f of the %.0f seconds, which leaves few steps. "
-            "Raise train.minutes.",
+            "The work before and after the steps takes %.0f of the %.0f seconds, so the run has few steps, "
+            "and may end late. Raise train.minutes.",
             *(aside, budget),
         )
     steps = max(round((budget - aside) / per_step), 1)

@@ -58,6 +58,12 @@ def worth_probing(facts: Facts) -> list[str]:
     return [small, *filter(None, rivals)] if any(rivals) else []
 
 
+def for_the_minutes(facts: Facts) -> str | None:
+    """Names the language model if the time affords it on a CPU, and no probes are to decide."""
+    is_open = not (facts.machine.on_gpu or worth_probing(facts))
+    return candidates(facts).general if is_open and minutes.suits_a_language_model(facts) else None
+
+
 def is_settled(facts: Facts) -> bool:
     """Says whether the probes so far make further ones, and their downloads, needless."""
     small = facts.probes[candidates(facts).small]
@@ -72,7 +78,7 @@ def best(facts: Facts) -> Choice:
     probes = {name: share for name, share in facts.probes.items() if share is not None}
     if len(probes) < 2 and facts.machine.on_gpu:
         return Choice(general, f"{language}, and a GPU affords a base-sized one")
-    if general and not facts.probes and minutes.suits_a_language_model(facts):
+    if not facts.probes and for_the_minutes(facts):
         return Choice(general, f"{language}, and train.minutes afford a language model at this CPU's speed")
     if small not in probes:
         return Choice(small, f"{language}, and a small one suits a CPU")

@@ -7,6 +7,7 @@ from wcacl_fast.kinds.settings import labels_pairs, resolved
 from wcacl_fast.plan import effort
 from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.rules import DataFacts, Facts
+from wcacl_fast.terms import COMPARING_HEADS
 
 FULL_DEPTH, LEAST_DEPTH = 12, 6
 LAYER_FLOPS = 24 * 768**2  # of a token's forward pass through a base-sized layer
@@ -20,8 +21,11 @@ _ANSWERS_SLOWER = 3  # on a CPU, in fp32, than the fastest precision trains
 
 
 def suits_a_language_model(facts: Facts) -> bool:
-    """On few rows of each task, a sentence encoder is ahead for what it knows already."""
-    if not (effort.flops_in_the_minutes(facts) and facts.surveys):
+    """A sentence encoder is ahead on few rows of each task, and under heads that compare its vectors."""
+    compares = any(task.head_type in COMPARING_HEADS for task in facts.settings.tasks)
+    if compares or not (
+        effort.flops_in_the_minutes(facts) and facts.surveys and facts.settings.model.pretrained
+    ):
         return False
     has_rows = _size(facts)[0] >= effort.ROWS_TO_TEACH_A_TASK * len(facts.surveys)
     return has_rows and _affordable_depth(facts) >= _ENOUGH_DEPTH
@@ -35,7 +39,7 @@ def depth(facts: Facts) -> Choice[int] | None:
 
 def frozen_layers(facts: DataFacts) -> Choice[int] | None:
     load, flops = effort.workload(facts), effort.flops_in_the_minutes(facts)
-    frozen = int(_FROZEN * facts.base.encoder.config.num_hidden_layers)
+    frozen = int(_FROZEN * facts.base.encoder.config.num_hidden_layers) * facts.settings.model.pretrained
     if not (frozen and 0 < flops < _AMPLE * _ROWS_TO_LEARN * load.length * load.flops_per_token):
         return None
     return Choice(frozen, "they have least to learn, and more steps then fit into train.minutes")

@@ -36,13 +36,13 @@ Scores = dict[str, float]  # by task
 
 
 def ours(
-    tasks: list[api.TaskConfig], encoder: str, seed: int, seconds: float, out: Path
+    tasks: list[api.TaskConfig], encoder: str, seed: int, seconds: float, out: Path, steps: int | None = None
 ) -> tuple[Scores, dict[str, float]]:
     """With the steps that were planned for the time, and how long they really took."""
     experiment = api.Experiment(
         seed=seed,
         model=api.ModelConfig(encoder=encoder, max_length=MAX_LENGTH),
-        train=api.TrainConfig(recipe="auto", minutes=seconds / 60),
+        train=api.TrainConfig(recipe="auto", minutes=seconds / 60, steps=steps),
         task=tasks,
     )
     results = api.train(experiment, out).results
@@ -86,6 +86,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--contenders", nargs="+", choices=[OURS, *PEERS], default=[OURS, *PEERS])
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--minutes", type=float, default=5, help="for each contender (default: 5)")
+    parser.add_argument("--steps", type=int, help="ours, in place of the time: to compare across machines")
     parser.add_argument("--seed", type=int, default=0, help="it also draws the training rows")
     parser.add_argument("--trainer-rate", type=float, default=1e-4, help="its peak (default: 1e-4)")
     parser.add_argument("--trainer-batch", type=int, default=8, help="its rows a step (default: 8)")
@@ -110,7 +111,7 @@ def main() -> None:
         for name in arguments.contenders:
             own, started = settings.get(name, {}), time.perf_counter()
             if name == OURS:
-                scores, own = ours(tasks, *conditions, Path(folder, "run"))
+                scores, own = ours(tasks, *conditions, Path(folder, "run"), arguments.steps)
             else:
                 scores = peer(partial(PEERS[name], **own), tasks, *conditions)
             seconds, average = time.perf_counter() - started, fmean(scores.values())

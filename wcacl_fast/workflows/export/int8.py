@@ -6,6 +6,7 @@ large channels from taking up the whole range: smoothing (Xiao et al. 2023) and 
 2024).
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import count
@@ -23,7 +24,7 @@ from wcacl_fast.model.precision import PROBE, PROBE_LENGTH, examples_of
 from wcacl_fast.serving.metadata import Metadata
 from wcacl_fast.workflows.export.fused import RUNTIME, fuse
 
-_BLOCK = 16  # channels that are rotated together
+_BLOCK = 32  # channels that are rotated together
 _LEAST_WIDTH = 16  # narrower matrices, such as an adapter's, cost little as they are
 _LEAST_ROWS = 1024  # of a table that is worth rounding
 _LEAST_PEAK = 0.125  # of the mean: a channel that is quiet on the probe may not be so on other texts
@@ -120,21 +121,19 @@ def _round_products(
 ) -> None:
     """Each of the `products`' inputs is rounded once, and has a node for each of the matrices."""
     depth, width = matrices[0].shape
-    if rotates := depth > width and depth % _BLOCK == 0:  # in a feed-forward block, the large channels vary
-        basis = hadamard(_BLOCK, np.float32) / np.float32(_BLOCK**0.5)
-        matrices = [(basis @ x.reshape(-1, _BLOCK, x.shape[1])).reshape(x.shape) for x in matrices]
-    else:
-        basis = np.sqrt(_floored(np.abs(np.hstack(matrices)).max(axis=1)) / _floored(peaks))
-        matrices = [x / basis[:, None] for x in matrices]
+    if smooths := depth <= width:  # within a feed-forward block, the large channels vary from token to token
+        gains = np.sqrt(_floored(np.abs(np.hstack(matrices)).max(axis=1)) / _floored(peaks))
+        matrices = [x / gains[:, None] for x in matrices]
+    block = math.gcd(depth, _BLOCK)
+    basis = hadamard(block, np.float32) / np.float32(block**0.5)
+    matrices = [(basis @ x.reshape(-1, block, x.shape[1])).reshape(x.shape) for x in matrices]
     factors = (_rounded(matrix, _reach(matrix)) for matrix in matrices)
     stored = [(editor.stored(weights), editor.stored(scales / 127)) for weights, scales in factors]
     for tokens, nodes in products.items():
         editor.place = nodes[0]
-        if rotates:
-            blocks = editor.add("Reshape", tokens, np.array([0, -1, _BLOCK]))
-            even = editor.add("Reshape", editor.add("MatMul", blocks, basis), np.array([0, -1, depth]))
-        else:
-            even = editor.add("Mul", tokens, basis)
+        smooth = editor.add("Mul", tokens, gains) if smooths else tokens
+        blocks = editor.add("Reshape", smooth, np.array([0, -1, block]))
+        even = editor.add("Reshape", editor.add("MatMul", blocks, basis), np.array([0, -1, depth]))
         largest, zero = editor.add("ReduceMax", editor.add("Abs", even), np.array([-1])), np.uint8(128)
         rounded = editor.add("QuantizeLinear", editor.add("Div", even, largest), np.float32(1 / 127), zero)
         for node, (weights, scales) in zip(nodes, stored, strict=True):

@@ -9,7 +9,7 @@ import tomli_w
 from toy_run import PAIR, assert_same_run, planned, signal_after, train, wcacl, write_pairs
 
 from wcacl_fast import api
-from wcacl_fast.plan import recipe
+from wcacl_fast.plan import effort
 from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.tasks.sharing import shared_rows
 from wcacl_fast.workflows.export.int8 import quantise
@@ -125,5 +125,5 @@ def test_the_recipe_takes_it_for_few_pairs_on_a_sentence_encoder(toy, monkeypatc
     assert chosen("task.told.head_type=siamese") == ["aligned", "siamese", None, 5e-5, 40]
     assert chosen(f"model.encoder={toy.parent / 'encoder'}")[0] is None
     assert chosen("model.pretrained=false")[0] is None
-    monkeypatch.setattr(recipe, "_ROWS_TO_READ_PAIRS_JOINTLY", 200)
+    monkeypatch.setattr(effort, "ROWS_TO_TEACH_A_TASK", 200)
     assert chosen()[0] is None

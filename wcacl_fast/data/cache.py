@@ -113,9 +113,8 @@ def _name_of(key: object) -> str:
 def _keep_private(entries: Path) -> None:
     """Entries hold users' texts. The folder around them is left alone if it serves anything else."""
     with suppress(OSError):  # it is not there yet, or is read-only
-        serves_only_them = {path.name for path in entries.parent.iterdir()} - {_OF_THE_MACHINE} == {
-            entries.name
-        }
+        beside = [path for path in entries.parent.iterdir() if path.name != _OF_THE_MACHINE]
+        serves_only_them = beside == [entries]
         for folder in (entries, *[entries.parent] * serves_only_them):
             if (status := folder.stat()).st_uid == os.geteuid() and status.st_mode & _OF_OTHERS:
                 folder.chmod(status.st_mode & stat.S_IRWXU)

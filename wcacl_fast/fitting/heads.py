@@ -124,10 +124,8 @@ def _fit_to_train(
     """
     logits = torch.addmm(bias, features, weight.T)
     rate = 2 * (_USUAL_DROPOUT if dropout is None else dropout)  # in the last layer, and before the head
-    signal, noise = (
-        logits.var(0, correction=0).sum(),
-        rate * (weight.square() @ features.square().mean(0)).sum(),
-    )
+    signal = logits.var(0, correction=0).sum()
+    noise = rate * (weight.square() @ features.square().mean(0)).sum()
     if noise <= signal:
         return weight, bias
     factor = (signal / noise) ** 2

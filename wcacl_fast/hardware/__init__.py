@@ -47,12 +47,13 @@ class Machine:
     def of(cls, device: torch.device) -> "Machine":
         """One device alone. `Ranks.machine` gives that of several."""
         precisions = _precisions(device)
+        floats = cls(precisions=precisions).best_precision
         if device.type != "cuda":
-            floats, speeds = cls(precisions=precisions).best_precision, _cpu_speeds(precisions)
+            speeds = product_speeds([floats, *_integers_with_kernels(precisions)], DTYPES[floats])
             # Fewer bits come first. Speeds that are about level would put them in any order.
             faster = (name for name in speeds if speeds[name] >= _WORTH_ROUNDING * speeds[floats])
             return cls(precisions=precisions, faster_integers=tuple(faster), speed=max(speeds.values()))
-        speed = measured_speed(device, cls(precisions=precisions).best_precision)
+        speed = measured_speed(device, floats)
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached
         return cls(True, precisions=precisions, memory=free // GIB * GIB, speed=coarsened(speed))
@@ -146,11 +147,8 @@ def _cpu_has_bf16() -> bool:
     )
 
 
-def _cpu_speeds(precisions: Sequence[str]) -> dict[str, float]:
-    """Gives those of the best floats, and of any integers that have kernels."""
-    integers = [name for name in INTEGER_PRODUCTS if name in precisions and mode.kernels() == mode.NATIVE]
-    floats = Machine(precisions=tuple(precisions)).best_precision
-    return product_speeds([floats, *integers], DTYPES[floats])
+def _integers_with_kernels(precisions: Sequence[str]) -> list[str]:
+    return [name for name in INTEGER_PRODUCTS if name in precisions and mode.kernels() == mode.NATIVE]
 
 
 def floats_of(precision: str, device: torch.device) -> str:

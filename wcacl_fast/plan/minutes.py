@@ -9,7 +9,7 @@ from wcacl_fast.plan.choice import Choice
 from wcacl_fast.plan.rules import DataFacts, Facts
 from wcacl_fast.terms import COMPARING_HEADS
 
-FULL_DEPTH, LEAST_DEPTH = 12, 6
+FULL_DEPTH, _LEAST_DEPTH = 12, 6
 LAYER_FLOPS = 24 * 768**2  # of a token's forward pass through a base-sized layer
 
 _ROWS_TO_LEARN, _PASSES, _LEAST_ROWS_TO_LEARN = 600 * 32, 4, 100 * 32
@@ -32,15 +32,16 @@ def suits_a_language_model(facts: Facts) -> bool:
 
 
 def depth(facts: Facts) -> Choice[int] | None:
-    if (layers := max(int(_affordable_depth(facts)), LEAST_DEPTH)) >= FULL_DEPTH:
+    if (layers := max(int(_affordable_depth(facts)), _LEAST_DEPTH)) >= FULL_DEPTH:
         return None
     return Choice(layers, "at this CPU's speed, more would leave too few steps in train.minutes")
 
 
 def frozen_layers(facts: DataFacts) -> Choice[int] | None:
     load, flops = effort.workload(facts), effort.flops_in_the_minutes(facts)
-    frozen = int(_FROZEN * facts.base.encoder.config.num_hidden_layers) * facts.settings.model.pretrained
-    if not (frozen and 0 < flops < _AMPLE * _ROWS_TO_LEARN * load.length * load.flops_per_token):
+    frozen = int(_FROZEN * facts.base.encoder.config.num_hidden_layers)
+    is_short = 0 < flops < _AMPLE * _ROWS_TO_LEARN * load.length * load.flops_per_token
+    if not (frozen and is_short and facts.settings.model.pretrained):
         return None
     return Choice(frozen, "they have least to learn, and more steps then fit into train.minutes")
 

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import count, cycle, islice
 
+import numpy as np
 import pytest
 import toy_run
 from toy_choices import FOLDS, STEPS, among_toys, write_open_experiment
@@ -134,8 +135,10 @@ def test_the_default_procedure_resumes_after_a_kill_in_each_stage(tmp_path):
     assert stages_that_say("Fitting the head") == ["the last head", "the last steps"]
     assert stages_that_say("Resuming at step 2") == ["the scores"]
     toy_run.assert_same_run(killed, calm)
-    for name in ("out_of_fold.safetensors", "calibration.json"):
-        assert (killed / name).read_bytes() == (calm / name).read_bytes(), name
+    # Not the bytes: safetensors writes the keys of its metadata in any order.
+    ours, theirs = (folder.Run(run).out_of_fold()["label"]._asdict() for run in (killed, calm))
+    np.testing.assert_equal(ours, theirs)
+    assert (killed / "calibration.json").read_bytes() == (calm / "calibration.json").read_bytes()
     assert {path.relative_to(killed) for path in killed.rglob("*")} == {
         path.relative_to(calm) for path in calm.rglob("*")
     }

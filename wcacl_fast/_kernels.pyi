@@ -28,6 +28,7 @@ attention: CpuKernel
 attention_backward: CpuKernel
 column_peaks: CpuKernel
 quantise_rows: CpuKernel
+rotate_columns: CpuKernel
 quantise_columns: CpuKernel
 int8_product: CpuKernel
 low_rank: CpuKernel

@@ -235,6 +235,7 @@ PYBIND11_MODULE(_kernels, module) {
   DEF_CPU(attention_backward);
   DEF_CPU(column_peaks);
   DEF_CPU(quantise_rows);
+  DEF_CPU(rotate_columns);
   DEF_CPU(quantise_columns);
   DEF_CPU(low_rank);
   DEF_CPU(low_rank_gradient);

@@ -11,7 +11,7 @@ from wcacl_fast.ops.int8 import cpu as on_cpu
 from wcacl_fast.ops.linear import linear_reference
 from wcacl_fast.ops.mode import using_kernels
 
-# Around a tile, a panel of 48, a block of 64 or 96, a strip of 384 and a piece of the depth.
+# Around a tile, a panel of 48, a block of 64, 96 or 192, a strip of 384 or 768, and a piece of the depth.
 SIZES = [(1, 1, 1), (5, 63, 7), (47, 64, 49), (97, 65, 385), (13, 1700, 50), (200, 130, 800)]
 
 
@@ -81,6 +81,16 @@ def test_large_channels_cost_no_accuracy(steps, target):
     exact = x.float() @ weight.float().T
     assert error(int8_linear(x, weight), exact) < 0.02
     assert error(steps.multiply(steps.rows(x), steps.rows(weight), torch.empty_like(exact)), exact) > 0.2
+
+
+def test_large_and_dead_channels_of_the_gradient_cost_no_accuracy(steps, target):
+    grad, weight = with_outliers(60, 128)
+    grad[:, 5] = 0
+    grad, weight = (each.to(target.device, target.dtype) for each in (1e-8 * grad, weight.T.contiguous()))
+    x, exact = target.random(60, 90), grad.float() @ weight.float()
+    assert error(torch.autograd.grad(int8_linear(x, weight), x, grad)[0], exact) < 0.04
+    plainly = steps.rows(grad), steps.columns(weight, steps.peaks(weight))
+    assert error(steps.multiply(*plainly, torch.empty_like(exact)), exact) > 0.2
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -27,8 +27,12 @@ inline Ints dot(Ints sums, Ints a, Ints b) {
 constexpr int kRows = kLanes == 16 ? 8 : 6, kVectors = kLanes == 16 ? 3 : 2;  // of a tile, in registers
 constexpr int kColumns = kVectors * kLanes, kTile = kRows * kVectors;
 constexpr int kStagedWords = kVnni ? 1 : 2;  // for each stored one
-constexpr int64_t kPieceGroups = min(6144 / (kColumns * kStagedWords), 192);  // a piece of b fits the first cache
-constexpr int64_t kBlockRows = 2 * kInt8Panel, kStripColumns = 8 * kInt8Panel, kTasksPerThread = 8;
+// If a tile is as wide as a panel, it reads b where that lies, and the second cache keeps up with it.
+// Otherwise each piece of b is staged, and fits the first cache.
+constexpr bool kStagesB = !kVnni || kColumns != kInt8Panel;
+constexpr int64_t kPieceGroups = kStagesB ? min(6144 / (kColumns * kStagedWords), 192) : 384;
+constexpr int64_t kBlockRows = (kStagesB ? 2 : 4) * kInt8Panel, kStripColumns = 4 * kBlockRows;
+constexpr int64_t kTasksPerThread = 8;
 constexpr int32_t kUnsigned = kVnni ? int32_t(0x80808080u) : 0;  // flipping these bits adds 128 to each byte
 static_assert(kInt8Panel % kRows == 0 && kInt8Panel % kColumns == 0);
 
@@ -119,11 +123,12 @@ struct Product {
       }
       float* sums = all_sums;
       for (int64_t left = first_column; left < end_column; left += kColumns) {
-        stage<kColumns>(groups, line_of(b, left) + g * kInt8Panel, 0, staged_b);
-        const Excess excess(groups, staged_b);
+        const float* piece = line_of(b, left) + g * kInt8Panel;
+        if constexpr (kStagesB) stage<kColumns>(groups, piece, 0, staged_b), piece = staged_b;
+        const Excess excess(groups, piece);
         for (int64_t row = 0; row < height; row += kRows) {
           if (is_last) prefetch_tile(top + row, left);
-          multiply_tile(groups, staged_a + row * words, staged_b, excess, g > 0, sums);
+          multiply_tile(groups, staged_a + row * words, piece, excess, g > 0, sums);
           if (is_last) write_tile(top + row, left, sums);
           if (step < a.groups) sums += kRows * kColumns;
         }

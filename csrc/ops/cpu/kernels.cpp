@@ -30,6 +30,7 @@ constexpr Kernels<T> kernels_for() {
   kernels.attention_backward = attention_backward<T>;
   kernels.column_peaks = column_peaks<T>;
   kernels.quantise_rows = quantise_rows<T>;
+  kernels.rotate_columns = rotate_columns<T>;
   kernels.quantise_columns = quantise_columns<T>;
   kernels.low_rank = low_rank<T>;
   kernels.low_rank_gradient = low_rank_gradient<T>;

@@ -96,6 +96,8 @@ struct Kernels {
   void (*column_peaks)(int64_t rows, int64_t width, const T* x, float* peaks);  // the largest magnitudes
   // Given the column peaks of both factors of a product, it smooths and rotates first. They may be null.
   void (*quantise_rows)(const T* x, const float* own_peaks, const float* other_peaks, Quantised);
+  // Multiplies each row by the root of its peak, and rotates the columns. `out` has whole blocks of rows.
+  void (*rotate_columns)(int64_t rows, int64_t width, const T* x, const float* peaks, T* out);
   void (*quantise_columns)(const T* x, const float* peaks, Quantised);  // x is [depth, lines]
   // y += x down [slots, inputs, rank] up [slots, rank, outputs], by way of `waist` [rows, rank]. The rows of
   // the fp32 arrays are padded to whole vectors, here and below.

@@ -35,19 +35,61 @@ inline Vec butterflies(Vec x, std::integer_sequence<uint32_t, Lane...> lanes) {
   }
 }
 
-// Multiplies a block by Hadamard's matrix of ±1.
+// Multiplies the vectors by Hadamard's matrix of ±1, each lane on its own.
+template <int Count>
+__attribute__((always_inline)) inline void rotate_across(Vec (&vectors)[Count]) {
+#pragma GCC unroll 4
+  for (int distance = 1; distance < Count; distance *= 2) {
+#pragma GCC unroll 16
+    for (int v = 0; v < Count; ++v) {
+      if (v & distance) continue;
+      const Vec a = vectors[v], b = vectors[v + distance];
+      vectors[v] = a + b, vectors[v + distance] = a - b;
+    }
+  }
+}
+
+// Multiplies a block of one row by that matrix.
 __attribute__((always_inline)) inline void rotate_block(Vec (&block)[kBlockVectors]) {
 #pragma GCC unroll 16
   for (Vec& x : block) x = butterflies<1>(x, Lanes{});
-#pragma GCC unroll 4
-  for (int distance = 1; distance < kBlockVectors; distance *= 2) {
-#pragma GCC unroll 16
-    for (int v = 0; v < kBlockVectors; ++v) {
-      if (v & distance) continue;
-      const Vec a = block[v], b = block[v + distance];
-      block[v] = a + b, block[v + distance] = a - b;
+  rotate_across(block);
+}
+
+// A block's rows are a square of 8 by 8, which is rotated one way and then the other, in registers.
+template <class T>
+void rotate_columns(int64_t rows, int64_t width, const T* x, const float* peaks, T* out) {
+  constexpr int kSide = 8, kStrip = 128;  // a strip of a block fits the first cache
+  static_assert(kSide * kSide == kInt8Block);
+  each_row(ceil_div(rows, kInt8Block), kInt8Block * width, [=](int64_t block) {
+    const int64_t top = block * kInt8Block;
+    alignas(64) float factors[kInt8Block], halfway[kInt8Block][kStrip];
+    for (int r = 0; r < kInt8Block; r += kLanes) store(factors + r, sqrt(load_within(peaks, top + r, rows)) / float(kSide));
+    for (int64_t left = 0; left < width; left += kStrip) {
+      for (int first = 0; first < kInt8Block; first += kSide) {
+        each_vector(min(kStrip, width - left), [&](int64_t i, int n) {
+          Vec line[kSide]{};
+#pragma GCC unroll 8
+          for (int k = 0, r = first; k < kSide; ++k, ++r) {
+            if (top + r < rows) line[k] = factors[r] * load(x + (top + r) * width + left + i, n);
+          }
+          rotate_across(line);
+#pragma GCC unroll 8
+          for (int k = 0; k < kSide; ++k) store(halfway[first + k] + i, line[k]);
+        });
+      }
+      for (int first = 0; first < kSide; ++first) {
+        each_vector(min(kStrip, width - left), [&](int64_t i, int n) {
+          Vec line[kSide];
+#pragma GCC unroll 8
+          for (int k = 0; k < kSide; ++k) line[k] = load(halfway[first + k * kSide] + i);
+          rotate_across(line);
+#pragma GCC unroll 8
+          for (int k = 0; k < kSide; ++k) store(out + (top + first + k * kSide) * width + left + i, line[k], n);
+        });
+      }
     }
-  }
+  });
 }
 
 template <class T>

@@ -1,9 +1,9 @@
 """A linear layer whose matrix products are computed in int8.
 
-Each factor of a product gets a scale for every line along which the product sums. That is enough for both
-products of the backward pass. In the forward pass, a few channels of the input are far larger than the rest,
-and would round those to nothing. So there both factors are first smoothed and rotated, which changes no exact
-product: see `reference.rows`.
+Each factor of a product gets a scale for every line along which the product sums. That is enough for the
+weight's gradient, which sums over tokens. The other two products sum over channels, of which a few are far
+larger than the rest, and would round those to nothing. So there both factors are first smoothed and rotated,
+which changes no exact product: see `reference.rows`.
 """
 
 from typing import Any, Protocol
@@ -27,6 +27,7 @@ class _Steps(Protocol):
 
     def peaks(self, x: Tensor) -> Tensor: ...
     def rows(self, x: Tensor, *both_peaks: Tensor) -> Quantised: ...
+    def turned(self, x: Tensor, other_peaks: Tensor) -> Tensor: ...
     def columns(self, x: Tensor, peaks: Tensor) -> Quantised: ...
     def multiply(self, a: Quantised, b: Quantised, out: Tensor, add: bool = False) -> Tensor: ...
 
@@ -49,7 +50,7 @@ class _Int8Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, trains_weight: bool) -> Tensor:
         ctx.steps = steps = _steps_for(x)
         x_peaks, weight_peaks = steps.peaks(x), steps.peaks(weight)
-        ctx.save_for_backward(weight, weight_peaks, *(steps.columns(x, x_peaks) if trains_weight else ()))
+        ctx.save_for_backward(weight, *(steps.columns(x, x_peaks) if trains_weight else ()))
         ctx.ledger = ledger_for(weight)
         ctx.leaf = weight if ctx.ledger else None  # under recomputation, the saved tensor is a stand-in
         factors = steps.rows(x, x_peaks, weight_peaks), steps.rows(weight, weight_peaks, x_peaks)
@@ -58,13 +59,15 @@ class _Int8Linear(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        weight, weight_peaks, *x_columns = ctx.saved_tensors
+        weight, *x_columns = ctx.saved_tensors
         steps, grad, grad_x, grad_weight = ctx.steps, grad.contiguous(), None, None
+        grad_peaks = steps.peaks(grad)
         if ctx.needs_input_grad[0]:
-            factors = steps.rows(grad), steps.columns(weight, weight_peaks)
+            turned, level = steps.turned(weight, grad_peaks), torch.ones_like(grad_peaks)
+            factors = steps.rows(grad, grad_peaks, level), steps.columns(turned, steps.peaks(turned))
             grad_x = steps.multiply(*factors, grad.new_empty(len(grad), weight.shape[1]))
         if ctx.needs_input_grad[1]:
-            factors = steps.columns(grad, steps.peaks(grad)), tuple(x_columns)
+            factors = steps.columns(grad, grad_peaks), tuple(x_columns)
             if ctx.ledger:
                 steps.multiply(*factors, ctx.leaf.grad, not ctx.ledger.claim(ctx.leaf))
             else:

@@ -27,6 +27,14 @@ def rows(x: Tensor, *both_peaks: Tensor) -> Quantised:
     return (data,)
 
 
+def turned(x: Tensor, other_peaks: Tensor) -> Tensor:
+    out = x.new_empty(-(-len(x) // BLOCK) * BLOCK, x.shape[1])
+    native.run_on_cpu(
+        _kernels.rotate_columns, x.dtype, *x.shape, _address(x), _peaks_of(x.T, other_peaks), out.data_ptr()
+    )
+    return out
+
+
 def columns(x: Tensor, peaks: Tensor) -> Quantised:
     data, layout = _room_for(x.shape[1], x.shape[0])
     native.run_on_cpu(_kernels.quantise_columns, x.dtype, _address(x), _peaks_of(x, peaks), layout)

@@ -24,6 +24,10 @@ def rows(x: Tensor, *both_peaks: Tensor) -> Quantised:
     return _ROWS(x.detach())
 
 
+def turned(x: Tensor, other_peaks: Tensor) -> Tensor:
+    return reference.turned(x.detach(), other_peaks)
+
+
 def columns(x: Tensor, peaks: Tensor) -> Quantised:
     return _COLUMNS(x.detach(), peaks)
 

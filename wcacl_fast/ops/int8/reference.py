@@ -27,6 +27,12 @@ def rows(x: Tensor, *both_peaks: Tensor) -> Quantised:
     return rounded_rows(x)
 
 
+def turned(x: Tensor, other_peaks: Tensor) -> Tensor:
+    """x [depth, lines], smoothed and rotated along its depth as `rows` would if its own peaks were all 1."""
+    whole = F.pad((x * other_peaks.sqrt()[:, None]).to(x.dtype), (0, 0, 0, -len(x) % BLOCK))
+    return (_hadamard(x.device, x.dtype) @ whole.view(-1, BLOCK, x.shape[1])).view(whole.shape)
+
+
 def columns(x: Tensor, peaks: Tensor) -> Quantised:
     """x [depth, lines]."""
     return _rounded(x, peaks).T.contiguous(), peaks / 127

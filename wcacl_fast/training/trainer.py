@@ -18,6 +18,7 @@ from wcacl_fast.tasks import Task
 from wcacl_fast.training.backends.base import WEIGHTS, Backend
 from wcacl_fast.training.backends.deepspeed.settings import DeepSpeedSettings
 from wcacl_fast.training.backends.plain import PlainBackend
+from wcacl_fast.training.frozen_layers import compute_once
 from wcacl_fast.training.loop import Loop
 from wcacl_fast.training.meta import MamlLoop, MetaLoop
 from wcacl_fast.training.multitask import MultiTaskLoop
@@ -88,6 +89,13 @@ class Trainer:
     @property
     def seconds_of_the_command(self) -> float | None:
         return None if self.started is None else clock.now() - self.started
+
+    def compute_frozen_layers_once(self) -> None:
+        """If that saves time. Call it before the first step, also of a resumed run."""
+        before = self.standing.seconds
+        with self._timed():
+            compute_once(self.loop)
+        self.standing.startup_seconds += self.standing.seconds - before
 
     def run(self, until: int | None = None) -> list[Line]:
         """Trains to that step, or else to the end, and returns what was logged. A pause changes nothing."""

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from transformers import PretrainedConfig
 from wcacl_fast.batching.packing import Batch
 from wcacl_fast.model.encoders.base import Branch, Branches, Encoder
 from wcacl_fast.model.encoders.compiled_layer import compute_layer
+from wcacl_fast.model.encoders.kept_states import KeptStates
 from wcacl_fast.ops.attention import Positions, attention, first_token_attention, pads
 from wcacl_fast.ops.dropout import Dropout
 from wcacl_fast.ops.linear import Linear, linear
@@ -161,6 +163,7 @@ class PackedEncoder(Encoder):
     has_local_attention: ClassVar[bool] = False
     embeddings: Any  # the module below the layers
     layers: nn.ModuleList
+    kept: KeptStates | None = None  # for training, in place of its frozen layers
 
     def __init__(self, config: PretrainedConfig, tensors: Mapping[str, Tensor]) -> None:
         """`tensors` are named as in `transformers`."""
@@ -178,16 +181,23 @@ class PackedEncoder(Encoder):
 
     def forward(self, batch: Batch, key: Tensor | None, first_only: bool, branches: Branches = ()) -> Tensor:
         x, shared = self.embed(batch, key)
-        depth = len(self.layers)
-        for number, (layer, of_layer) in enumerate(
-            zip(self.layers, branches or [()] * depth, strict=True), 1
-        ):
-            turn = Turn(batch, key, first_only and number == depth, of_layer)
+        first, depth = 0, len(self.layers)
+        if self.kept and key is not None and (states := self.kept.of(batch)) is not None:
+            x, first = states, self.kept.depth
+        for number, layer in islice(enumerate(self.layers), first, None):
+            turn = Turn(batch, key, first_only and number == depth - 1, branches[number] if branches else ())
             if self._recomputes and torch.is_grad_enabled():
                 x = checkpoint(layer, x, turn, shared, use_reentrant=False)
             else:
                 x = layer(x, turn, shared)
         return self.finish(x)
+
+    def lowest_states(self, batch: Batch, depth: int) -> Any:
+        """The output of so many layers, without dropout."""
+        x, shared = self.embed(batch, None)
+        for layer in islice(self.layers, depth):
+            x = layer(x, Turn(batch, None, False, ()), shared)
+        return x
 
     def embed(self, batch: Batch, key: Tensor | None) -> tuple[Any, Any]:
         """The first layer's input, and what all layers are handed besides."""

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,12 +44,18 @@ class StockModel(nn.Module):
     def forward(self, tasks: Tensor, labels: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
         for each in inputs.values():
             torch._dynamo.maybe_mark_dynamic(each, 1)  # so that a compiled model takes every length at once
-        logits = self.classifier(**inputs).logits.float()
-        own = logits.unflatten(1, self.unused.shape)[torch.arange(len(tasks), device=tasks.device), tasks]
-        unused = self.unused[tasks]
+        own, unused = self.logits(tasks, **inputs), self.unused[tasks]
         regresses = unused[:, 1]
         classes = F.cross_entropy(own.masked_fill(unused, -1e9), labels.long() * ~regresses, reduction="none")
         return {"loss": torch.where(regresses, (own[:, 0] - labels).square(), classes).mean()}
+
+    def logits(self, tasks: Tensor, **inputs: Tensor) -> Tensor:
+        """Each row's own task's, filled up to the widest."""
+        of_all = self.of_all_tasks(inputs).float().unflatten(1, self.unused.shape)
+        return of_all[torch.arange(len(tasks), device=tasks.device), tasks]
+
+    def of_all_tasks(self, inputs: dict[str, Tensor]) -> Tensor:
+        return self.classifier(**inputs).logits
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         """Padded to the batch's longest sequence."""
@@ -102,12 +109,14 @@ def tuned_trainer(
     step_done: StepDone,
     batches: list[list[Example]],
     backend: str | None = None,
+    model: StockModel | None = None,
+    **settings: Any,
 ) -> None:
     """No curriculum, one batch a step, fused AdamW, and our precision. A `backend` compiles the whole model.
 
     The batches are padded beforehand, as a loader's workers would do it beside the training.
     """
-    model, keys = StockModel(workload), [tuple(batch) for batch in batches]
+    model, keys = model or StockModel(workload), [tuple(batch) for batch in batches]
     padded = {key: model.collate(key) for key in set(keys)}
     tokens = [int(padded[key]["attention_mask"].sum()) for key in keys]
     if backend:
@@ -136,6 +145,7 @@ def tuned_trainer(
             report_to="none",
             remove_unused_columns=False,
             disable_tqdm=True,
+            **settings,
         )
         data = [padded[key] for key in keys]
         trainer = transformers.Trainer(model, arguments, lambda one: dict(one[0]), data, callbacks=[Report])
@@ -165,7 +175,10 @@ def grouped_batches(workload: Workload, periods: Sequence[int]) -> list[list[Exa
 def long_run(workload: Workload) -> list[list[Example]]:
     """Batches as Trainer's own sampler groups them by length."""
     steps = _examples_by_step(workload, _GROUPS * BATCHES_PER_GROUP)
-    pool, size = [example for step in steps for example in step], len(steps[0])
+    return by_length(workload, [example for step in steps for example in step], len(steps[0]))
+
+
+def by_length(workload: Workload, pool: list[Example], size: int) -> list[list[Example]]:
     generator = torch.Generator().manual_seed(0)
     order = get_length_grouped_indices(_lengths(workload, pool), size, BATCHES_PER_GROUP, generator)
     firsts = range(0, len(order) - size + 1, size)

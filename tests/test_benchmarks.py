@@ -19,6 +19,7 @@ from bench import (
     gradients,
     harness,
     memory,
+    multitask_peer,
     peers,
     products,
     serving,
@@ -26,7 +27,7 @@ from bench import (
     training,
     workload,
 )
-from wcacl_fast import process
+from wcacl_fast import api, process
 from wcacl_fast.ops import product
 
 FAMILIES = ["bert", "modernbert", "deberta", "mpnet"]
@@ -141,6 +142,13 @@ def test_a_gradient_in_int16_is_nearer_fp32s_than_one_in_bf16_or_int8(case):
     found = gradients.errors(mix(case), passes=2, precisions=["bf16", "int8", "int16"])
     errors = {name: max(values) for name, values in found.items()}
     assert 0 < 5 * errors["int16"] < min(errors["bf16"], errors["int8"]) < 0.05
+
+
+def test_the_peer_on_many_tasks_learns_each_and_is_scored_on_its_dev_rows(tmp_path):
+    toy = write_experiment(tmp_path, ("colours", "moods", "shares"), train={"steps": 60})
+    experiment = api.load_experiment(toy, ["task.colours.class_weights=balanced"])
+    assert min(multitask_peer.scores(experiment, rate=3e-3).values()) > 80
+    assert min(multitask_peer.scores(experiment, rate=0).values()) < 60
 
 
 def test_the_memory_benchmark_scores_every_row(tmp_path, monkeypatch):

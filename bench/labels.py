@@ -23,7 +23,7 @@ from wcacl_fast.fitting.auditing import by_solving
 from wcacl_fast.fitting.heads import Solution, frozen_encoder, solve_heads
 from wcacl_fast.kinds.logistic import softmax
 from wcacl_fast.kinds.new_rows import unlabelled_source
-from wcacl_fast.scoring.coverage import by_coverage, importances, uncertainties
+from wcacl_fast.scoring.coverage import by_coverage, by_rare_labels, importances, uncertainties
 from wcacl_fast.scoring.doubts import Findings
 from wcacl_fast.tasks.cross_validation import all_rows
 from wcacl_fast.tasks.task import weighted_for
@@ -110,6 +110,8 @@ class Pool:
     def suggested(self, model: Solution, labelled: np.ndarray, count: int) -> np.ndarray:
         rest, vectors = np.setdiff1d(np.arange(self.rows.n_rows), labelled), self._vectors.numpy()
         logits = model.logits(self._vectors, self.rows)
+        if self._task.kind.name == "multilabel":
+            return rest[list(islice(by_rare_labels(logits[rest], logits[labelled]), count))]
         unsure = importances(uncertainties(self._task.kind, logits, self.rows))
         return rest[list(islice(by_coverage(vectors[rest], unsure[rest], vectors[labelled]), count))]
 

@@ -15,7 +15,7 @@ from toy_kinds import quick_run, write_tasks
 from toy_run import train, wcacl, write_encoder
 
 from wcacl_fast import api
-from wcacl_fast.scoring.coverage import by_coverage
+from wcacl_fast.scoring.coverage import by_coverage, by_rare_labels
 from wcacl_fast.workflows import suggest
 
 _rng = random.Random(0)
@@ -150,6 +150,29 @@ def test_mistakes_are_refused(run, tmp_path, monkeypatch, capsys, flags, message
     write(tmp_path / "pool.csv", DEV)
     assert wcacl("suggest", run.path, "pool.csv", "--rows", 1, "--out", "next.csv", *flags) == 2
     assert message in capsys.readouterr().err and [path.name for path in tmp_path.iterdir()] == ["pool.csv"]
+
+
+def test_rows_of_the_rarest_label_are_picked_until_it_has_caught_up():
+    common, rare, both, neither = [9.0, -9.0], [-9.0, 9.0], [9.0, 9.0], [-np.inf, -9.0]
+    rows, labelled = np.array([neither, common, rare, rare, rare, both]), np.array([common, common])
+    picks = [rows[row].tolist() for row in by_rare_labels(rows, labelled)]
+    assert picks[:3] == [both, rare, rare] and picks[-1] == neither and len(picks) == len(rows)
+
+
+def test_with_several_labels_it_picks_rows_of_the_one_that_lacks_examples(tmp_path):
+    rows = [
+        {"text": text, "about": kind} for kind, n in {"abc": 60, "xyz": 8}.items() for text in texts(kind, n)
+    ]
+    task = api.TaskConfig(
+        name="about", kind="multilabel", label="about", train=str(write(tmp_path / "t.csv", rows))
+    )
+    model = api.ModelConfig(
+        encoder=str(write_encoder(tmp_path / "encoder", num_hidden_layers=1)), pooling="mean"
+    )
+    settings = api.TrainConfig(steps=0, fit_heads=True, precision="fp32")
+    run = api.train(api.Experiment(model=model, train=settings, task=[task]), tmp_path / "run")
+    chosen = picked(run, [*texts("abc", 50), *texts("klm", 20), *texts("xyz", 10)], 8)
+    assert len(chosen) == 8 and all(text[0] in "xyz" for text in chosen)
 
 
 def test_every_kind_but_questions(tmp_path):

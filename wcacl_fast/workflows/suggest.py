@@ -1,7 +1,7 @@
 """`wcacl suggest`: the unlabelled rows that are most worth labelling next."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, repeat
 from numbers import Integral
 from pathlib import Path
@@ -17,7 +17,7 @@ from wcacl_fast.inference.unlabelled import portions, require_no_text
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.kinds.readers.base import NewRow
 from wcacl_fast.run.progress import counted
-from wcacl_fast.scoring.coverage import by_coverage, importances, uncertainties
+from wcacl_fast.scoring.coverage import by_coverage, by_rare_labels, importances, uncertainties
 from wcacl_fast.tasks.novelty import Labelled
 from wcacl_fast.workflows.finished_run import FinishedRun
 from wcacl_fast.workflows.row_files import rows_to
@@ -98,18 +98,8 @@ def _shortlist(candidates: Iterator[_Candidate], labelled: Labelled, size: int) 
 def _picked(
     run: FinishedRun, task: TaskSpec, shortlist: Sequence[_Candidate], labelled: Labelled, rows: int
 ) -> list[_Candidate]:
-    def vectors(parts: Iterator[Examples]) -> np.ndarray:
-        empty = np.zeros((0, run.base.encoder.config.hidden_size), dtype=np.float32)
-        return np.concatenate([empty, *(run.network.mean_states(part).numpy() for part in parts)])
-
     log.info("Comparing %s rows with each other and with the labelled ones", f"{len(shortlist):,}")
-    source = memory_source(task.config, list(map(_cells, shortlist)), "new")
-    trained = labelled.to_train_on
-    order = by_coverage(
-        vectors(task.stream(source, run.sequencer)),
-        importances(np.array([each.uncertainty for each in shortlist])),
-        vectors(examples.sample_rows(_SHORTLIST // len(trained)) for examples in trained),
-    )
+    order = _in_order(run, task, shortlist, labelled.to_train_on)
     # Among many near copies, what they share passes for a template. Among the few that are picked, they show.
     picked: list[_Candidate] = []
     while len(picked) < rows and (
@@ -117,6 +107,21 @@ def _picked(
     ):
         picked = _new(picked + more, labelled)
     return picked[:rows]
+
+
+def _in_order(
+    run: FinishedRun, task: TaskSpec, shortlist: Sequence[_Candidate], trained: Sequence[Examples]
+) -> Iterator[int]:
+    def both_sides(read: Callable[[Examples], np.ndarray]) -> list[np.ndarray]:
+        source = memory_source(task.config, list(map(_cells, shortlist)), "new")
+        new = np.concatenate([read(part) for part in task.stream(source, run.sequencer)])
+        old = (read(examples.sample_rows(_SHORTLIST // len(trained))) for examples in trained)
+        return [new, np.concatenate([new[:0], *old])]
+
+    if task.kind.name == "multilabel":
+        return by_rare_labels(*both_sides(lambda rows: task.kind.masked(run.model.logits(rows, task))))
+    new, old = both_sides(lambda rows: run.network.mean_states(rows).numpy())
+    return by_coverage(new, importances(np.array([each.uncertainty for each in shortlist])), old)
 
 
 def _new(candidates: Sequence[_Candidate], labelled: Labelled) -> list[_Candidate]:

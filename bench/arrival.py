@@ -19,29 +19,29 @@ from wcacl_fast import api
 from wcacl_fast.fitting.planning import make_plan
 from wcacl_fast.training.ranks import single
 
+Outcome = tuple[dict[str, float], float]  # the scores by task, and any seconds that do not count
+
 PARTS_OF_THE_STEPS = (1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 
 
-def ours(experiment: api.Experiment) -> dict[str, float]:
+def ours(experiment: api.Experiment) -> Outcome:
     use_our_malloc_settings()
     with tempfile.TemporaryDirectory() as folder:
         results = api.train(experiment, Path(folder, "run")).results
-    return {name: task["score"] for name, task in results["tasks"].items()}
+    return {name: task["score"] for name, task in results["tasks"].items()}, 0
 
 
-def theirs(experiment: api.Experiment, rate: float) -> dict[str, float]:
+def theirs(experiment: api.Experiment, rate: float) -> Outcome:
     from bench.multitask_peer import scores  # which our processes should not have to import
 
     return scores(experiment, rate)
 
 
-def timed(
-    contender: Callable[..., dict[str, float]], experiment: api.Experiment, *more: Any
-) -> dict[str, Any]:
+def timed(contender: Callable[..., Outcome], experiment: api.Experiment, *more: Any) -> dict[str, Any]:
     started = time.perf_counter()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        scores = process.submit(contender, experiment, *more).result()
-    seconds, average = time.perf_counter() - started, fmean(scores.values())
+        scores, excused = process.submit(contender, experiment, *more).result()
+    seconds, average = time.perf_counter() - started - excused, fmean(scores.values())
     return {"steps": experiment.train.steps, "seconds": seconds, "average": average, "scores": scores}
 
 
@@ -49,21 +49,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("experiment", type=Path, help="of classes and numbers, with an encoder and steps")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--trainer-rate", type=float, default=1e-4, help="its peak (default: 1e-4)")
+    parser.add_argument(
+        "--trainer-rates", type=float, nargs="+", default=[1e-4, 2e-4], help="the best counts"
+    )
     arguments = parser.parse_args()
     experiment = api.load_experiment(arguments.experiment, arguments.set)
     make_plan(experiment, single())  # so that neither waits for a download or for the token cache
-    trainer, runs = timed(theirs, experiment, arguments.trainer_rate), []
+    tried = {rate: timed(theirs, experiment, rate) for rate in arguments.trainer_rates}
+    trainer, runs = max(tried.values(), key=lambda run: run["average"]), []
     for part in PARTS_OF_THE_STEPS:
         train = experiment.train.replace(steps=round(part * trainer["steps"]))
         runs.append(run := timed(ours, experiment.replace(train=train)))
         run["of_trainers_time"] = run["seconds"] / trainer["seconds"]
-        if run["average"] >= trainer["average"]:
+        run["arrived"] = run["average"] >= trainer["average"]
+        if run["arrived"]:
             break
-    keys = "steps", "seconds", "average", "of_trainers_time"
-    named = [("Trainer", trainer), *(("wcacl-fast", run) for run in runs)]
-    print_table(["", *keys], ([name, *(run.get(key, 1) for key in keys)] for name, run in named))
-    print(write_report("arrival", {"trainer": trainer, "ours": runs}))
+    keys = "steps", "seconds", "average", "of_trainers_time", "arrived"
+    named = [
+        *((f"Trainer at {rate:g}", run) for rate, run in tried.items()),
+        *(("wcacl-fast", run) for run in runs),
+    ]
+    print_table(["", *keys], ([name, *(run.get(key, "") for key in keys)] for name, run in named))
+    print(write_report("arrival", {"trainer_by_rate": tried, "ours": runs}))
 
 
 if __name__ == "__main__":

@@ -147,8 +147,8 @@ def test_a_gradient_in_int16_is_nearer_fp32s_than_one_in_bf16_or_int8(case):
 def test_the_peer_on_many_tasks_learns_each_and_is_scored_on_its_dev_rows(tmp_path):
     toy = write_experiment(tmp_path, ("colours", "moods", "shares"), train={"steps": 60})
     experiment = api.load_experiment(toy, ["task.colours.class_weights=balanced"])
-    assert min(multitask_peer.scores(experiment, rate=3e-3).values()) > 80
-    assert min(multitask_peer.scores(experiment, rate=0).values()) < 60
+    assert min(multitask_peer.scores(experiment, rate=3e-3)[0].values()) > 80
+    assert min(multitask_peer.scores(experiment, rate=0)[0].values()) < 60
 
 
 def test_the_memory_benchmark_scores_every_row(tmp_path, monkeypatch):

@@ -157,6 +157,7 @@ def test_rows_of_the_rarest_label_are_picked_until_it_has_caught_up():
     rows, labelled = np.array([neither, common, rare, rare, rare, both]), np.array([common, common])
     picks = [rows[row].tolist() for row in by_rare_labels(rows, labelled)]
     assert picks[:3] == [both, rare, rare] and picks[-1] == neither and len(picks) == len(rows)
+    assert next(by_rare_labels(np.array([common, common, rare, common]), labelled[:0])) == 2
 
 
 def test_with_several_labels_it_picks_rows_of_the_one_that_lacks_examples(tmp_path):

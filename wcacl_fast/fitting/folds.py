@@ -113,7 +113,7 @@ def _distances(plan: Plan, number: int, features: Callable[..., np.ndarray]) -> 
 
 def trained(trainer: Trainer, poll: Callable[..., Any]) -> Network:
     loop = trainer.loop
-    trainer.compute_frozen_layers_once()
+    trainer.compute_frozen_layers_once(poll)
     with meter(loop.steps, 0, 0) as progress:
         while not trainer.is_over:
             for line in trainer.run(loop.step + 1):

@@ -78,7 +78,7 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
         scorer = _Scorer(plan, ranks, poll)
         trainer = trainer_for(replace(plan, tasks=tasks), ranks, heads, scorer.judge)
         _announce(plan, trainer, run)
-        trainer.compute_frozen_layers_once()
+        trainer.compute_frozen_layers_once(poll)
         if run:
             kept.enter_context(saving_when_stopped(run, trainer))
             train_in(run, trainer, checkpoint, poll)

@@ -53,8 +53,10 @@ def by_rare_labels(logits: np.ndarray, labelled: np.ndarray) -> Iterator[int]:
     """Yields the rows of `logits`, each time the one that should multiply the labels' examples most.
 
     Where a row has several labels, those that lack examples hold a model back more than its close calls do.
+    If no `labelled` rows are at hand, the new ones tell which labels are rare.
     """
-    chances, examples = sigmoid(logits), _PRIOR_EXAMPLES + sigmoid(labelled).sum(axis=0)
+    chances = sigmoid(logits)
+    examples = _PRIOR_EXAMPLES + (sigmoid(labelled) if len(labelled) else chances).sum(axis=0)
 
     def gains(rows: np.ndarray) -> np.ndarray:
         return np.log1p(chances[rows] / examples).sum(axis=1)

@@ -90,12 +90,10 @@ class Trainer:
     def seconds_of_the_command(self) -> float | None:
         return None if self.started is None else clock.now() - self.started
 
-    def compute_frozen_layers_once(self) -> None:
+    def compute_frozen_layers_once(self, poll: Callable[[], Any] = lambda: None) -> None:
         """If that saves time. Call it before the first step, also of a resumed run."""
-        before = self.standing.seconds
         with self._timed():
-            compute_once(self.loop)
-        self.standing.startup_seconds += self.standing.seconds - before
+            compute_once(self.loop, poll)
 
     def run(self, until: int | None = None) -> list[Line]:
         """Trains to that step, or else to the end, and returns what was logged. A pause changes nothing."""

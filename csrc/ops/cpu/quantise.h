@@ -64,12 +64,14 @@ void rotate_columns(int64_t rows, int64_t width, const T* x, const float* peaks,
   each_row(ceil_div(rows, kInt8Block), kInt8Block * width, [=](int64_t block) {
     const int64_t top = block * kInt8Block;
     alignas(64) float factors[kInt8Block], halfway[kInt8Block][kStrip];
-    for (int r = 0; r < kInt8Block; r += kLanes) store(factors + r, sqrt(load_within(peaks, top + r, rows)) / float(kSide));
-    const T* next_block = x + (top + kInt8Block) * width;  // strips jump about, which hides it from the prefetcher
+    for (int r = 0; r < kInt8Block; r += kLanes) {
+      store(factors + r, sqrt(load_within(peaks, top + r, rows)) / float(kSide));
+    }
+    const T* ahead = x + (top + kInt8Block) * width;  // strips jump about, so the next block is fetched by hand
     for (int64_t left = 0; left < width; left += kStrip) {
       for (int first = 0; first < kInt8Block; first += kSide) {
         each_vector(min(kStrip, width - left), [&](int64_t i, int n) {
-          for (int k = 0; k < kSide * kLanes; k += kInALine, next_block += kInALine) __builtin_prefetch(next_block, 0, 2);
+          for (int k = 0; k < kSide * kLanes; k += kInALine, ahead += kInALine) __builtin_prefetch(ahead, 0, 2);
           Vec line[kSide]{};
 #pragma GCC unroll 8
           for (int k = 0, r = first; k < kSide; ++k, ++r) {

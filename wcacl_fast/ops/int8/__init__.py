@@ -63,6 +63,7 @@ class _Int8Linear(torch.autograd.Function):
         steps, grad, grad_x, grad_weight = ctx.steps, grad.contiguous(), None, None
         grad_peaks = steps.peaks(grad)
         if ctx.needs_input_grad[0]:
+            # Each channel of the gradient is divided by the root of its peak, and the weight makes up for it.
             turned, level = steps.turned(weight, grad_peaks), torch.ones_like(grad_peaks)
             factors = steps.rows(grad, grad_peaks, level), steps.columns(turned, steps.peaks(turned))
             grad_x = steps.multiply(*factors, grad.new_empty(len(grad), weight.shape[1]))

@@ -13,7 +13,7 @@ from bench.workload import Workload
 
 # By words in an operator's name; the first part that matches takes it.
 PARTS = {
-    "matrix products": ("::mm", "::addmm", "mkldnn", "Int8Linear", "_int_mm"),
+    "matrix products": ("::mm", "::addmm", "mkldnn", "Int8Linear", "LinearBy", "_int_mm"),
     "attention": ("attention",),
     "bias and GELU": ("gelu", "geglu"),
     "dropout, residual and LayerNorm": ("layer_norm", "dropout"),

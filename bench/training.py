@@ -32,6 +32,8 @@ Contender = Callable[[Workload, int, StepDone], None]
 PAPER, TRAINER, PRODUCTS = "paper's recipe", "tuned Trainer", "matrix products"
 CONTENDERS = ["fresh", "products", "reuse", "trainer", "paper"]
 IN_INTEGERS = ["fresh-int8", "reuse-int8", "fresh-int16", "reuse-int16"]
+SAMPLED = "-sampled"
+ON_REQUEST = [*IN_INTEGERS, *(f"reuse{precision}{SAMPLED}" for precision in ("", "-int8", "-int16"))]
 
 
 class Plan(NamedTuple):
@@ -56,8 +58,9 @@ class Plan(NamedTuple):
 
 
 def ours(workload: Workload, steps: int, step_done: StepDone, choice: str, graphs: bool = False) -> None:
-    scoring, _, precision = choice.partition("-")
-    loop = replace(workload, precision=precision or workload.precision).loop(steps, scoring, graphs)
+    backward = "sampled" if choice.endswith(SAMPLED) else "exact"
+    scoring, _, precision = choice.removesuffix(SAMPLED).partition("-")
+    loop = replace(workload, precision=precision or workload.precision).loop(steps, scoring, graphs, backward)
     for _ in range(steps):
         before = loop.total("tokens")
         loop.advance()
@@ -154,7 +157,7 @@ def summarise(records: dict[str, np.ndarray], workload: Workload, plan: Plan) ->
         ):
             if peer in rates:
                 figures[key] = rate / rates[peer]
-        if matrix_rate is not None and np.isfinite(flops).all():
+        if matrix_rate is not None and not name.endswith(SAMPLED) and np.isfinite(flops).all():
             figures["matrix_share"] = (
                 (training + scoring * name.startswith((PAPER, "fresh"))) * rate / matrix_rate
             )
@@ -215,7 +218,7 @@ def _contenders(chosen: list[str], workload: Workload, plan: Plan) -> dict[str, 
                 contenders[f"{PAPER}, bf16"] = partial(paper_recipe, bf16=True)
         else:
             contenders[choice] = partial(ours, choice=choice)
-            if torch.cuda.is_available():
+            if torch.cuda.is_available() and not choice.endswith(SAMPLED):
                 contenders[f"{choice}, graphs"] = partial(ours, choice=choice, graphs=True)
     return contenders
 
@@ -241,9 +244,9 @@ def main() -> None:
     parser.add_argument(
         "--contenders",
         nargs="+",
-        choices=CONTENDERS + IN_INTEGERS,
+        choices=CONTENDERS + ON_REQUEST,
         default=CONTENDERS,
-        help="default: all but those in integers",
+        help="default: all but those in integers, and those with a sampled backward pass",
     )
     parser.add_argument("--repeats", type=int, help="default: 3, but 1 for documents on a CPU")
     parser.add_argument(

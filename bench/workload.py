@@ -129,7 +129,7 @@ class Workload:
             )
         return auto_class.from_config(config, dtype=torch.float32)
 
-    def loop(self, steps: int, scoring: str, graphs: bool = False) -> MultiTaskLoop:
+    def loop(self, steps: int, scoring: str, graphs: bool = False, backward: str = "exact") -> MultiTaskLoop:
         """The engine's own loop, with the paper's recipe."""
         use_our_malloc_settings()
         experiment = Experiment(
@@ -139,6 +139,7 @@ class Workload:
                 "epochs": 1,
                 "precision": self.precision,
                 "cuda_graphs": graphs,
+                "backward": backward,
                 "batch_size": self.script.batch_size,
                 "accumulation": self.script.accumulation,
             },

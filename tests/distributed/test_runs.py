@@ -149,6 +149,18 @@ def test_integers_on_ranks_stay_near_floats_and_resume_bit_for_bit(
     assert least < distance(ours, end) / distance(start, end) < most
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_sampled_backward_pass_on_ranks_follows_the_exact_one_and_resumes_bit_for_bit(
+    on_ranks, ds_config, plain, tmp_path, stage
+):
+    exact, settings = plain("sgd"), {"config": ds_config(stage), "overrides": ["train.backward=sampled"]}
+    whole = on_ranks(run, exact.file, tmp_path / "whole", **settings)
+    on_ranks(run, exact.file, tmp_path / "stopped", stop_at=2, **settings)
+    toy_run.assert_same_run(on_ranks(run, exact.file, tmp_path / "stopped", **settings), whole)
+    ours, start, end = map(toy_run.weights, (whole, exact.start, exact.end))
+    assert 0.01 < distance(ours, end) / distance(start, end) < 0.7
+
+
 @pytest.mark.parametrize("config", ["ds.json", "configs/ds-stage3.json", "configs/ds-offload.json"])
 def test_three_ranks_share_the_default_step_under_the_shipped_files(launch, plain, tmp_path, config):
     expected = plain("default-step")

@@ -107,6 +107,17 @@ def test_ample_time_trains_every_layer_and_scores_every_row(timed_toy):
     assert (settings.model.frozen_layers, settings.train.eval_rows) == (0, None)
 
 
+def test_only_a_wide_encoder_that_is_short_of_time_samples_its_backward_pass(timed_toy):
+    def backward(*overrides):
+        return planned(timed_toy, *overrides).settings.train.backward
+
+    assert backward() == "exact"
+    with patch.object(effort, "_BASE_WIDTH", 8):
+        assert (backward(), backward("train.steps=5")) == ("sampled", "exact")
+        with patch.object(Machine, "sustained_speed", 1e15):
+            assert backward() == "exact"
+
+
 def test_a_language_model_that_cannot_be_had_is_passed_over(timed_toy, tmp_path):
     shutil.rmtree(tmp_path / "deep")
     model = planned(timed_toy).settings.model

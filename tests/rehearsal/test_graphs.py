@@ -62,6 +62,18 @@ def test_windows_are_pooled_in_replays_on_two_cards_as_on_the_cpu(on_cards, tmp_
     assert outcome.error_from(runs.train(ALONE, toy, tmp_path / "cpu")) < runs.TOLERANCES["fp32"]
 
 
+@pytest.mark.parametrize(("stage", "precision"), [(None, "fp32"), (None, "int8"), (2, "fp16")])
+def test_a_sampled_backward_pass_runs_without_graphs(on_cards, tmp_path, stage, precision):
+    """Other ranks or roundings make other draws. Such a run still ends nearer the exact one than it began."""
+    toy = runs.write_toy(tmp_path, sampler={"strategy": "uniform"})
+    outcome = runs.on(on_cards, stage, toy, tmp_path / "cards", backward="sampled", precision=precision)
+    assert not (outcome.replays or outcome.fallbacks)
+    assert 0.01 < outcome.error_from(runs.train(ALONE, toy, tmp_path / "exact")) < 1
+    if precision == "fp32":
+        on_the_cpu = runs.train(ALONE, toy, tmp_path / "cpu", backward="sampled")
+        assert outcome.error_from(on_the_cpu) < runs.TOLERANCES["fp32"]
+
+
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
     return runs.write_toy(tmp_path_factory.mktemp("toy"), sampler={"strategy": "uniform"})

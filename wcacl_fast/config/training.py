@@ -124,6 +124,8 @@ class TrainConfig(Section):
     `int16` are the same, but for the encoder's matrix products. Master weights are always fp32."""
     max_tokens: Count | None = None
     """Tokens per pass and rank; more make several passes. Default: 2,048 on a CPU, and what fits on a GPU."""
+    backward: Literal["exact", "sampled"] = "exact"
+    """`sampled` takes the gradient from some of the rows and tokens, so that more steps fit into a time."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     cuda_graphs: bool | None = None

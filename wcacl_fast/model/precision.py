@@ -29,10 +29,10 @@ PROBE = [
 PROBE_LENGTH = 48
 
 
-def require_integers(encoder: Encoder, key: str, precision: str) -> PackedEncoder:
+def require_packed(encoder: Encoder, key: str, value: str) -> PackedEncoder:
     if not isinstance(encoder, PackedEncoder):
         raise InputError(
-            f'{key} is "{precision}", which needs an encoder that runs without padding, and this '
+            f'{key} is "{value}", which needs an encoder that runs without padding, and this '
             f"{encoder.config.model_type} model does not. Remove the key."
         )
     return encoder
@@ -41,7 +41,7 @@ def require_integers(encoder: Encoder, key: str, precision: str) -> PackedEncode
 def train_in(precision: str, encoder: Encoder) -> None:
     """Floats need nothing here: a back end casts the weights."""
     if precision in INTEGER_PRODUCTS:
-        require_integers(encoder, "train.precision", precision).multiply_with(INTEGER_PRODUCTS[precision])
+        require_packed(encoder, "train.precision", precision).multiply_with(INTEGER_PRODUCTS[precision])
 
 
 def lowered(network: Network, precision: str, tokenizer: Any, device: torch.device) -> Network:
@@ -53,7 +53,7 @@ def lowered(network: Network, precision: str, tokenizer: Any, device: torch.devi
             if id(parameter) not in tables:
                 parameter.data = parameter.data.to(torch.bfloat16 if precision == "bf16" else torch.float16)
     elif precision == "int8":
-        encoder, products = require_integers(encoder, "predict.precision", precision), FixedInt8()
+        encoder, products = require_packed(encoder, "predict.precision", precision), FixedInt8()
         probe = pack_all(examples_of(PROBE, tokenizer, min(PROBE_LENGTH, encoder.max_length))).to(device)
         encoder.multiply_with(products.observe)
         with torch.no_grad():

@@ -25,6 +25,11 @@ class Ledger:
         self._written.add(id(weight))
         return is_zero
 
+    def destination(self, weight: Tensor) -> tuple[Tensor, bool]:
+        """Claims `weight.grad`, and gives it with whether to add to it."""
+        assert weight.grad is not None
+        return weight.grad, not self.claim(weight)
+
 
 _ledger: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
 

@@ -4,16 +4,14 @@ The depth of a product is cut into parts. Within a part, each line of either fac
 Euclidean length and rounded, so that no sum can overflow. That leaves about 11 bits, where bf16 has 8.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from wcacl_fast import _kernels
 from wcacl_fast.ops import native
-from wcacl_fast.ops.first_order import first_order_only
-from wcacl_fast.ops.in_place import ledger_for
-from wcacl_fast.ops.linear import linear
+from wcacl_fast.ops.in_place import Ledger
+from wcacl_fast.ops.linear import LinearBy, Products, linear
+from wcacl_fast.ops.sampled import Sample
 
 _MOST_DEPTH, _LENGTH, _LEAST_SQUARE = 768, 32760, 1e-30  # as in csrc/ops/cpu/int16_panels.h
 
@@ -55,28 +53,23 @@ def _run_kernel(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
     native.run_on_cpu(_kernels.int16_product, a.dtype, *a.shape, b.shape[1], *factors, target, add)
 
 
-def int16_linear(x: Tensor, weight: Tensor) -> Tensor:
+def int16_linear(x: Tensor, weight: Tensor, sample: Sample | None = None) -> Tensor:
     """x [T, K], weight [N, K] -> [T, N]. No row's result depends on another row."""
     if not x.is_cpu:  # a GPU has no such products, and may yet be given a run that began on a CPU
-        return linear(x, weight)
-    return _Int16Linear.apply(x, weight)
+        return linear(x, weight, sample)
+    return LinearBy.apply(_PRODUCTS, x, weight, sample)
 
 
-class _Int16Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.ledger = ledger_for(weight)
-        ctx.leaf = weight if ctx.ledger else None  # under recomputation, the saved tensor is a stand-in
-        return product_into(x.new_empty(len(x), len(weight)), x, weight.T)
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return product_into(a.new_empty(len(a), b.shape[1]), a, b)
 
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        grad_x = product_into(x.new_empty(x.shape), grad, weight) if ctx.needs_input_grad[0] else None
-        if ctx.ledger:
-            product_into(ctx.leaf.grad, grad.T, x, add=not ctx.ledger.claim(ctx.leaf))
-        elif ctx.needs_input_grad[1]:
-            return grad_x, product_into(weight.new_empty(weight.shape), grad.T, x)
-        return grad_x, None
+
+def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, ledger: Ledger | None) -> Tensor | None:
+    if not ledger:
+        return _product(grad.T, x)
+    out, add = ledger.destination(weight)
+    product_into(out, grad.T, x, add)
+    return None
+
+
+_PRODUCTS = Products(lambda x, weight: _product(x, weight.T), _product, _weight_gradient)

@@ -48,6 +48,15 @@ def flops_in_the_minutes(facts: Facts) -> float:
     return 60 * minutes * facts.machine.sustained_speed
 
 
+def suits_sampling(facts: DataFacts) -> bool:
+    """It gains where time limits the steps, and was measured on a CPU, a wide encoder and whole texts."""
+    load, encoder, machine = workload(facts), facts.base.encoder, facts.machine
+    flops = machine.flops_in_an_hour if is_left_to_the_recipe(facts) else flops_in_the_minutes(facts)
+    is_short = load.rows > FEW_ROWS and 0 < flops < load.rows_to_train * load.length * load.flops_per_token
+    is_wide = encoder.packed and encoder.config.hidden_size >= _BASE_WIDTH
+    return is_short and is_wide and not (machine.on_gpu or any(task.kind.per_token for task in facts.tasks))
+
+
 def _is_plain(facts: Facts) -> bool:
     settings = facts.settings
     is_special = settings.meta or settings.experts or settings.model.frozen or settings.train.teacher

@@ -7,7 +7,7 @@ from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.tagging import Tagging
 from wcacl_fast.model.adapters import ADAPTER_TYPES
 from wcacl_fast.model.parameters import lowest_parameters, require_layers
-from wcacl_fast.model.precision import INTEGER_PRODUCTS, require_integers
+from wcacl_fast.model.precision import INTEGER_PRODUCTS, require_packed
 from wcacl_fast.plan.plan import Plan
 from wcacl_fast.plan.reading import heads_to_solve
 from wcacl_fast.tasks.cross_validation import trains_every_task
@@ -24,6 +24,11 @@ def require_consistent(plan: Plan) -> None:
         raise InputError(
             f'train.precision is "{train.precision}", which would round away the small differences that '
             'meta.algorithm = "maml" measures. Set it to "fp32".'
+        )
+    if meta and meta.algorithm == "maml" and train.backward == "sampled":
+        raise InputError(
+            'train.backward is "sampled", whose noise would drown the small differences that '
+            'meta.algorithm = "maml" measures. Remove it.'
         )
     if meta and train.share_rows:
         raise InputError(
@@ -70,7 +75,9 @@ def require_consistent(plan: Plan) -> None:
     require_layers(encoder, train)
     lowest_parameters(encoder, model.frozen_layers)
     if train.precision in INTEGER_PRODUCTS:
-        require_integers(encoder, "train.precision", train.precision)
+        require_packed(encoder, "train.precision", train.precision)
+    if train.backward == "sampled":
+        require_packed(encoder, "train.backward", train.backward)
     if model.adapter:
         ADAPTER_TYPES[model.adapter].design_for(model, encoder.config.hidden_size)
 

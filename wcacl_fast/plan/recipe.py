@@ -27,6 +27,7 @@ _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
 _HEAD_FACTOR, _GENTLER = 10.0, 4
 _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
 _SOUND_IN_INT8 = "bert", "mpnet", "roberta"  # ModernBERT loses points, and the others are unmeasured
+_OF_AN_EXACT_STEP = 0.75  # the time of a sampled one
 _FEW_TO_SELF_TEACH = 100  # rows of a class
 
 
@@ -297,6 +298,12 @@ def precision(facts: DataFacts) -> Choice | None:
     return card.precision(facts.machine) if facts.machine.on_gpu else None
 
 
+@TRAINING.rule("train.backward")
+def backward(facts: DataFacts) -> Choice | None:
+    reason = "time limits the steps, and more of them make up for their noise"
+    return Choice("sampled", reason) if effort.suits_sampling(facts) else None
+
+
 @TRAINING.rule("train.steps")
 def steps(facts: DataFacts) -> Choice | None:
     has_a_length = not all(is_open(facts.settings, key) for key in ("train.epochs", "train.minutes"))
@@ -306,6 +313,8 @@ def steps(facts: DataFacts) -> Choice | None:
         return small.steps
     unlabelled = sum(len(task.unlabelled.rows) for task in facts.tasks if task.unlabelled)
     workload = effort.workload(facts)._replace(unlabelled=unlabelled if facts.settings.train.teacher else 0)
+    if facts.settings.train.backward == "sampled" and not facts.machine.on_gpu:
+        workload = workload._replace(flops_per_token=_OF_AN_EXACT_STEP * workload.flops_per_token)
     return card.steps(facts.machine, workload, effort.rows_a_step(facts))
 
 

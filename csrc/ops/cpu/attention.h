@@ -53,9 +53,7 @@ struct Attention {
 #pragma omp for schedule(dynamic, turn) nowait
       for (int64_t task = 0; task < groups * packing.heads; ++task) {
         for (int64_t sequence = task / packing.heads; sequence < packing.sequences; sequence += groups) {
-          const Head h(packing, positions, sequence, task % packing.heads);
-          read_keys(h, w);
-          body(h, w);
+          body(Head(packing, positions, sequence, task % packing.heads), w);
         }
       }
     }
@@ -113,7 +111,8 @@ void attention(Packing packing, Mask mask, const T* q, const T* kv, const T* bia
                Positions positions) {
   const Attention<T> a{packing, positions, mask, q, kv, bias};
   float* memory = scratch(omp_get_max_threads() * a.floats_per_thread());
-  a.each_head(packing.sequences, memory, [&](const Head& h, const Workspace& w) {
+  a.each_head(packing.sequences, memory, [&](const Head& h, Workspace& w) {
+    a.read_keys(h, w);
     for (int64_t start = 0; start < h.queries; start += kQueryBlock) {
       const Block b = h.block(start);
       a.weigh(h, b, w, w.weights);
@@ -121,6 +120,20 @@ void attention(Packing packing, Mask mask, const T* q, const T* kv, const T* bia
       h.write(b.queries, w.result, out + h.out_at + start * h.width, h.width, nullptr);
     }
   });
+}
+
+// It does so if the head's own gradient is zero.
+template <class T>
+bool passes_zeros_back(const Head& h, const T* grad, T* grad_q, T* grad_kv) {
+  for (int64_t query = 0; query < h.queries; ++query) {
+    if (!is_zero(grad + h.out_at + query * h.width, h.size)) return false;
+  }
+  for (int64_t query = 0; query < h.queries; ++query) set_to_zero(grad_q + h.q_at + query * h.q_stride, h.size);
+  for (int64_t key = 0; key < h.keys; ++key) {
+    set_to_zero(grad_kv + h.k_at + key * h.kv_stride, h.size);
+    set_to_zero(grad_kv + h.v_at + key * h.kv_stride, h.size);
+  }
+  return true;
 }
 
 template <class T>
@@ -167,7 +180,9 @@ void attention_backward(Packing packing, Mask mask, const T* grad, const T* q, c
   const SharedGradients shared(packing, positions, bias, arena);
   std::memset(arena.memory, 0, arena.used * sizeof(float));
 
-  a.each_head(shared.groups, arena.memory + arena.used, [&](const Head& h, const Workspace& w) {
+  a.each_head(shared.groups, arena.memory + arena.used, [&](const Head& h, Workspace& w) {
+    if (passes_zeros_back(h, grad, grad_q, grad_kv)) return;
+    a.read_keys(h, w);
     head_backward(a, h, w, shared, grad, grad_q, grad_kv);
   });
 

@@ -34,6 +34,7 @@ void gelu_backward(int64_t rows, int64_t width, const T* grad, const T* x, const
                    T* grad_bias) {
   sum_over_rows(rows, width, 1, grad_bias, [=](int64_t row, float* sums) {
     const int64_t at = row * width;
+    if (is_zero(grad + at, width)) return set_to_zero(grad_x + at, width);
     each_vector(width, [=](int64_t i, int n) {
       const Vec z = load(x + at + i, n) + load(bias + i, n);
       const auto [density, distribution] = normal(z);
@@ -59,6 +60,7 @@ template <class T>
 void geglu_backward(int64_t rows, int64_t width, const T* grad, const T* x, T* grad_x) {
   each_row(rows, width, [=](int64_t row) {
     const int64_t input = 2 * row * width, gate = input + width;
+    if (is_zero(grad + row * width, width)) return set_to_zero(grad_x + input, 2 * width);
     each_vector(width, [=](int64_t i, int n) {
       const Vec g = load(grad + row * width + i, n), z = load(x + input + i, n);
       const auto [density, distribution] = normal(z);

@@ -47,6 +47,10 @@ void layer_norm_backward(int64_t rows, int64_t width, Mask mask, const T* grad, 
   sum_over_rows(rows, width, 3, grad_vectors, [=](int64_t row, float* grad_bias) {
     float *grad_weight = grad_bias + padded(width), *grad_shift = grad_weight + padded(width);
     const int64_t at = row * width;
+    if (is_zero(grad + at, width) && (!grad_total || is_zero(grad_total + at, width))) {
+      if (grad_x) set_to_zero(grad_x + at, width);
+      return set_to_zero(grad_residual + at, width);
+    }
     const uint32_t word = row_word(mask, uint32_t(row));
 
     Vec sums{}, products{};

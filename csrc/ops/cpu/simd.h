@@ -147,6 +147,21 @@ __attribute__((flatten)) inline void each_vector(int64_t size, Body body) {
   if (i < size) body(i, int((size - i) % kLanes));
 }
 
+// A sampled backward pass leaves many rows of a gradient zero. Any other row is told by its first vector.
+template <class T>
+inline bool is_zero(const T* row, int64_t width) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Words magnitudes = Words(load_within(row, i, width)) << 1, none{};
+    if (std::memcmp(&magnitudes, &none, sizeof(none))) return false;
+  }
+  return true;
+}
+
+template <class T>
+inline void set_to_zero(T* row, int64_t width) {
+  std::memset(static_cast<void*>(row), 0, width * sizeof(T));
+}
+
 inline Vec first_lanes(Vec x, int n) { return n == kLanes ? x : count_from(0) < uint32_t(n) ? x : Vec{}; }
 
 inline float sum(Vec x) {

@@ -39,7 +39,7 @@ def compute_layer(
     """Where the whole does not suit, or has failed its check, each op is still compiled by itself."""
     weight, shape = layer.qkv_weight, turn.batch.shape
     suits = compiles_on(weight.device) and layer.linear is linear and weight.data_ptr() % ALIGNMENT == 0
-    if not suits or shape.max_length < 2:
+    if not suits or turn.sample or shape.max_length < 2:
         return layer.compute(x, turn, shared, dropouts)
     inputs = (x,) if isinstance(x, Tensor) else x
     traits: tuple = (

@@ -21,6 +21,7 @@ from wcacl_fast.model.encoders.kept_states import KeptStates
 from wcacl_fast.ops.attention import Positions, attention, first_token_attention, pads
 from wcacl_fast.ops.dropout import Dropout
 from wcacl_fast.ops.linear import Linear, linear
+from wcacl_fast.ops.sampled import Sample
 
 if TYPE_CHECKING:  # it takes a second and a half to import
     from transformers import PreTrainedModel
@@ -62,6 +63,7 @@ class Turn(NamedTuple):
     key: Tensor | None  # of dropout
     first_only: bool  # whether it returns only each sequence's first token
     branches: Sequence[Branch]
+    sample: Sample | None = None  # of the backward pass
 
 
 class Matrix(NamedTuple):
@@ -97,7 +99,9 @@ class PackedLayer(nn.Module):
 
     def project(self, matrix: str, x: Tensor, turn: Turn, outputs: slice | None = None) -> Tensor:
         weight = getattr(self, f"{matrix}_weight")
-        y = self.linear(x, weight if outputs is None else weight[outputs])
+        weight = weight if outputs is None else weight[outputs]
+        is_sampled = turn.sample is not None and not turn.first_only  # first tokens are too few to matter
+        y = self.linear(x, weight, turn.sample) if is_sampled else self.linear(x, weight)
         for branch in turn.branches:
             y = branch.corrected(matrix, y, x, outputs or slice(None), turn.first_only)
         return y
@@ -163,6 +167,7 @@ class PackedEncoder(Encoder):
     has_local_attention: ClassVar[bool] = False
     embeddings: Any  # the module below the layers
     layers: nn.ModuleList
+    samples_backward = False
     kept: KeptStates | None = None  # for training, in place of its frozen layers
 
     def __init__(self, config: PretrainedConfig, tensors: Mapping[str, Tensor]) -> None:
@@ -181,16 +186,19 @@ class PackedEncoder(Encoder):
 
     def forward(self, batch: Batch, key: Tensor | None, first_only: bool, branches: Branches = ()) -> Tensor:
         x, shared = self.embed(batch, key)
+        is_sampled = self.samples_backward and torch.is_grad_enabled()
+        sample = Sample(batch.offsets, batch.owners, key) if is_sampled and key is not None else None
         first, depth = 0, len(self.layers)
         if self.kept and key is not None and (states := self.kept.of(batch)) is not None:
             x, first = states, self.kept.depth
         for number, layer in islice(enumerate(self.layers), first, None):
-            turn = Turn(batch, key, first_only and number == depth - 1, branches[number] if branches else ())
+            of_layer = branches[number] if branches else ()
+            turn = Turn(batch, key, first_only and number == depth - 1, of_layer, sample)
             if self._recomputes and torch.is_grad_enabled():
                 x = checkpoint(layer, x, turn, shared, use_reentrant=False)
             else:
                 x = layer(x, turn, shared)
-        return self.finish(x)
+        return sample.above(self.finish(x)) if sample else self.finish(x)
 
     def lowest_states(self, batch: Batch, depth: int) -> Any:
         """The output of so many layers, without dropout."""

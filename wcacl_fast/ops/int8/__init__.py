@@ -14,10 +14,11 @@ from torch import Tensor
 from wcacl_fast.ops import native
 from wcacl_fast.ops.dispatch import takes_gpu_paths
 from wcacl_fast.ops.first_order import first_order_only
-from wcacl_fast.ops.in_place import ledger_for
+from wcacl_fast.ops.in_place import Ledger, ledger_for
 from wcacl_fast.ops.int8 import cpu, gpu, reference
 from wcacl_fast.ops.int8.reference import Quantised
-from wcacl_fast.ops.linear import linear
+from wcacl_fast.ops.linear import LinearBy, Products, linear
+from wcacl_fast.ops.sampled import Sample
 
 MOST_DEPTH = 2**17  # a longer sum of products of ±127 could overflow 32 bits
 
@@ -38,14 +39,45 @@ def _steps_for(x: Tensor) -> _Steps:
     return gpu if takes_gpu_paths(x.device) else reference
 
 
-def int8_linear(x: Tensor, weight: Tensor) -> Tensor:
+def int8_linear(x: Tensor, weight: Tensor, sample: Sample | None = None) -> Tensor:
     """x [T, K], weight [N, K] -> [T, N]. It keeps no state: smoothing follows the rows at hand."""
     if len(x) > MOST_DEPTH:
         raise ValueError(f"int8 sums over {MOST_DEPTH} rows at most, not {len(x)}")
+    if sample:
+        return LinearBy.apply(_products(_steps_for(x)), x, weight, sample)
     return _Int8Linear.apply(x.contiguous(), weight, torch.is_grad_enabled() and weight.requires_grad)
 
 
+def _input_gradient(steps: _Steps, grad: Tensor, peaks: Tensor, weight: Tensor) -> Tensor:
+    """Each channel of the gradient is divided by the root of its peak, and the weight makes up for that."""
+    turned, level = steps.turned(weight, peaks), torch.ones_like(peaks)
+    factors = steps.rows(grad, peaks, level), steps.columns(turned, steps.peaks(turned))
+    return steps.multiply(*factors, grad.new_empty(len(grad), weight.shape[1]))
+
+
+def _weight_gradient(
+    steps: _Steps, grad: Quantised, x: Quantised, weight: Tensor, ledger: Ledger | None
+) -> Tensor | None:
+    if not ledger:
+        return steps.multiply(grad, x, torch.empty_like(weight))
+    steps.multiply(grad, x, *ledger.destination(weight))
+    return None
+
+
+def _products(steps: _Steps) -> Products:
+    def columns(x: Tensor) -> Quantised:
+        return steps.columns(x, steps.peaks(x))
+
+    return Products(
+        int8_linear,
+        lambda grad, weight: _input_gradient(steps, grad, steps.peaks(grad), weight),
+        lambda grad, x, weight, ledger: _weight_gradient(steps, columns(grad), columns(x), weight, ledger),
+    )
+
+
 class _Int8Linear(torch.autograd.Function):
+    """Since the backward pass takes all rows, it keeps them in int8."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, trains_weight: bool) -> Tensor:
         ctx.steps = steps = _steps_for(x)
@@ -61,18 +93,12 @@ class _Int8Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         weight, *x_columns = ctx.saved_tensors
         steps, grad, grad_x, grad_weight = ctx.steps, grad.contiguous(), None, None
-        grad_peaks = steps.peaks(grad)
+        peaks = steps.peaks(grad)
         if ctx.needs_input_grad[0]:
-            # Each channel of the gradient is divided by the root of its peak, and the weight makes up for it.
-            turned, level = steps.turned(weight, grad_peaks), torch.ones_like(grad_peaks)
-            factors = steps.rows(grad, grad_peaks, level), steps.columns(turned, steps.peaks(turned))
-            grad_x = steps.multiply(*factors, grad.new_empty(len(grad), weight.shape[1]))
+            grad_x = _input_gradient(steps, grad, peaks, weight)
         if ctx.needs_input_grad[1]:
-            factors = steps.columns(grad, grad_peaks), tuple(x_columns)
-            if ctx.ledger:
-                steps.multiply(*factors, ctx.leaf.grad, not ctx.ledger.claim(ctx.leaf))
-            else:
-                grad_weight = steps.multiply(*factors, torch.empty_like(weight))
+            factors = steps.columns(grad, peaks), tuple(x_columns)
+            grad_weight = _weight_gradient(steps, *factors, ctx.leaf if ctx.ledger else weight, ctx.ledger)
         return grad_x, grad_weight, None
 
 

@@ -14,7 +14,7 @@ from wcacl_fast.batching.packing import Batch, Rounding, Shape, pack
 from wcacl_fast.config import TrainConfig
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.parameters import trained_parameters, treatments
-from wcacl_fast.model.precision import train_in
+from wcacl_fast.model.precision import require_packed, train_in
 from wcacl_fast.ops import dispatch
 from wcacl_fast.ops.optimizer import Rule
 from wcacl_fast.training.backends.flat import Piece
@@ -52,6 +52,8 @@ class Backend(ABC):
         self.network, self.ranks, self.device = network, ranks, ranks.device
         self.forward: Callable[[Batch], list[Tensor]] = network
         train_in(train.precision, network.encoder)
+        if train.backward == "sampled":
+            require_packed(network.encoder, "train.backward", train.backward).samples_backward = True
         self.dtype, self.treatments = dtype, treatments(network, train)
         self.shapes = {name: parameter.shape for name, parameter in trained_parameters(network).items()}
         self.shards: list[Shard] = []  # of the trained parameters alone, as is all state

@@ -31,6 +31,8 @@ def obstacle_to_graphs(train: TrainConfig, on_gpu: bool, packed: bool) -> str | 
         return "an encoder that runs without padding"
     if train.activation_checkpointing:  # it rewinds the generator, which a graph cannot replay
         return "train.activation_checkpointing = false"
+    if train.backward == "sampled":  # its shapes follow from the gradient
+        return 'train.backward = "exact"'
     return None
 
 

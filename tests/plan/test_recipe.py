@@ -4,6 +4,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from toy_models import FAMILY_SETTINGS
 from toy_run import (
     assert_same_run,
     lines,
@@ -12,6 +13,7 @@ from toy_run import (
     train,
     wcacl,
     write_columns,
+    write_encoder,
     write_experiment,
 )
 
@@ -199,6 +201,18 @@ def test_a_row_of_a_comparison_gains_seeds_with_the_choices_of_its_first(toy, tm
     assert wcacl(*command, tmp_path / "new", "--seeds", 1) == 0
     assert (tmp_path / "old" / row / "seed-1").is_dir()
     assert (precisions("old"), precisions("new")) == ({"fp32"}, {"int8"})
+
+
+@pytest.mark.parametrize(
+    ("family", "beside_floats", "beside_int16"),
+    [("bert", "int8", "int8"), ("modernbert", "int8", "int16"), ("distilbert", "fp32", "int16")],
+)
+def test_int8_is_taken_where_it_keeps_the_score(tmp_path, monkeypatch, family, beside_floats, beside_int16):
+    toy = write_experiment(tmp_path, ("moods",), train={"recipe": "auto", "precision": None})
+    write_encoder(tmp_path / "encoder", family, **FAMILY_SETTINGS.get(family, {}))
+    for faster, expected in {("int8",): beside_floats, ("int8", "int16"): beside_int16}.items():
+        monkeypatch.setattr(Machine, "of", lambda _, faster=faster: Machine(faster_integers=faster))
+        assert planned(toy).settings.train.precision == expected
 
 
 def test_a_resumed_run_of_passages_keeps_their_own_length(tmp_path):

@@ -26,7 +26,7 @@ _MOST_WINDOWS = 256
 _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
 _HEAD_FACTOR, _GENTLER = 10.0, 4
 _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
-_SOUND_IN_INT8 = "bert", "mpnet", "roberta"  # ModernBERT loses points, and the others are unmeasured
+_LIKE_BERT = "bert", "mpnet", "roberta"  # which keep their scores in int8. Most others are unmeasured
 _OF_AN_EXACT_STEP = 0.75  # the time of a sampled one
 _FEW_TO_SELF_TEACH = 100  # rows of a class
 
@@ -291,7 +291,9 @@ def strategy(facts: DataFacts) -> Choice | None:
 @TRAINING.rule("train.precision")
 def precision(facts: DataFacts) -> Choice | None:
     encoder, integers = facts.base.encoder, facts.machine.faster_integers
-    if encoder.config.model_type not in _SOUND_IN_INT8:
+    family = encoder.config.model_type
+    # ModernBERT loses most of a point in int8, which is worth it beside floats, but not beside int16.
+    if not (family in _LIKE_BERT or (family == "modernbert" and "int16" not in integers)):
         integers = tuple(name for name in integers if name != "int8")
     if encoder.packed and integers:
         return Choice(integers[0], f"on this CPU it measures faster than {facts.machine.best_precision}")
@@ -301,7 +303,8 @@ def precision(facts: DataFacts) -> Choice | None:
 @TRAINING.rule("train.backward")
 def backward(facts: DataFacts) -> Choice | None:
     reason = "time limits the steps, and more of them make up for their noise"
-    return Choice("sampled", reason) if effort.suits_sampling(facts) else None
+    is_suited = facts.base.encoder.config.model_type in _LIKE_BERT and effort.suits_sampling(facts)
+    return Choice("sampled", reason) if is_suited else None
 
 
 @TRAINING.rule("train.steps")

@@ -82,21 +82,23 @@ def test_chances_follow_the_sizes_and_stop_at_one():
         drawn, factors = Sample(torch.arange(2), torch.zeros(1), torch.tensor(key))._draw(sizes, 3)
         counts[drawn] += 1
         assert len(set(drawn.tolist())) == 3
-        torch.testing.assert_close(factors, (8 / sizes[drawn]).clamp(min=1), atol=0, rtol=1e-4)
+        torch.testing.assert_close(factors, (8 / sizes[drawn]).clamp(min=1), atol=0, rtol=0.02)
     torch.testing.assert_close(counts / 400, torch.tensor([1, 1 / 8, 2 / 8, 0, 5 / 8, 1]), atol=0.06, rtol=0)
 
 
-def test_the_products_of_the_backward_pass_get_a_half_and_a_quarter_of_the_tokens(tmp_path, monkeypatch):
+def test_the_products_of_the_backward_pass_get_half_of_the_sequences_and_half_of_their_tokens(
+    tmp_path, monkeypatch
+):
     rows, products = {"input_gradient": set(), "weight_gradient": set()}, floats._FLOATS
 
     def watched(name):
         return lambda grad, *rest: rows[name].add(len(grad)) or getattr(products, name)(grad, *rest)
 
     monkeypatch.setattr(floats, "_FLOATS", products._replace(**{name: watched(name) for name in rows}))
-    items = [item._replace(weight=1.0) for item in random_items([20] * 8)]
+    items = [item._replace(weight=1.0) for item in random_items([20] * 9)]
     backend = backend_of(save(random_model("bert"), tmp_path), "sampled", pooling="mean")
     gradient(backend, pack(items, round_shape), 0)
-    assert rows == {"input_gradient": {80}, "weight_gradient": {40}}
+    assert rows == {"input_gradient": {128}, "weight_gradient": {64}}  # five sequences, rounded up
 
 
 @pytest.mark.parametrize("weight", [0.0, torch.nan, torch.inf])

@@ -113,6 +113,8 @@ def test_only_a_wide_encoder_that_is_short_of_time_samples_its_backward_pass(tim
 
     assert backward() == "exact"
     with patch.object(effort, "_BASE_WIDTH", 8):
+        with patch.object(effort, "_LIKE_ROBERTA", ["roberta"]):
+            assert backward() == "exact"
         assert (backward(), backward("train.steps=5")) == ("sampled", "exact")
         with patch.object(Machine, "sustained_speed", 1e15):
             assert backward() == "exact"

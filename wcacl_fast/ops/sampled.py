@@ -15,13 +15,14 @@ from torch.linalg import vector_norm
 
 _OF_SEQUENCES, _OF_THEIR_TOKENS = 0.5, 0.5
 _LEAST_TOKENS = 16
-_LEAST_SIZE = 1e-6  # of the mean, since a size that was rounded to 0 must still have a chance
+_ROWS_MULTIPLE = 32  # oneDNN compiles and keeps a kernel for every shape
+_LEAST_SIZE = 1e-3  # of the mean: a size that was rounded to 0 needs a chance too, whose inverse fits fp16
 
 
 class Sample:
     """Of one pass over packed sequences. Its draws follow from the key, and from their order in that pass."""
 
-    _kept: Tensor  # the tokens of the sequences that were drawn
+    _kept: Tensor  # the tokens of the sequences that were drawn, and a few others to round their number up
 
     def __init__(self, offsets: Tensor, owners: Tensor, key: Tensor) -> None:
         self._lengths, self._owners, self._random = offsets.diff(), owners.long(), random.Random(int(key))
@@ -39,7 +40,9 @@ class Sample:
         wanted = max(math.ceil(_OF_SEQUENCES * int(sizes.count_nonzero())), 1)  # fillers have no gradient
         drawn, factors = self._draw(sizes / lengths.sqrt(), wanted)  # a long one costs more
         by_sequence = torch.zeros_like(sizes).index_add_(0, drawn, factors)
-        self._kept = by_sequence[self._owners].nonzero()[:, 0]
+        is_dropped = by_sequence[self._owners] == 0
+        rows = math.ceil(int((~is_dropped).sum()) / _ROWS_MULTIPLE) * _ROWS_MULTIPLE
+        self._kept = is_dropped.byte().argsort(stable=True)[:rows]
         return grad * by_sequence.to(grad.dtype)[owners, None]
 
     def kept(self, rows: Tensor) -> Tensor:

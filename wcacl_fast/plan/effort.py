@@ -13,10 +13,12 @@ FEW_ROWS = 5000  # of all tasks together
 ROWS_TO_TEACH_A_TASK = 2500  # with fewer, what an encoder knows already counts for more
 LEAST_PASSES = 2
 FOLDS = 5
+OF_AN_EXACT_STEP = 0.75  # the time of one with a sampled backward pass
 
 _MINUTES = 8  # by the machine's low guess of its speed
 _FEW_OF_A_LABEL = 100
 _BASE_WIDTH = 768
+_LIKE_ROBERTA = "bert", "mpnet", "roberta"
 # Passes over the rows, and the least steps.
 _FOR_TAGS, _FOR_SENTENCE_ENCODERS, _FOR_OTHERS = (10, 200), (4, 40), (5, 100)
 
@@ -49,12 +51,14 @@ def flops_in_the_minutes(facts: Facts) -> float:
 
 
 def suits_sampling(facts: DataFacts) -> bool:
-    """It gains where time limits the steps, and was measured on a CPU, a wide encoder and whole texts."""
-    load, encoder, machine = workload(facts), facts.base.encoder, facts.machine
+    """It gains only by more steps, and was measured on a CPU, a fresh base-sized RoBERTa and whole texts."""
+    load, config, machine = workload(facts), facts.base.encoder.config, facts.machine
     flops = machine.flops_in_an_hour if is_left_to_the_recipe(facts) else flops_in_the_minutes(facts)
-    is_short = load.rows > FEW_ROWS and 0 < flops < load.rows_to_train * load.length * load.flops_per_token
-    is_wide = encoder.packed and encoder.config.hidden_size >= _BASE_WIDTH
-    return is_short and is_wide and not (machine.on_gpu or any(task.kind.per_token for task in facts.tasks))
+    wanted = OF_AN_EXACT_STEP * load.rows_to_train * load.length * load.flops_per_token
+    is_alike = config.model_type in _LIKE_ROBERTA and config.hidden_size >= _BASE_WIDTH
+    is_unmeasured = machine.on_gpu or facts.base.is_a_run or any(task.kind.per_token for task in facts.tasks)
+    is_short = load.rows > FEW_ROWS and 0 < flops < wanted
+    return is_short and is_alike and facts.base.encoder.packed and not is_unmeasured
 
 
 def _is_plain(facts: Facts) -> bool:

@@ -26,8 +26,7 @@ _MOST_WINDOWS = 256
 _RATE, _RATE_AT_WIDTH, _HIGHEST_RATE = 2e-4, 384, 5e-4
 _HEAD_FACTOR, _GENTLER = 10.0, 4
 _EMBEDDINGS_RATE = 0.85**6  # over the top layer's, whatever the depth
-_LIKE_BERT = "bert", "mpnet", "roberta"  # which keep their scores in int8. Most others are unmeasured
-_OF_AN_EXACT_STEP = 0.75  # the time of a sampled one
+_SOUND_IN_INT8 = "bert", "mpnet", "roberta"  # all others but ModernBERT are unmeasured
 _FEW_TO_SELF_TEACH = 100  # rows of a class
 
 
@@ -293,7 +292,7 @@ def precision(facts: DataFacts) -> Choice | None:
     encoder, integers = facts.base.encoder, facts.machine.faster_integers
     family = encoder.config.model_type
     # ModernBERT loses most of a point in int8, which is worth it beside floats, but not beside int16.
-    if not (family in _LIKE_BERT or (family == "modernbert" and "int16" not in integers)):
+    if not (family in _SOUND_IN_INT8 or (family == "modernbert" and "int16" not in integers)):
         integers = tuple(name for name in integers if name != "int8")
     if encoder.packed and integers:
         return Choice(integers[0], f"on this CPU it measures faster than {facts.machine.best_precision}")
@@ -303,8 +302,7 @@ def precision(facts: DataFacts) -> Choice | None:
 @TRAINING.rule("train.backward")
 def backward(facts: DataFacts) -> Choice | None:
     reason = "time limits the steps, and more of them make up for their noise"
-    is_suited = facts.base.encoder.config.model_type in _LIKE_BERT and effort.suits_sampling(facts)
-    return Choice("sampled", reason) if is_suited else None
+    return Choice("sampled", reason) if effort.suits_sampling(facts) else None
 
 
 @TRAINING.rule("train.steps")
@@ -316,8 +314,8 @@ def steps(facts: DataFacts) -> Choice | None:
         return small.steps
     unlabelled = sum(len(task.unlabelled.rows) for task in facts.tasks if task.unlabelled)
     workload = effort.workload(facts)._replace(unlabelled=unlabelled if facts.settings.train.teacher else 0)
-    if facts.settings.train.backward == "sampled" and not facts.machine.on_gpu:
-        workload = workload._replace(flops_per_token=_OF_AN_EXACT_STEP * workload.flops_per_token)
+    if "train.backward" in facts.reasons:
+        workload = workload._replace(flops_per_token=effort.OF_AN_EXACT_STEP * workload.flops_per_token)
     return card.steps(facts.machine, workload, effort.rows_a_step(facts))
 
 

@@ -122,7 +122,7 @@ void attention(Packing packing, Mask mask, const T* q, const T* kv, const T* bia
   });
 }
 
-// It does so if the head's own gradient is zero.
+// If the head's gradient is zero, writes zeros to those of q, k and v, and returns true.
 template <class T>
 bool passes_zeros_back(const Head& h, const T* grad, T* grad_q, T* grad_kv) {
   for (int64_t query = 0; query < h.queries; ++query) {

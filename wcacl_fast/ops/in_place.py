@@ -16,19 +16,15 @@ class Ledger:
     def __init__(self, all_zero: bool) -> None:
         self._all_zero, self._written = all_zero, set[int]()
 
-    def claim(self, weight: Tensor) -> bool:
-        """Call it before each write to `weight.grad`. If true, overwriting is right, and faster than adding.
+    def claim(self, weight: Tensor) -> tuple[Tensor, bool]:
+        """Gives `weight.grad` for one write, and whether to add to it. If not, overwriting is faster.
 
         What autograd itself adds comes later, since it waits for every use of the weight.
         """
-        is_zero = self._all_zero and id(weight) not in self._written
-        self._written.add(id(weight))
-        return is_zero
-
-    def destination(self, weight: Tensor) -> tuple[Tensor, bool]:
-        """Claims `weight.grad`, and gives it with whether to add to it."""
         assert weight.grad is not None
-        return weight.grad, not self.claim(weight)
+        add = not self._all_zero or id(weight) in self._written
+        self._written.add(id(weight))
+        return weight.grad, add
 
 
 _ledger: ContextVar[Ledger | None] = ContextVar("ledger", default=None)

@@ -67,7 +67,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, ledger: Ledger | None) -> Tensor | None:
     if not ledger:
         return _product(grad.T, x)
-    out, add = ledger.destination(weight)
+    out, add = ledger.claim(weight)
     product_into(out, grad.T, x, add)
     return None
 

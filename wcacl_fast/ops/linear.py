@@ -41,7 +41,7 @@ def linear(x: Tensor, weight: Tensor, sample: Sample | None = None) -> Tensor:
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, ledger: Ledger | None) -> Tensor | None:
     if not ledger or library_for(x) == "onednn":  # which cannot add in place
         return weight_gradient(grad, x, weight)
-    out, add = ledger.destination(weight)
+    out, add = ledger.claim(weight)
     out.addmm_(grad.T, x, beta=int(add))
     return None
 

@@ -31,8 +31,8 @@ class _Lookup(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
         if ctx.ledger:
-            ctx.ledger.claim(ctx.table)
-            ctx.table.grad.index_add_(0, ctx.rows, grad)
+            sums, _ = ctx.ledger.claim(ctx.table)
+            sums.index_add_(0, ctx.rows, grad)
             return None, None
         # In fp32: a 16-bit sum over a thousand tokens of one segment would lose most of them.
         return grad.new_zeros(ctx.shape).index_add_(0, ctx.rows, grad).to(ctx.table.dtype), None

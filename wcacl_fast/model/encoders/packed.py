@@ -198,7 +198,8 @@ class PackedEncoder(Encoder):
                 x = checkpoint(layer, x, turn, shared, use_reentrant=False)
             else:
                 x = layer(x, turn, shared)
-        return sample.above(self.finish(x)) if sample else self.finish(x)
+        states = self.finish(x)
+        return sample.above(states) if sample else states
 
     def lowest_states(self, batch: Batch, depth: int) -> Any:
         """The output of so many layers, without dropout."""

@@ -60,7 +60,7 @@ def _weight_gradient(
 ) -> Tensor | None:
     if not ledger:
         return steps.multiply(grad, x, torch.empty_like(weight))
-    steps.multiply(grad, x, *ledger.destination(weight))
+    steps.multiply(grad, x, *ledger.claim(weight))
     return None
 
 

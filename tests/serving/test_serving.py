@@ -4,7 +4,9 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import numpy as np
 import onnx
 import pandas as pd
 import pytest
@@ -12,6 +14,7 @@ from toy_kinds import nearly, quick_run, write_tasks
 
 from wcacl_fast import api, serving
 from wcacl_fast.kinds.calibration import NEVER_SURE
+from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.run.folder import Run
 from wcacl_fast.workflows.export.int8 import quantise
 
@@ -98,6 +101,61 @@ def test_in_int8_no_kind_of_row_depends_on_its_batch(export, small, name):
     together = small.predict(rows, name)
     assert [small.predict([row], name)[0] for row in rows] == nearly(together)
     assert together != export.predict(rows, name)
+
+
+def with_margins(small, margin, path):
+    model, names = onnx.load(small.path), json.loads(small.model.metadata["margins"])
+    margins = json.dumps(dict.fromkeys(names, margin))
+    onnx.helper.set_model_props(model, small.model.metadata | {"margins": margins})
+    onnx.save(model, path)
+    return serving.load(path)
+
+
+@pytest.mark.parametrize("name", ["multilabel", "tagging", "qa"])
+def test_in_int8_close_calls_alone_are_computed_precisely(export, small, name, tmp_path):
+    task = export.task(name)
+    [examples] = task.stream(unlabelled_source(task.config, rows_for(name)), export.sequencer)
+    exact = export.model.logits(examples, task)
+    rough = with_margins(small, 0, tmp_path / "rough").model.logits(examples, task)
+    precise = with_margins(small, 1e3, tmp_path / "precise").model.logits(examples, task)
+    rows = examples.rows.repeat(examples.lengths) if task.kind.per_token else examples.rows
+    has_text = np.array(TEXTS)[rows] != ""
+    assert np.std((precise - exact)[has_text]) < np.std((rough - exact)[has_text]) / 8
+
+    margins = np.geomspace(1e-4, 10, 40).tolist()
+    margin = next(each for each in margins if task.close_calls(rough, examples, each).sum() >= 3)
+    is_close = task.close_calls(rough, examples, margin)
+    mixed = with_margins(small, margin, tmp_path / "mixed").model.logits(examples, task)
+    assert not is_close.all()
+    np.testing.assert_allclose(mixed, np.where(is_close[rows, None], precise, rough), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["multilabel", "tagging", "qa"])
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_a_small_error_changes_only_the_answers_of_close_calls(export, name, is_calibrated):
+    task, rng, margin = export.task(name), np.random.default_rng(0), 0.1
+    least = None if not is_calibrated else {"multilabel": 0.4, "tagging": 0.1, "qa": 0.2}[name]
+    task = replace(task, calibration=replace(task.calibration, least_confidence=least))
+    examples = next(task.stream(unlabelled_source(task.config, 100 * rows_for(name)), export.sequencer))
+    logits = 2 * rng.standard_normal(export.model.logits(examples, task).shape, np.float32)
+    moved = logits + rng.uniform(-margin / 2, margin / 2, logits.shape).astype(np.float32)
+
+    def decided(answer):
+        found = answer["prediction"]
+        found = [one | {"score": None} for one in found] if name == "tagging" else found
+        return found, answer.get("sure")
+
+    before, after = (map(decided, task.answers(each, examples)) for each in (logits, moved))
+    changed = np.array([one != other for one, other in zip(before, after, strict=True)])
+    is_close = task.close_calls(logits, examples, margin)
+    assert changed.any() and is_close[changed].all() and is_close.mean() < 0.5
+
+
+def test_only_kinds_with_close_calls_pay_for_the_precise_branch(run, small, tmp_path):
+    assert json.loads(small.model.metadata["margins"]).keys() == {"multilabel", "tagging", "qa"}
+    onnx.checker.check_model(small.path)
+    run.export(tmp_path / "classes.onnx", "classification", format="onnx", quantize="int8", max_loss=100)
+    assert "If" not in {node.op_type for node in onnx.load(tmp_path / "classes.onnx").graph.node}
 
 
 def test_nothing_else_is_imported(export):

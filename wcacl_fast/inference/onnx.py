@@ -1,5 +1,6 @@
 """An exported graph as a `Model`, run on padded batches of like lengths."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,9 @@ from wcacl_fast.data.examples import Examples
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.model import Answer, Model
 from wcacl_fast.kinds import TaskSpec
+
+PRECISE = "precise"  # the input that switches an int8 graph to its slower branch, if it has one
+MARGINS = "margins"  # in such a graph's metadata, by task: the lead in logits below which a call is close
 
 _TOKENS_A_PASS = 512
 _PADDING_FOR_A_THREAD = 4  # tokens that it computes in the time that starting a pass takes
@@ -44,9 +48,10 @@ class OnnxModel(Model):
             ) from error
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
         self.takes_types = any(given.name == "token_type_ids" for given in self._session.get_inputs())
+        self._margins: dict[str, float] = json.loads(self.metadata.get(MARGINS, "{}"))
 
     def logits(self, examples: Examples, task: TaskSpec) -> np.ndarray:
-        return self._outputs(examples, outputs_of(task)[:1])[0]
+        return self._settled(self._outputs(examples, outputs_of(task)[:1])[0], examples, task)
 
     def answers(self, chunks: Sequence[Examples], tasks: Sequence[TaskSpec]) -> list[list[Answer]]:
         """Tasks that have the same chunk share its passes."""
@@ -57,21 +62,34 @@ class OnnxModel(Model):
             }
             outputs = iter(self._outputs(chunk, [name for names in readers.values() for name in names]))
             for task, names in readers.items():
-                found[task] = task.answers(next(outputs), chunk, next(outputs) if names[1:] else None)
+                logits = self._settled(next(outputs), chunk, task)
+                found[task] = task.answers(logits, chunk, next(outputs) if names[1:] else None)
         return [found[task] for task in tasks]
 
-    def run(self, names: list[str], examples: Examples, sequences: Sequence[int]) -> list[np.ndarray]:
+    def run(
+        self, names: list[str], examples: Examples, sequences: Sequence[int], precise: bool = False
+    ) -> list[np.ndarray]:
         """Gives the graph's outputs of these names, for one padded batch."""
-        return self._session.run(names, padded_inputs(examples, sequences, self.takes_types))
+        inputs = padded_inputs(examples, sequences, self.takes_types)
+        return self._session.run(names, inputs | {PRECISE: np.array(True)} if precise else inputs)
 
-    def _outputs(self, examples: Examples, names: list[str]) -> list[np.ndarray]:
+    def _settled(self, logits: np.ndarray, examples: Examples, task: TaskSpec) -> np.ndarray:
+        """Computes the rows again, and precisely, whose answers rounding to 8 bits may have changed."""
+        margin = self._margins.get(task.name)
+        if margin and (is_close := task.close_calls(logits, examples, margin)).any():
+            rows, places = examples.take_rows(np.flatnonzero(is_close)), is_close[examples.rows]
+            places = places.repeat(examples.lengths) if task.kind.per_token else places
+            [logits[places]] = self._outputs(rows, outputs_of(task)[:1], precise=True)
+        return logits
+
+    def _outputs(self, examples: Examples, names: list[str], precise: bool = False) -> list[np.ndarray]:
         """Each has a row for each sequence, or for each token."""
         if len(examples) == 1:
-            outputs = self.run(names, examples, [0])
+            outputs = self.run(names, examples, [0], precise)
             return [output[0] if output.ndim == 3 else output for output in outputs]
         lengths, parts = examples.lengths.tolist(), [[np.empty(0)] * len(examples) for _ in names]
         for sequences in padded_passes(lengths, _TOKENS_A_PASS, self._most_padding):
-            outputs = self.run(names, examples, sequences)
+            outputs = self.run(names, examples, sequences, precise)
             for rows, output in zip(parts, outputs, strict=True):
                 for sequence, row in zip(sequences, output, strict=True):
                     rows[sequence] = row[: lengths[sequence]] if output.ndim == 3 else row[None]

@@ -64,6 +64,7 @@ class Kind(ABC):
     reader: ClassVar[type[Reader]]
     per_token: ClassVar[bool] = False  # whether the head reads every token, or only the first
     lists_classes: ClassVar[bool] = False  # whether `top` applies to its answers
+    has_close_calls: ClassVar[bool] = False  # whether an answer is many decisions, so that one is often close
     default_max_length: ClassVar[int] = 512
     keys: ClassVar[tuple[str, ...]] = ()  # of a task's settings, those that not every kind has
     known_metrics: ClassVar[tuple[str, ...]]
@@ -163,6 +164,10 @@ class Kind(ABC):
     def confidences(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
         """The confidences of `verdicts`, before any map. Rows need no labels for them."""
         raise NotImplementedError  # numbers have none
+
+    def close_calls(self, logits: np.ndarray, examples: Examples, margin: float) -> np.ndarray:
+        """Says of each row whether its answer would change if the logits that chose it fell by `margin`."""
+        raise NotImplementedError
 
     def fitted(self, logits: np.ndarray, examples: Examples) -> tuple[Calibration, list[str]]:
         """Its calibration with thresholds that suit these rows, and the labels that have too few for one."""

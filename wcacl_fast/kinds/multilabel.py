@@ -20,7 +20,7 @@ class Multilabel(ClassKind):
 
     name = head_kind = "multilabel"
     reader = MultilabelReader
-    lists_classes = True
+    lists_classes = has_close_calls = True
     keys = ("label_map", "class_weights", "separator", "flags", "descriptions")
     known_metrics = ("f1", "macro_f1", "exact_match", *RANKING_METRICS)
     default_metrics = ("f1", "macro_f1")
@@ -80,6 +80,9 @@ class Multilabel(ClassKind):
         gist = self.gist(logits)
         answers = self._named(*self._chosen(gist), len(gist))
         return Verdicts(answers, self._exact(gist, examples), gist["confidence"])
+
+    def close_calls(self, logits: np.ndarray, examples: Examples, margin: float) -> np.ndarray:
+        return (self.gist(logits - margin)["chosen"] != self.gist(logits + margin)["chosen"]).any(axis=1)
 
     def fitted(self, logits: np.ndarray, examples: Examples) -> tuple[Calibration, list[str]]:
         """The thresholds serve the kinds of F1 that are in the task's score, or else both."""

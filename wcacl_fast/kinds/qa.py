@@ -45,7 +45,7 @@ class _Choice(NamedTuple):
 class SpanQA(Kind):
     name = head_kind = "qa"
     reader = QAReader
-    per_token = True
+    per_token = has_close_calls = True
     default_max_length = 384
     keys = ("overlap", "max_answer_length")
     known_metrics = default_metrics = ("exact_match", "f1")
@@ -123,6 +123,16 @@ class SpanQA(Kind):
             first, last = (0, 0) if choice.abstains else (choice.first, choice.last)
             confidences.append(chances[first, 0] * chances[last, 1])
         return np.array(confidences, dtype=float)
+
+    def close_calls(self, logits: np.ndarray, examples: Examples, margin: float) -> np.ndarray:
+        spans, lowered = best_spans(logits, examples, self.longest_answer), logits.copy()
+        for row, choice in enumerate(self._choices(spans, examples)):
+            if choice.abstains:
+                lowered[examples.offsets[:-1][examples.rows == row], 0] -= margin
+            else:
+                lowered[examples.offsets[choice.window] + [choice.first, choice.last], [0, 1]] -= margin
+        both = zip(self._quoted(spans, examples), self.predictions(lowered, examples), strict=True)
+        return np.array([(one["start"], one["end"]) != (other["start"], other["end"]) for one, other in both])
 
     def decided_by(self, other: Calibration, logits: np.ndarray, examples: Examples) -> np.ndarray:
         """A higher threshold is the same as a lower score for each window's first token."""

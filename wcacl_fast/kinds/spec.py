@@ -54,6 +54,15 @@ class TaskSpec:
         """Reads every row, in chunks and in order. The rows need no labels."""
         return self.reader.stream(source, Sequencer.of(tokenizer))
 
+    def close_calls(self, logits: np.ndarray, examples: Examples, margin: float) -> np.ndarray:
+        """Says of each row whether an error of `margin` in its logits could change its answer, or `sure`."""
+        is_close = self.kind.close_calls(logits, examples, margin)
+        if (least := self.calibration.least_confidence) is not None:
+            # Such an error changes the logarithm of a confidence by at most about that share of itself.
+            bar, confidences = self.calibration.unmapped(least), self.kind.confidences(logits, examples)
+            is_close |= (bar ** (1 + margin) < confidences) & (confidences < bar ** max(1 - margin, 0))
+        return is_close
+
     def answers(
         self, logits: np.ndarray, examples: Examples, distances: np.ndarray | None = None
     ) -> list[dict[str, Any]]:

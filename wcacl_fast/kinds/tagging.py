@@ -42,7 +42,7 @@ class _Sentence(NamedTuple):
 class Tagging(ClassKind):
     name = head_kind = "tagging"
     reader = TaggingReader
-    per_token = True
+    per_token = has_close_calls = True
     keys = ("label_map", "class_weights", "overlap", "scheme", "layer", "group")
     known_metrics = ("f1", "macro_f1", "accuracy")
     default_metrics = ("f1",)
@@ -177,6 +177,12 @@ class Tagging(ClassKind):
         """A row is right if the tags of all its words are."""
         of_words = self._of_words(logits, examples)["confidence"]
         return np.array([of_words[row].prod() for row in _rows(examples)])
+
+    def close_calls(self, logits: np.ndarray, examples: Examples, margin: float) -> np.ndarray:
+        best, lowered = self._of_words(logits, examples)["best"], logits.copy()
+        lowered[first_tokens(examples), best] -= margin
+        changed = self._of_words(lowered, examples)["best"] != best
+        return np.array([changed[row].any() for row in _rows(examples)])
 
     def _entities(self, numbers: np.ndarray, examples: Examples) -> list[Any]:
         return [list(map(row.described, row.entities)) for row in self._sentences(numbers, examples)]

@@ -4,12 +4,15 @@ ONNX Runtime's own quantiser gives a whole batch one scale. Here each token has 
 before a rounding is computed alike in any batch. Two changes of basis, which the weights undo, keep a few
 large channels from taking up the whole range: smoothing (Xiao et al. 2023) and rotation (Ashkboos et al.
 2024).
+
+Rounding still turns a close call now and then. For the kinds that make many calls in a row, the graph has a
+precise branch, which also multiplies what rounding took from the tokens and from the weights.
 """
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,36 +22,54 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from scipy.linalg import hadamard
 
-from wcacl_fast.inference.onnx import OnnxModel
+from wcacl_fast.data.examples import Examples
+from wcacl_fast.inference.onnx import MARGINS, PRECISE, OnnxModel
 from wcacl_fast.model.precision import PROBE, PROBE_LENGTH, examples_of
 from wcacl_fast.serving.metadata import Metadata
+from wcacl_fast.workflows.export.editing import Editor, add_branch
 from wcacl_fast.workflows.export.fused import RUNTIME, fuse
 
 _BLOCK = 32  # channels that are rotated together
 _LEAST_WIDTH = 16  # narrower matrices, such as an adapter's, cost little as they are
 _LEAST_ROWS = 1024  # of a table that is worth rounding
 _LEAST_PEAK = 0.125  # of the mean: a channel that is quiet on the probe may not be so on other texts
+_STEP, _ZERO = np.float32(1 / 127), np.uint8(128)  # of a token, as a share of its largest channel
+_PARTS = 16  # of a weight's step, in the precise branch
+_DEVIATIONS = 4  # of a logit's error on the probe. A lead that is smaller is a close call
 
 
 def quantise(source: Path, target: Path) -> None:
+    model = _in_integers(source, precise=False)
+    metadata = Metadata(model.metadata_props, source)
+    if tasks := [task for task in metadata.tasks().values() if task.kind.has_close_calls]:
+        precise = _in_integers(source, precise=True)
+        (rough, probe), (exact, _) = _with_probe(model, source), _with_probe(precise, source)
+        errors = {task.name: rough.logits(probe, task) - exact.logits(probe, task) for task in tasks}
+        margins = {name: _DEVIATIONS * float(np.sqrt(np.square(x).mean())) for name, x in errors.items()}
+        model.metadata_props[MARGINS] = json.dumps(margins)
+        add_branch(model, precise, PRECISE)
+    ir.save(model, target, format="protobuf")
+
+
+def _in_integers(source: Path, precise: bool) -> Any:
     """Heads on whole sentences stay in fp32: they are small, and their features differ much in size."""
     model = ir.load(source, format="protobuf")
     products = defaultdict(list)
     for node in filter(_is_a_product_of_tokens, model.graph):
         products[node.inputs[0]].append(node)
-    peaks, editor = _peaks(model, list(products), target.parent), _Editor(model.graph)
+    peaks, editor = _peaks(model, list(products), source), Editor(model.graph)
     passes = defaultdict(list)  # a graph may run the encoder several times, and stores its weights once
     for tokens, nodes in products.items():
         passes[tuple(_stored_factor(node) for node in nodes)].append(tokens)
     for factors, inputs in passes.items():
         matrices = [x.const_value.numpy().T if turned else x.const_value.numpy() for x, turned in factors]
         highest = np.max([peaks[tokens] for tokens in inputs], axis=0)
-        _round_products(editor, {tokens: products[tokens] for tokens in inputs}, matrices, highest)
+        _round_products(editor, {tokens: products[tokens] for tokens in inputs}, matrices, highest, precise)
     for table in dict.fromkeys(node.inputs[0] for node in model.graph if _is_a_large_lookup(node)):
-        _round_table(editor, table)
+        _round_table(editor, table, precise)
     fuse(model)
     RemoveUnusedNodesPass()(model)
-    ir.save(model, target, format="protobuf")
+    return model
 
 
 def _stored_factor(node: Any) -> tuple[Any, bool]:
@@ -73,51 +94,32 @@ def _is_a_large_lookup(node: Any) -> bool:
     return by_row and table.dtype == ir.DataType.FLOAT and table.shape[0] >= _LEAST_ROWS
 
 
-def _peaks(model: Any, values: Sequence[Any], folder: Path) -> Mapping[Any, np.ndarray]:
-    """Gives the largest magnitude in each channel of these values, on a few fixed texts."""
+def _peaks(model: Any, values: Sequence[Any], source: Path) -> Mapping[Any, np.ndarray]:
+    """Gives the largest magnitude in each channel of these values, on the probe."""
     model.graph.outputs.extend(values)
-    with TemporaryDirectory(dir=folder, prefix=".") as scratch:
-        ir.save(model, path := Path(scratch, "watched.onnx"), format="protobuf")
-        graph = OnnxModel(path)
+    graph, probe = _with_probe(model, source)
     for _ in values:
         model.graph.outputs.pop()
-    metadata = Metadata(graph.metadata, path)
-    length = min(PROBE_LENGTH, *(task.reader.max_length for task in metadata.tasks().values()))
-    probe = examples_of(PROBE, metadata.sequencer(graph.takes_types), length)
     seen = graph.run([value.name for value in values], probe, range(len(probe)))
     return {value: np.abs(tokens).max(axis=(0, 1)) for value, tokens in zip(values, seen, strict=False)}
 
 
-class _Editor:
-    """Adds nodes to a graph, before its `place`."""
-
-    def __init__(self, graph: Any) -> None:
-        self._graph, self._names = graph, (f"int8.{number}" for number in count())
-        self.place: Any = None
-
-    def add(self, operator: str, *inputs: Any, domain: str = "", **attributes: Any) -> Any:
-        """NumPy's arrays and numbers among the inputs are stored in the graph."""
-        values = [self.stored(x) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
-        node = ir.node(operator, values, attributes, domain=domain, name=next(self._names))
-        node.outputs[0].name = next(self._names)
-        self._graph.insert_before(self.place, node)
-        return node.outputs[0]
-
-    def replace(self, node: Any, value: Any) -> None:
-        [old] = node.outputs
-        value.shape, value.type = old.shape, old.type
-        old.replace_all_uses_with(value)
-
-    def stored(self, array: Any) -> Any:
-        value = ir.val(
-            name := next(self._names), const_value=ir.tensor(np.array(array, order="C"), name=name)
-        )
-        self._graph.register_initializer(value)
-        return value
+def _with_probe(model: Any, source: Path) -> tuple[OnnxModel, Examples]:
+    """Opens the model as it is now, and gives a few fixed texts to try it on."""
+    with TemporaryDirectory(dir=source.parent, prefix=".") as scratch:
+        ir.save(model, path := Path(scratch, "probed.onnx"), format="protobuf")
+        graph = OnnxModel(path)
+    metadata = Metadata(graph.metadata, source)
+    length = min(PROBE_LENGTH, *(task.reader.max_length for task in metadata.tasks().values()))
+    return graph, examples_of(PROBE, metadata.sequencer(graph.takes_types), length)
 
 
 def _round_products(
-    editor: _Editor, products: Mapping[Any, Sequence[Any]], matrices: Sequence[np.ndarray], peaks: np.ndarray
+    editor: Editor,
+    products: Mapping[Any, Sequence[Any]],
+    matrices: Sequence[np.ndarray],
+    peaks: np.ndarray,
+    precise: bool,
 ) -> None:
     """Each of the `products`' inputs is rounded once, and has a node for each of the matrices."""
     depth, width = matrices[0].shape
@@ -127,27 +129,65 @@ def _round_products(
     block = math.gcd(depth, _BLOCK)
     basis = hadamard(block, np.float32) / np.float32(block**0.5)
     matrices = [(basis @ x.reshape(-1, block, x.shape[1])).reshape(x.shape) for x in matrices]
-    factors = (_rounded(matrix, _reach(matrix)) for matrix in matrices)
-    stored = [(editor.stored(weights), editor.stored(scales / 127)) for weights, scales in factors]
+    factors = [_Rounded(editor, matrix, _reach(matrix)) for matrix in matrices]
     for tokens, nodes in products.items():
         editor.place = nodes[0]
         smooth = editor.add("Mul", tokens, gains) if smooths else tokens
         blocks = editor.add("Reshape", smooth, np.array([0, -1, block]))
         even = editor.add("Reshape", editor.add("MatMul", blocks, basis), np.array([0, -1, depth]))
-        largest, zero = editor.add("ReduceMax", editor.add("Abs", even), np.array([-1])), np.uint8(128)
-        rounded = editor.add("QuantizeLinear", editor.add("Div", even, largest), np.float32(1 / 127), zero)
-        for node, (weights, scales) in zip(nodes, stored, strict=True):
-            inputs = rounded, weights, largest, scales, zero
-            editor.replace(node, editor.add("MatMulIntegerToFloat", *inputs, domain=RUNTIME))
+        largest = editor.add("ReduceMax", editor.add("Abs", even), np.array([-1]))
+        rounded = editor.add("QuantizeLinear", scaled := editor.add("Div", even, largest), _STEP, _ZERO)
+        if precise:
+            lost = editor.add("Sub", scaled, editor.add("DequantizeLinear", rounded, _STEP, _ZERO))
+            rest = editor.add("QuantizeLinear", lost, _STEP * _STEP, _ZERO)
+        for node, factor in zip(nodes, factors, strict=True):
+            terms = [(rounded, factor.values, _STEP)]
+            if precise:
+                terms += [(rest, factor.values, _STEP * _STEP), (rounded, factor.rest(), _STEP / _PARTS)]
+            parts = [
+                editor.add("MatMulIntegerToFloat", x, y, largest, step * factor.scales, _ZERO, domain=RUNTIME)
+                for x, y, step in terms
+            ]
+            editor.replace(node, editor.add("Sum", *parts) if precise else parts[0])
 
 
-def _round_table(editor: _Editor, table: Any) -> None:
+def _round_table(editor: Editor, table: Any, precise: bool) -> None:
     values = table.const_value.numpy()
-    entries, scales = map(editor.stored, _rounded(values, np.abs(values).max(axis=1, keepdims=True)))
+    rounded = _Rounded(editor, values, np.abs(values).max(axis=1, keepdims=True))
+    scales = editor.stored(rounded.scales)
     for node in filter(_is_a_large_lookup, table.consumers()):
         editor.place, rows = node, node.inputs[1]
-        found = editor.add("Cast", editor.add("Gather", entries, rows), to=ir.DataType.FLOAT)
+        found = editor.add("Cast", editor.add("Gather", rounded.values, rows), to=ir.DataType.FLOAT)
+        if precise:
+            rest = editor.add("Cast", rounded.rest(rows), to=ir.DataType.FLOAT)
+            found = editor.add("Add", found, editor.add("Div", rest, np.float32(_PARTS)))
         editor.replace(node, editor.add("Mul", found, editor.add("Gather", scales, rows)))
+
+
+class _Rounded:
+    """A matrix in the graph: its `values` are int8, in steps of its `scales`."""
+
+    def __init__(self, editor: Editor, matrix: np.ndarray, reach: np.ndarray) -> None:
+        self.scales = np.where(reach > 0, reach / 127, 1).astype(np.float32)
+        self._editor, self._steps = editor, matrix / self.scales
+        self.values = editor.stored(np.rint(self._steps).astype(np.int8))
+
+    def rest(self, rows: Any = None) -> Any:
+        """Gives what rounding took from these rows or from all, as int8, in parts of a step.
+
+        It is stored in half a byte: the left half of a row in the high bits, and the right half in the low.
+        """
+        add, width, middle = self._editor.add, self._steps.shape[1], _PARTS // 2
+        parts = np.rint(_PARTS * (self._steps - np.rint(self._steps))).clip(max=middle - 1) + middle
+        left, right = np.hsplit(np.pad(parts.astype(np.uint8), [(0, 0), (0, width % 2)]), 2)
+        packed = self._editor.stored(left << 4 | right)
+        packed = add("Gather", packed, rows) if rows else packed
+        halves = (
+            add("BitShift", packed, np.uint8(4), direction="RIGHT"),
+            add("BitwiseAnd", packed, np.uint8(15)),
+        )
+        whole = add("Slice", add("Concat", *halves, axis=-1), *np.array([[0], [width], [-1]]))
+        return add("Sub", add("Cast", whole, to=ir.DataType.INT8), np.int8(middle))
 
 
 def _floored(peaks: np.ndarray) -> np.ndarray:
@@ -161,9 +201,3 @@ def _reach(matrix: np.ndarray) -> np.ndarray:
     """
     neighbours = np.add.reduceat(matrix, np.arange(0, len(matrix), 2))
     return np.maximum(np.abs(matrix).max(axis=0), np.abs(neighbours).max(axis=0))
-
-
-def _rounded(values: np.ndarray, reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Gives the int8 values and their scales."""
-    scales = np.where(reach > 0, reach / 127, 1).astype(np.float32)
-    return np.rint(values / scales).astype(np.int8), scales

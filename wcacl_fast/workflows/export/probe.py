@@ -1,6 +1,7 @@
 """A batch on which to compare an export with its run."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from wcacl_fast.data.examples import Examples
 from wcacl_fast.inference.onnx import OnnxModel, padded_inputs
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.model.precision import examples_of
+from wcacl_fast.serving.metadata import Metadata
 from wcacl_fast.workflows.finished_run import FinishedRun
 
 _PAIRS = [("Which way is the old harbour?", "Go left at the mill, 20 yards on."), ("Yes", "No"), ("a b", "c")]
@@ -19,8 +21,12 @@ _TOLERANCE = 1e-3  # of a logit
 class AsTrained(OnnxModel):
     """An export as a stand-in for its run's network, which the run's own tasks can score."""
 
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._exported = Metadata(self.metadata, path).tasks()
+
     def logits(self, examples: Examples, task: TaskSpec) -> np.ndarray:
-        return in_the_heads_terms(super().logits(examples, task), task)
+        return in_the_heads_terms(super().logits(examples, self._exported[task.name]), task)
 
 
 def in_the_heads_terms(outputs: np.ndarray, task: TaskSpec) -> np.ndarray:

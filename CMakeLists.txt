@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(wcacl VERSION 0.6.0 LANGUAGES CXX)
+project(wcacl VERSION 0.7.0 LANGUAGES CXX)
 
 option(WCACL_SAMPLER_MODULE "Build the Python module _sampler" OFF)
 option(WCACL_KERNELS_MODULE "Build the Python module _kernels" OFF)

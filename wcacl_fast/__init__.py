@@ -3,4 +3,4 @@
 from wcacl_fast.sampling import Curriculum, make_strategy
 
 __all__ = ["Curriculum", "__version__", "make_strategy"]
-__version__ = "0.6.0"
+__version__ = "0.7.0"

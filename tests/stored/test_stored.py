@@ -77,6 +77,13 @@ def test_a_run_remembers_the_unlabelled_rows_that_taught_it(stored, expected, ru
     assert wcacl("report", stored / run) == 0
 
 
+@pytest.mark.parametrize("stored", SAMPLES[6:], ids=lambda path: path.stem, indirect=True)
+def test_a_run_describes_its_tasks_with_their_heads(stored):
+    records = Run(stored / "added").task_records()
+    assert [record.head.name for record in records] == ["pairs", "moods", "tones"]
+    assert records[0].config.head_type == "san" and records[1].held_out is not None
+
+
 def test_a_run_keeps_the_recipe_that_it_had(stored):
     assert Run(stored / "finished").experiment().train.recipe == "paper"
 

@@ -41,6 +41,11 @@ def task_of(override: str) -> str | None:
     return ".".join(rest[:-1]) if table == "task" else None
 
 
+def key_of(override: str) -> str:
+    """Finds the KEY in TABLE.KEY=VALUE, or in task.NAME.KEY=VALUE."""
+    return override.partition("=")[0].strip().rpartition(".")[2]
+
+
 def overridden_task(task: TaskConfig, overrides: Sequence[str]) -> TaskConfig:
     """Serves a task that is in no experiment. Overrides of anything else are passed over."""
     of_task = [override for override in overrides if task_of(override) == task.name]

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 CLASSIFIER = "classifier"  # the name of the head that a hub model comes with
 SOFT = "soft"  # the extra, of sequences or of tokens, that holds a teacher's probabilities
 Index = slice | np.ndarray
+_STORED_OF_A_HEAD = ("kind", "labels", "mean", "deviation", "abstains", "longest_answer")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ class Head:
     @property
     def width(self) -> int:
         return len(self.labels)
+
+    def as_json(self) -> dict[str, Any]:
+        """Leaves out its name, which it is stored under."""
+        return {key: getattr(self, key) for key in _STORED_OF_A_HEAD}
+
+    @classmethod
+    def from_json(cls, name: str, entry: Mapping[str, Any]) -> "Head":
+        stored = {key: entry[key] for key in _STORED_OF_A_HEAD if key in entry}
+        stored["labels"] = tuple(stored["labels"])
+        return cls(name, **stored)
 
 
 class Window(NamedTuple):

@@ -1,4 +1,4 @@
-"""What a run remembers of a task besides its head, and hands on to the runs that start from it."""
+"""What a run remembers of a task, and hands on to the runs that start from it."""
 
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wcacl_fast.config import TaskConfig
+from wcacl_fast.data.examples import Head
 from wcacl_fast.data.identity import RowSet
 
 _KEY = np.dtype("<u8")
@@ -32,11 +33,14 @@ class Start(NamedTuple):
 
 
 class TaskRecord(NamedTuple):
+    """With its `head`, it is the whole description of a task: its rows are read and answered by it alone."""
+
     config: TaskConfig
     held_out: np.ndarray | None  # the keys of its dev rows, if they came from its training file and are known
     fingerprint: str | None  # of its data, when it was trained
     replayed: tuple[TaskConfig, ...] = ()  # each names a file of an earlier run, which it trained on too
     rows: KnownRows | None = None  # unless they are not loaded, or an earlier release did not record them
+    head: Head | None = None  # once its model is saved. `config` then has its length and its type of head
 
     def forgotten(self) -> "TaskRecord":
         """As it is to a model that has trained on none of its rows."""
@@ -50,12 +54,14 @@ class TaskRecord(NamedTuple):
             "held_out": keys_as_text(self.held_out),
             "data": self.fingerprint,
             "replayed": configs_as_json(self.replayed),
+            "head": self.head and {"name": self.head.name} | self.head.as_json(),
         }
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "TaskRecord":
         config, held_out = TaskConfig.model_validate(entry["config"]), keys_from_text(entry["held_out"])
-        return cls(config, held_out, entry["data"], configs_from_json(entry.get("replayed", ())))
+        head = Head.from_json(stored["name"], stored) if (stored := entry.get("head")) else None
+        return cls(config, held_out, entry["data"], configs_from_json(entry.get("replayed", ())), head=head)
 
 
 def configs_as_json(configs: Iterable[TaskConfig]) -> list[dict[str, Any]]:

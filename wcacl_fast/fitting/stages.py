@@ -88,7 +88,7 @@ def fit(plan: Plan, ranks: Ranks, run: Run | None = None, appraises: bool = Fals
 
         def conclude() -> tuple[Results, dict[str, Any]]:
             if run:
-                run.save_model(network, plan.base.tokenizer)
+                run.save_model(network, plan)
             if appraises:
                 scores, calibrations, diagnoses = appraise(plan, network, ranks.device, dev, test, at_risk)
             else:

@@ -30,7 +30,6 @@ HEAD_NAMES = "heads.json"
 ENCODER_WEIGHTS = "model.safetensors"
 _HEAD_WEIGHTS = "heads.safetensors"
 _CHECKSUMS = "SHA256SUMS"  # as `sha256sum --check` reads them
-_NUMBERS = ("mean", "deviation", "abstains", "longest_answer")  # of a Head
 _WEIGHT_FILES = (ENCODER_WEIGHTS, _HEAD_WEIGHTS)
 
 
@@ -74,7 +73,7 @@ def save_model(network: Network, tokenizer: PreTrainedTokenizerBase, folder: Pat
     save_file(tensors, folder / _HEAD_WEIGHTS)
     _share(folder / _HEAD_WEIGHTS)
     entries = {
-        head.name: {key: getattr(head, key) for key in ("kind", "labels", *_NUMBERS)}
+        head.name: head.as_json()
         | {"type": weights.head.type, "adapter": weights.adapter and asdict(weights.adapter.design)}
         for head, weights in heads.items()
     }
@@ -117,12 +116,7 @@ def load_heads(folder: Path, encoder: Encoder) -> tuple[PoolerDesign, Weights, d
 
     heads = {}
     for name, entry in content["heads"].items():
-        head = Head(
-            name,
-            entry["kind"],
-            tuple(entry["labels"]),
-            **{key: entry[key] for key in _NUMBERS if key in entry},
-        )
+        head = Head.from_json(name, entry)
         adapter = entry["adapter"] and AdapterWeights(
             AdapterDesign(**entry["adapter"]), groups[f"adapters.{name}"]
         )

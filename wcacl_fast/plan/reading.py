@@ -105,12 +105,27 @@ def with_inherited_tasks(settings: Experiment, base: Base) -> Experiment:
     return settings.replace(task=[*settings.task, *added]) if added else settings
 
 
-def trained_task(task: TaskRecord, settings: Experiment, base: Base) -> TaskSpec:
-    """Describes a task of a saved model, whose head is there."""
+def described(task: TaskRecord, settings: Experiment, base: Base) -> TaskRecord:
+    """Adds what a saved model settles of one of its tasks: the head, and how the rows are read for it."""
     name, max_length = head_name(task.config, base.known_heads), _max_length(task.config, settings, base)
-    config = _reading_for(task.config.replace(head_type=None, max_length=max_length), base.type_of(name))
+    if name not in base.known_heads:
+        raise InputError(
+            f"The run has no head {name!r}. Keep the `name` and `kind` that it was trained with."
+        )
+    head_type = base.type_of(name)
+    config = task.config if task.config.head_type == head_type else task.config.replace(head_type=None)
+    config = _reading_for(config.replace(max_length=max_length), head_type)
+    return task._replace(config=config, head=base.known_heads[name])
+
+
+def spec_of(task: TaskRecord) -> TaskSpec:
+    assert task.head
     known = {"fingerprint": task.fingerprint or "", "held_out": task.held_out, "replayed": task.replayed}
-    return TaskSpec.of(config, base.known_heads[name], **known)
+    return TaskSpec.of(task.config, task.head, **known)
+
+
+def trained_task(task: TaskRecord, settings: Experiment, base: Base) -> TaskSpec:
+    return spec_of(described(task, settings, base))
 
 
 def with_new_qa_heads(settings: Experiment, base: Base) -> Experiment:

@@ -5,11 +5,11 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from safetensors import SafetensorError
-from transformers import PreTrainedTokenizerBase
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment, to_toml
@@ -20,6 +20,7 @@ from wcacl_fast.hardware.ranks import Ranks
 from wcacl_fast.model.network import Network
 from wcacl_fast.model.storage import MODEL_FOLDER, save_model
 from wcacl_fast.plan.plan import Conventions, Decisions, Plan
+from wcacl_fast.plan.reading import described
 from wcacl_fast.plan.rules import with_values_of
 from wcacl_fast.run import migrate
 from wcacl_fast.run.record import GIVEN, Record, changes, decisions_in, record_of
@@ -62,6 +63,7 @@ class Run:
         self.diagnosis_file = path / "diagnosis.json"
         self.report_file = path / "report.html"
         self._record_file = path / "run.json"  # written first: what a resumed run has to match
+        self._tasks_file = path / "tasks.json"  # written with the model: how each task is read and answered
         self._rows_file = path / "rows.safetensors"
         self._logits_file = path / "out_of_fold.safetensors"
         self._lock_file = path / ".lock"
@@ -93,13 +95,15 @@ class Run:
             raise InputError(f"{self.path} holds no finished run: {remedy}.")
         return migrate.read(self.results_file)
 
-    def inherited(self) -> list[TaskRecord]:
-        """Its model still serves these tasks of earlier runs, though its experiment does not list them."""
-        return list(map(TaskRecord.from_json, self._record().get("inherited", ())))
+    def task_records(self) -> list[TaskRecord]:
+        """Lists the tasks that its model answers: its own, and then those of earlier runs."""
+        if self._tasks_file.exists():
+            return list(map(TaskRecord.from_json, migrate.read(self._tasks_file)["tasks"]))
+        return self.planned_tasks(self.experiment())
 
-    def task_records(self, experiment: Experiment | None = None) -> list[TaskRecord]:
-        """Lists its own tasks, as its experiment or this one has them, and then those that it inherited."""
-        record, experiment = self._record(), experiment or self.experiment()
+    def planned_tasks(self, experiment: Experiment) -> list[TaskRecord]:
+        """Lists them as this experiment has them, without what only the model can say."""
+        record = self._record()
         keys, data = record.get("held_out", {}), record.get("inputs", {}).get("data", {})
         conventions = decisions_in(record).conventions
         listed = [
@@ -113,7 +117,7 @@ class Run:
             )
             for task in experiment.tasks
         ]
-        return listed + self.inherited()
+        return [*listed, *map(TaskRecord.from_json, record.get("inherited", ()))]
 
     def with_rows(self, records: Sequence[TaskRecord]) -> list[TaskRecord]:
         """Adds what it has recorded of their rows, which answering does not need."""
@@ -149,7 +153,7 @@ class Run:
                 )
             return
         folders = self.model, self.checkpoints, self.parts
-        for entry in (self.experiment_file, self.results_file, self.metrics, *folders):
+        for entry in (self.experiment_file, self.results_file, self._tasks_file, self.metrics, *folders):
             if entry.exists():
                 raise InputError(
                     f"{entry} would be overwritten, and is not part of a run. Give another --out."
@@ -201,12 +205,16 @@ class Run:
             with self.writing():
                 os.truncate(self.metrics, min(size, self.metrics.stat().st_size))
 
-    def save_model(self, network: Network, tokenizer: PreTrainedTokenizerBase) -> None:
+    def save_model(self, network: Network, plan: Plan) -> None:
         with self.writing(), atomically(self.model) as draft:
             try:
-                save_model(network, tokenizer, draft)
+                save_model(network, plan.base.tokenizer, draft)
             except SafetensorError as error:
                 raise OSError(error) from error
+        saved = replace(plan.base, heads=network.split(), classifier=None, former=None)
+        tasks = (described(task, plan.settings, saved) for task in self.planned_tasks(plan.settings))
+        with self.writing():
+            migrate.write(self._tasks_file, {"tasks": [task.as_json() for task in tasks]})
 
     def save_experiment(self, settings: Experiment) -> None:
         has_ds_config = self._record()["inputs"]["ds_config"]

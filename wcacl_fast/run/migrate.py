@@ -17,6 +17,7 @@ Json = dict[str, Any]
 # What this release writes. A JSON file is listed under its name.
 FORMATS = {
     "run.json": 6,
+    "tasks.json": 1,  # a run without it describes its tasks from its experiment, its record and its model
     "results.json": 1,
     "calibration.json": 2,
     "diagnosis.json": 2,  # the mistakes of 1 have their texts too

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.config.file import overridden_task, task_of
+from wcacl_fast.config.file import key_of, overridden_task, task_of
 from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.data.locations import paths_of
 from wcacl_fast.data.sequencer import Sequencer
@@ -28,10 +28,10 @@ from wcacl_fast.model.gate import Gate
 from wcacl_fast.model.loading import load_base
 from wcacl_fast.model.storage import load_heads, require_intact
 from wcacl_fast.ops.blend import MODES
-from wcacl_fast.plan.reading import trained_task, with_known_rows
+from wcacl_fast.plan.reading import described, spec_of, with_known_rows
 from wcacl_fast.run.folder import Run
 from wcacl_fast.run.parts import folder_name
-from wcacl_fast.tasks import Task, head_name
+from wcacl_fast.tasks import Task
 from wcacl_fast.tasks.apart import without_seen_rows
 from wcacl_fast.workflows.relabelling import with_positive_renamed, with_thresholds_renamed
 
@@ -63,13 +63,10 @@ class FinishedRun:
             raise InputError(f"{path} holds a comparison or a transfer, and no model. Name the run itself.")
         self.blend = blend or ("soft" if self.experts else None)
 
-        inherited = {record.config.name: record for record in self.folder.inherited()}
-        of_the_experiment = tuple(override for override in overrides if task_of(override) not in inherited)
-        self.experiment = self.folder.experiment(of_the_experiment)
+        self._stored = {record.config.name: record for record in self.folder.task_records()}
+        self.experiment = self.folder.experiment()
+        self.records = self._overridden(overrides) if overrides else self._stored
         self.listed_names = [task.name for task in self.experiment.tasks]
-        self.records = {record.config.name: record for record in self.folder.task_records(self.experiment)}
-        for name, record in inherited.items():
-            self.records[name] = record._replace(config=overridden_task(record.config, overrides))
         if self.experts:  # the gate knows no inherited task
             self.records = {name: self.records[name] for name in self.listed_names}
         # What a command takes when it is given no name. Only a frozen run vouches for the tasks it inherited.
@@ -83,7 +80,7 @@ class FinishedRun:
     def base(self) -> Base:
         """What `model/` holds. In a run of experts, that is the encoder which the gate reads."""
         with _LOADING:
-            self._base = self._base or load_base(str(self.folder.model))
+            self._base = self._base or self._load_base()
             return self._base
 
     @cached_property
@@ -138,7 +135,7 @@ class FinishedRun:
     @cached_property
     def history(self) -> list[TaskRecord]:
         """Its tasks as they were trained, whatever is overridden, with the hashes of their rows."""
-        records = self.folder.with_rows(self.folder.task_records())
+        records = self.folder.with_rows(list(self._stored.values()))
         return with_known_rows(records, self.experiment, self.base)
 
     def needed_files(self) -> list[Path]:
@@ -166,24 +163,47 @@ class FinishedRun:
         task = self.task(name)
         return with_thresholds_renamed(calibration, task.config, self._stored_config(name), task.head)
 
+    def _overridden(self, overrides: Sequence[str]) -> dict[str, TaskRecord]:
+        """Applies them to its experiment, and gives the stored tasks with the keys that they name or change.
+
+        One such as `glue.path` reaches a task only through the experiment.
+        """
+        before = {task.config.name: task.config for task in self.folder.planned_tasks(self.experiment)}
+        inherited = before.keys() - {task.name for task in self.experiment.tasks}
+        self.experiment = self.folder.experiment(tuple(x for x in overrides if task_of(x) not in inherited))
+        records = {}
+        for number, planned in enumerate(self.folder.planned_tasks(self.experiment)):
+            name, now = planned.config.name, planned.config
+            now = overridden_task(now, overrides) if name in inherited else now
+            task, then = self._stored.get(name, planned), dict(before.get(name, now))
+            named = {key_of(x) for x in overrides if task_of(x) in (name, str(number), None)}
+            keys = {key: value for key, value in now if key in named or value != then[key]}
+            records[name] = task._replace(config=task.config.replace(**keys), head=None) if keys else task
+        return records
+
     def _stored_config(self, name: str) -> TaskConfig:
         """Gives a task's settings without the overrides."""
-        records = self.folder.task_records() if self.overrides else self.records.values()
-        return next((each.config for each in records if each.config.name == name), self.records[name].config)
+        return self._stored.get(name, self.records[name]).config
 
     def _spec(self, name: str) -> TaskSpec:
-        record, heads = self.records[name], self.base.known_heads
-        if (head := head_name(record.config, heads)) not in heads:
-            raise InputError(
-                f"{self.folder.path} has no head {head!r}. Keep the `name` and `kind` that it was trained "
-                "with."
-            )
+        record = self.records[name]
+        record = record if record.head else described(record, self.experiment, self.base)
+        assert record.head
         stored, entries = self._stored_config(name), self.folder.calibrations()
-        entry = with_thresholds_renamed(entries.get(name, {}), stored, record.config, heads[head])
-        calibration = self.calibration_in({name: entry}, name)
-        config = with_positive_renamed(stored, record.config, heads[head])
+        entry = with_thresholds_renamed(entries.get(name, {}), stored, record.config, record.head)
+        config = with_positive_renamed(stored, record.config, record.head)
         record = record._replace(config=config.replace(descriptions=None))  # which only guided training
-        return replace(trained_task(record, self.experiment, self.base), calibration=calibration)
+        return replace(spec_of(record), calibration=self.calibration_in({name: entry}, name))
+
+    def _load_base(self) -> Base:
+        base = load_base(str(self.folder.model))
+        for name, record in self._stored.items():
+            if record.head and record.head not in base.heads:
+                raise InputError(
+                    f"{self.folder.model} is not the model that task {name!r} was trained with: its head has "
+                    "other labels. Restore the folder from a copy."
+                )
+        return base
 
     def _load_model(self) -> Model:
         network = self.network

@@ -59,7 +59,7 @@ def gate_and_blend(
     @cache
     def base() -> NetworkModel:
         network = plan.network()
-        on_first_rank(ranks, lambda: folder.save_model(network, plan.base.tokenizer))
+        on_first_rank(ranks, lambda: folder.save_model(network, plan))
         return NetworkModel.of(network, ranks, train.max_tokens)
 
     def trained(system: str) -> NetworkModel:

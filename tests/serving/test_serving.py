@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock, patch
 
 import numpy as np
 import onnx
@@ -91,7 +92,10 @@ def test_every_kind_gets_the_runs_answers_together_and_alone(run, export, name):
 
 @pytest.fixture(scope="module")
 def small(export):
-    quantise(export.path, path := export.path.with_name("small.onnx"))
+    with patch(
+        "wcacl_fast.workflows.export.int8._LEAST_ROWS", 16
+    ):  # so that the toy's tables are rounded too
+        quantise(export.path, path := export.path.with_name("small.onnx"))
     return serving.load(path)
 
 
@@ -103,10 +107,9 @@ def test_in_int8_no_kind_of_row_depends_on_its_batch(export, small, name):
     assert together != export.predict(rows, name)
 
 
-def with_margins(small, margin, path):
-    model, names = onnx.load(small.path), json.loads(small.model.metadata["margins"])
-    margins = json.dumps(dict.fromkeys(names, margin))
-    onnx.helper.set_model_props(model, small.model.metadata | {"margins": margins})
+def with_margins(small, margins, path):
+    model = onnx.load(small.path)
+    onnx.helper.set_model_props(model, small.model.metadata | {"margins": json.dumps(margins)})
     onnx.save(model, path)
     return serving.load(path)
 
@@ -116,18 +119,49 @@ def test_in_int8_close_calls_alone_are_computed_precisely(export, small, name, t
     task = export.task(name)
     [examples] = task.stream(unlabelled_source(task.config, rows_for(name)), export.sequencer)
     exact = export.model.logits(examples, task)
-    rough = with_margins(small, 0, tmp_path / "rough").model.logits(examples, task)
-    precise = with_margins(small, 1e3, tmp_path / "precise").model.logits(examples, task)
+    rough = with_margins(small, {}, tmp_path / "rough").model.logits(examples, task)
+    precise = with_margins(small, {name: 1e3}, tmp_path / "precise").model.logits(examples, task)
     rows = examples.rows.repeat(examples.lengths) if task.kind.per_token else examples.rows
     has_text = np.array(TEXTS)[rows] != ""
     assert np.std((precise - exact)[has_text]) < np.std((rough - exact)[has_text]) / 8
+    assert 2 < json.loads(small.model.metadata["margins"])[name] / np.std(rough - exact) < 10
 
     margins = np.geomspace(1e-4, 10, 40).tolist()
     margin = next(each for each in margins if task.close_calls(rough, examples, each).sum() >= 3)
     is_close = task.close_calls(rough, examples, margin)
-    mixed = with_margins(small, margin, tmp_path / "mixed").model.logits(examples, task)
+    mixed, expected = (
+        with_margins(small, {name: margin}, tmp_path / "mixed"),
+        np.where(is_close[rows, None], precise, rough),
+    )
     assert not is_close.all()
-    np.testing.assert_allclose(mixed, np.where(is_close[rows, None], precise, rough), atol=1e-6)
+    np.testing.assert_allclose(mixed.model.logits(examples, task), expected, atol=1e-6)
+    assert mixed.predict(rows_for(name), name) == task.answers(mixed.model.logits(examples, task), examples)
+
+
+def test_tasks_share_the_precise_pass_but_not_their_close_calls(tmp_path, monkeypatch):
+    names, [labels] = (
+        ["all", "half"],
+        [task for task in write_tasks(tmp_path) if task["name"] == "multilabel"],
+    )
+    run = api.load_run(quick_run(tmp_path, [labels | {"name": name} for name in names]))
+    run.export(tmp_path / "small", format="onnx", quantize="int8", max_loss=100)
+    small = serving.load(tmp_path / "small")
+    task = small.task("half")
+    [examples] = task.stream(unlabelled_source(task.config, ROWS), small.sequencer)
+    margin = float(np.median(np.abs(small.model.logits(examples, task)).min(axis=1)))
+    mixed = with_margins(small, {"all": 1e3, "half": margin}, tmp_path / "mixed")
+    apart = {name: mixed.predict(ROWS, name) for name in names}
+    assert 0 < task.close_calls(mixed.model.logits(examples, task), examples, margin).sum() < len(ROWS)
+
+    monkeypatch.setattr(mixed.model, "_outputs", passes := Mock(wraps=mixed.model._outputs))
+    together = mixed.predict(ROWS, names)
+    assert passes.call_count == 2
+    for name in names:
+        ours, alone = (
+            [list(row["probabilities"].values()) for row in rows]
+            for rows in ([row[name] for row in together], apart[name])
+        )
+        np.testing.assert_allclose(ours, alone, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", ["multilabel", "tagging", "qa"])

@@ -81,7 +81,7 @@ def test_tasks_are_handed_on_through_several_runs_and_exported(old, tmp_path):
 
 def test_without_frozen_the_harm_is_shown_or_said_to_be_unknown(old, tmp_path, capsys):
     shutil.copytree(old, copy := tmp_path / "copy")
-    settings = copy / "experiment.toml"
+    settings = copy / "tasks.json"
     settings.write_text(settings.read_text().replace("moods-dev.csv", "gone.csv"))
     found = train(on_top(copy, tmp_path, lr=0.03), tmp_path / "run")
     shown, said = capsys.readouterr()

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import tomllib
 
 import pytest
+import tomli_w
 from toy_kinds import quick_run, write_tasks
 
 from wcacl_fast import api
@@ -43,24 +45,51 @@ def test_it_takes_no_weights_and_equals_what_a_run_without_it_assembles(run, mon
     assert stored == described(run) and len(stored) == 8
 
 
+@pytest.mark.parametrize("is_stored", [True, False])
 @pytest.mark.parametrize(
-    "override",
-    ["task.tagging.max_length=9", "task.0.prefix=q", "task.pair.head_type=linear", "task.qa.overlap=1"],
+    ("override", "name", "keys"),
+    [
+        ("task.tagging.max_length=9", "tagging", {"max_length": 9}),
+        ("task.0.prefix=q", "classification", {"prefix": "q"}),
+        ("task.pair.head_type=linear", "pair", {}),  # a head stays what it was trained as
+        ("predict.precision=fp32", "pair", {}),
+    ],
 )
-def test_an_override_does_what_it_does_to_a_run_without_it(run, override):
-    usual, overridden = described(run), described(run, override)
-    assert (overridden == usual) == ("head_type" in override)  # a head stays what it was trained as
-    (run / "tasks.json").unlink()
-    assert overridden == described(run, override)
+def test_an_override_changes_its_key_alone(run, is_stored, override, name, keys):
+    expected = described(run)
+    expected[name] = expected[name][0].replace(**keys), *expected[name][1:]
+    if not is_stored:
+        (run / "tasks.json").unlink()
+    found = described(run, override)
+    assert found == expected and list(found) == list(expected)
 
 
-def test_editing_the_experiment_to_train_again_changes_no_answer(run):
-    before = list(api.load_run(run).predict(TEXTS, "multilabel"))
-    file = run / "experiment.toml"
-    file.write_text(file.read_text().replace('name = "multilabel"', 'name = "multilabel"\nprefix = "z z "'))
-    assert list(api.load_run(run).predict(TEXTS, "multilabel")) == before
-    assert list(api.load_run(run, ["task.tagging.prefix=q"]).predict(TEXTS, "multilabel")) == before
-    assert list(api.load_run(run, ['task.multilabel.prefix="z z "']).predict(TEXTS, "multilabel")) != before
+def edit(run, change):
+    table = tomllib.loads((file := run / "experiment.toml").read_text())
+    change(table["task"])
+    file.write_text(tomli_w.dumps(table))
+
+
+@pytest.mark.parametrize("overrides", [[], ["model.max_length=24"], ["task.tagging.max_length=24"]])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tasks: tasks[0].update(prefix="z z ", max_length=8),
+        lambda tasks: tasks[0].update(name="renamed"),
+        lambda tasks: tasks.append(tasks[0] | {"name": "added"}),
+        lambda tasks: tasks.pop(0),
+    ],
+)
+def test_editing_the_experiments_tasks_to_train_again_changes_none_of_the_runs(run, change, overrides):
+    before = described(run)
+    edit(run, change)
+    assert described(run, *overrides) == before
+    assert list(api.load_run(run, overrides).evaluate()["tasks"]) == list(before)
+
+
+def test_an_override_counts_though_the_experiment_was_edited_to_the_same(run):
+    edit(run, lambda tasks: tasks[0].update(prefix="q"))
+    assert described(run, "task.0.prefix=q")["classification"][0].prefix == "q"
 
 
 def test_a_model_with_other_labels_is_refused(run):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +51,9 @@ class OnnxModel(Model):
         self._margins: dict[str, float] = json.loads(self.metadata.get(MARGINS, "{}"))
 
     def logits(self, examples: Examples, task: TaskSpec) -> np.ndarray:
-        return self._settled(self._outputs(examples, outputs_of(task)[:1])[0], examples, task)
+        [logits] = self._outputs(examples, outputs_of(task)[:1])
+        self._settle({task: logits}, examples)
+        return logits
 
     def answers(self, chunks: Sequence[Examples], tasks: Sequence[TaskSpec]) -> list[list[Answer]]:
         """Tasks that have the same chunk share its passes."""
@@ -61,9 +63,12 @@ class OnnxModel(Model):
                 task: outputs_of(task) for task, its in zip(tasks, chunks, strict=True) if its is chunk
             }
             outputs = iter(self._outputs(chunk, [name for names in readers.values() for name in names]))
+            logits, distances = {}, {}
             for task, names in readers.items():
-                logits = self._settled(next(outputs), chunk, task)
-                found[task] = task.answers(logits, chunk, next(outputs) if names[1:] else None)
+                logits[task], distances[task] = next(outputs), next(outputs) if names[1:] else None
+            self._settle(logits, chunk)
+            for task in readers:
+                found[task] = task.answers(logits[task], chunk, distances[task])
         return [found[task] for task in tasks]
 
     def run(
@@ -73,14 +78,24 @@ class OnnxModel(Model):
         inputs = padded_inputs(examples, sequences, self.takes_types)
         return self._session.run(names, inputs | {PRECISE: np.array(True)} if precise else inputs)
 
-    def _settled(self, logits: np.ndarray, examples: Examples, task: TaskSpec) -> np.ndarray:
-        """Computes the rows again, and precisely, whose answers rounding to 8 bits may have changed."""
-        margin = self._margins.get(task.name)
-        if margin and (is_close := task.close_calls(logits, examples, margin)).any():
-            rows, places = examples.take_rows(np.flatnonzero(is_close)), is_close[examples.rows]
-            places = places.repeat(examples.lengths) if task.kind.per_token else places
-            [logits[places]] = self._outputs(rows, outputs_of(task)[:1], precise=True)
-        return logits
+    def _settle(self, logits: Mapping[TaskSpec, np.ndarray], examples: Examples) -> None:
+        """Overwrites, with precise logits, the rows whose answers rounding to 8 bits may have changed.
+
+        A task takes only its own close rows, so that its answers do not depend on the other tasks.
+        """
+        close = {}
+        for task, values in logits.items():
+            margin = self._margins.get(task.name)
+            if margin and (is_close := task.close_calls(values, examples, margin)).any():
+                close[task] = is_close
+        if not close:
+            return
+        is_asked = np.any(list(close.values()), axis=0)
+        names = [outputs_of(task)[0] for task in close]
+        outputs = self._outputs(examples.take_rows(np.flatnonzero(is_asked)), names, precise=True)
+        for (task, is_close), precise in zip(close.items(), outputs, strict=True):
+            rows = examples.rows.repeat(examples.lengths) if task.kind.per_token else examples.rows
+            logits[task][is_close[rows]] = precise[is_close[rows][is_asked[rows]]]
 
     def _outputs(self, examples: Examples, names: list[str], precise: bool = False) -> list[np.ndarray]:
         """Each has a row for each sequence, or for each token."""

@@ -117,7 +117,11 @@ class Run:
             )
             for task in experiment.tasks
         ]
-        return [*listed, *map(TaskRecord.from_json, record.get("inherited", ()))]
+        return listed + self.inherited()
+
+    def inherited(self) -> list[TaskRecord]:
+        """Its model still serves these tasks of earlier runs, though its experiment does not list them."""
+        return list(map(TaskRecord.from_json, self._record().get("inherited", ())))
 
     def with_rows(self, records: Sequence[TaskRecord]) -> list[TaskRecord]:
         """Adds what it has recorded of their rows, which answering does not need."""

@@ -48,7 +48,7 @@ def record_of(plan: Plan, **more_inputs: Any) -> Record:
         },
         "replayed": {task.name: configs_as_json(task.replayed) for task in plan.tasks if task.replayed},
         "origin": start and start._asdict() | {"weights": start.weights or inputs["weights"]},
-        "inherited": [task.as_json() for task in plan.base.inherited_by(plan.settings)],
+        "inherited": [task._replace(head=None).as_json() for task in plan.base.inherited_by(plan.settings)],
     }
 
 

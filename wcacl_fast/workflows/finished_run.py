@@ -64,9 +64,10 @@ class FinishedRun:
         self.blend = blend or ("soft" if self.experts else None)
 
         self._stored = {record.config.name: record for record in self.folder.task_records()}
-        self.experiment = self.folder.experiment()
-        self.records = self._overridden(overrides) if overrides else self._stored
-        self.listed_names = [task.name for task in self.experiment.tasks]
+        inherited = {record.config.name for record in self.folder.inherited()}
+        self.experiment = self.folder.experiment(tuple(x for x in overrides if task_of(x) not in inherited))
+        self.records = self._overridden(inherited) if overrides else self._stored
+        self.listed_names = [name for name in self.records if name not in inherited]
         if self.experts:  # the gate knows no inherited task
             self.records = {name: self.records[name] for name in self.listed_names}
         # What a command takes when it is given no name. Only a frozen run vouches for the tasks it inherited.
@@ -163,22 +164,27 @@ class FinishedRun:
         task = self.task(name)
         return with_thresholds_renamed(calibration, task.config, self._stored_config(name), task.head)
 
-    def _overridden(self, overrides: Sequence[str]) -> dict[str, TaskRecord]:
-        """Applies them to its experiment, and gives the stored tasks with the keys that they name or change.
+    def _overridden(self, inherited: set[str]) -> dict[str, TaskRecord]:
+        """Gives the stored tasks with the keys that the overrides name, or that they change.
 
-        One such as `glue.path` reaches a task only through the experiment.
+        One such as `glue.path` reaches a task only through the experiment, and `glue.tasks` drops some.
         """
-        before = {task.config.name: task.config for task in self.folder.planned_tasks(self.experiment)}
-        inherited = before.keys() - {task.name for task in self.experiment.tasks}
-        self.experiment = self.folder.experiment(tuple(x for x in overrides if task_of(x) not in inherited))
-        records = {}
-        for number, planned in enumerate(self.folder.planned_tasks(self.experiment)):
-            name, now = planned.config.name, planned.config
-            now = overridden_task(now, overrides) if name in inherited else now
-            task, then = self._stored.get(name, planned), dict(before.get(name, now))
-            named = {key_of(x) for x in overrides if task_of(x) in (name, str(number), None)}
-            keys = {key: value for key, value in now if key in named or value != then[key]}
-            records[name] = task._replace(config=task.config.replace(**keys), head=None) if keys else task
+        before, after = (
+            {task.config.name: task for task in self.folder.planned_tasks(experiment)}
+            for experiment in (self.folder.experiment(), self.experiment)
+        )
+        records = {name: task for name, task in after.items() if name not in before} | self._stored
+        for name in before.keys() - after.keys():
+            records.pop(name, None)
+        by_number = {str(number): task.name for number, task in enumerate(self.experiment.task)}
+        for name in self._stored.keys() & before.keys() & after.keys():
+            task, then, now = records[name], before[name].config, after[name].config
+            now = overridden_task(now, self.overrides) if name in inherited else now
+            named = {
+                key_of(x) for x in self.overrides if name in (task_of(x), by_number.get(task_of(x) or ""))
+            }
+            if keys := {key: value for key, value in now if key in named or value != getattr(then, key)}:
+                records[name] = task._replace(config=task.config.replace(**keys), head=None)
         return records
 
     def _stored_config(self, name: str) -> TaskConfig:
@@ -200,8 +206,8 @@ class FinishedRun:
         for name, record in self._stored.items():
             if record.head and record.head not in base.heads:
                 raise InputError(
-                    f"{self.folder.model} is not the model that task {name!r} was trained with: its head has "
-                    "other labels. Restore the folder from a copy."
+                    f"{self.folder.model} is not the model that task {name!r} was trained with: it lacks "
+                    "that task's head. Restore the folder from a copy."
                 )
         return base
 

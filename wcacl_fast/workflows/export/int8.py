@@ -181,7 +181,7 @@ class _Rounded:
         parts = np.rint(_PARTS * (self._steps - np.rint(self._steps))).clip(max=middle - 1) + middle
         left, right = np.hsplit(np.pad(parts.astype(np.uint8), [(0, 0), (0, width % 2)]), 2)
         packed = self._editor.stored(left << 4 | right)
-        packed = add("Gather", packed, rows) if rows else packed
+        packed = add("Gather", packed, rows) if rows is not None else packed
         halves = (
             add("BitShift", packed, np.uint8(4), direction="RIGHT"),
             add("BitwiseAnd", packed, np.uint8(15)),

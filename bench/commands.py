@@ -4,14 +4,19 @@ The encoder is so small that what shows is the command's own work: importing, re
 """
 
 import argparse
+import csv
+import json
 import os
 import shlex
 import tempfile
 from contextlib import chdir
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 from bench.harness import print_table, write_report
 from bench.memory import measure, write_encoder, write_table
+from bench.server import started
+from wcacl_fast.data.sequencer import chunked
 
 TINY_ROWS, CLASSES = 200, 5
 SHORT = "--set model.encoder=../encoder --set train.steps=10"
@@ -32,7 +37,26 @@ COMMANDS = {
     "export": f"{ONNX} fp32.onnx",
     "export in int8": f"{ONNX} int8.onnx --quantize int8 --max-loss inf",
     "predict, on that export": "predict int8.onnx new.csv --out exported.csv",
+    "compare": f"compare experiment.toml {SHORT} --strategies sqrt,robust --seeds 1 --out compared",
+    "init, of two files": "init rows.csv new.csv --out two.toml",
+    "transfer": "transfer run two.toml --set train.steps=10 --set transfer.fractions=[0,1] --out transferred",
+    "experts": f"experts two.toml {SHORT} --set meta.steps=10 --out experts",
+    "doctor": "doctor",
 }
+ROWS_A_REQUEST = 200
+
+
+def serving(file: Path) -> float:
+    """Gives the server's CPU seconds, from its start until it has answered every row of the file."""
+    with file.open(newline="") as table:
+        texts = [row["text"] for row in csv.DictReader(table)]
+    command = ["-m", "wcacl_fast", "serve", "int8.onnx", "--port", 0, "--json"]
+    directly = build_opener(ProxyHandler({}))
+    with started(command, sorted(os.sched_getaffinity(0))) as (process, url):
+        for rows in chunked(texts, ROWS_A_REQUEST):
+            with directly.open(f"{url}/predict", json.dumps({"rows": rows}).encode()) as response:
+                response.read()
+        return sum(process.cpu_times()[:2])
 
 
 def seconds_on(rows: int, folder: Path) -> dict[str, float]:
@@ -41,7 +65,8 @@ def seconds_on(rows: int, folder: Path) -> dict[str, float]:
     for name, half in {"rows.csv": lines[:rows], "new.csv": lines[rows:]}.items():
         (folder / name).write_text("".join([header, *half]))
     with chdir(folder):
-        return {name: measure(*shlex.split(command))["cpu_seconds"] for name, command in COMMANDS.items()}
+        seconds = {name: measure(*shlex.split(command))["cpu_seconds"] for name, command in COMMANDS.items()}
+        return seconds | {"serve, on that export": serving(Path("new.csv"))}
 
 
 def main() -> None:
@@ -53,7 +78,7 @@ def main() -> None:
         write_encoder(Path(name))
         found = {rows: seconds_on(rows, Path(name, str(rows))) for rows in sizes}
     heads = ["CPU seconds", *(f"{rows:,} rows" for rows in sizes)]
-    print_table(heads, ([command, *(found[rows][command] for rows in sizes)] for command in COMMANDS))
+    print_table(heads, ([command, *(found[rows][command] for rows in sizes)] for command in found[TINY_ROWS]))
     print(write_report("commands", {"cpu_seconds_by_rows": found}))
 
 

@@ -14,13 +14,14 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import onnx_ir
 import onnxruntime
 from tokenizers import Tokenizer
 
 from bench.harness import print_table, spread, write_report
 from wcacl_fast import api, serving
 from wcacl_fast.data.formats.questions import read_passages
-from wcacl_fast.inference.onnx import outputs_of
+from wcacl_fast.inference.onnx import MARGINS, outputs_of
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.workflows.export.int8 import quantise
@@ -64,13 +65,26 @@ def share_equal(ours: Sequence[dict], expected: Sequence[dict]) -> float:
 
 
 def batch_gap(export: serving.Export, name: str, rows: list) -> float:
-    """Gives the most by which a logit differs between a row alone, and in one batch of unlike lengths."""
-    task, run = export.task(name), export.model.run
+    """Gives the most by which a logit differs between a row alone and among others.
+
+    It is measured twice: on the bare graph in one batch of unlike lengths, and as `serving` computes it.
+    """
+    task, model = export.task(name), export.model
     examples = next(task.stream(unlabelled_source(task.config, rows), export.sequencer))
     output = outputs_of(task)[:1]
-    [together] = run(output, examples, range(len(examples)))
-    alone = (run(output, examples, [number])[0][0] for number in range(len(examples)))
-    return max(float(np.abs(one - row[: len(one)]).max()) for one, row in zip(alone, together, strict=True))
+    [together] = model.run(output, examples, range(len(examples)))
+    alone = (model.run(output, examples, [number])[0][0] for number in range(len(examples)))
+    gaps = [one - row[: len(one)] for one, row in zip(alone, together, strict=True)]
+    served = np.concatenate([model.logits(row, task) for row in examples.parts(1)])
+    return max(float(np.abs(gap).max()) for gap in [*gaps, served - model.logits(examples, task)])
+
+
+def without_close_calls(path: Path) -> serving.Export:
+    """The same graph, whose precise branch is never asked."""
+    model = onnx_ir.load(path)
+    model.metadata_props.pop(MARGINS, None)
+    onnx_ir.save(model, rough := path.with_stem(f"{path.stem}-rough"))
+    return serving.load(rough)
 
 
 def agreement(run: api.Run, exports: dict[str, serving.Export], task: str, rows: list, clock: Clock) -> dict:
@@ -154,15 +168,17 @@ def main() -> None:
     clock, tasks, times = CLOCKS[arguments.clock], {}, {}
     with tempfile.TemporaryDirectory() as folder:
         exports = exported(run, list(files), Path(folder))
+        contenders = exports | {"int8, one pass": without_close_calls(exports["int8"].path)}
+        sizes = {name: export.path.stat().st_size for name, export in exports.items()}
         for task, file in files.items():
             rows = rows_of(exports["fp32"].task(task), file, arguments.rows)
-            tasks[task] = agreement(run, exports, task, rows, clock)
+            tasks[task] = agreement(run, contenders, task, rows, clock)
         if arguments.repeats:
             first, *others = files
             exports = exported(run, [first], Path(folder)) if others else exports
             times = timings(run, exports, first, arguments.repeats, clock)
     print_table(
-        ["task", "equal, fp32", "int8", "batch gap", "rows/s, run", "fp32", "int8"],
+        ["task", "equal, fp32", "int8", "one pass", "batch gap", "rows/s, run", "fp32", "int8", "one pass"],
         [
             [task, *(f"{x:.1%}" for x in each["equal"].values()), f"{each['batch_gap']:.1e}"]
             + [round(speed) for speed in each["rows_per_second"].values()]
@@ -176,7 +192,7 @@ def main() -> None:
             for name, each in times.items()
         ],
     )
-    write_report(arguments.name, {"clock": arguments.clock, "tasks": tasks, "timings": times})
+    write_report(arguments.name, {"clock": arguments.clock, "bytes": sizes, "tasks": tasks, "timings": times})
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import tomli_w
 import torch
 from safetensors.torch import load_file
 from toy_choices import among_toys, write_open_experiment
-from toy_run import planned, train, write_experiment
+from toy_kinds import write_tasks
+from toy_run import planned, train, write_encoder, write_experiment
 
 from wcacl_fast.config import Experiment
 from wcacl_fast.config.file import load_experiment
@@ -149,6 +151,29 @@ def test_a_slow_sentence_encoder_stays_frozen_on_few_rows(tmp_path, monkeypatch,
         planning, "load_base", lambda *a, **k: replace(load_base(*a, **k), embeds_sentences=embeds_sentences)
     )
     assert planned(toy).settings.train.steps == trains * round(2 * 61 / 32)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "flops", "keys", "expected"),
+    [
+        (["tagging"], 1, [], (False, 0)),
+        (["tagging"], 1, ["train.fit_heads=true"], (True, 0)),
+        (["tagging"], 1, ["train.ngrams=true"], (True, 0)),
+        (["tagging"], 1, ["train.steps=20"], (True, 0)),
+        (["tagging"], 10**12, [], (True, 1)),
+        (["tagging", "classification"], 1, [], (True, 1)),
+    ],
+)
+def test_tags_train_all_layers_under_unsolved_heads_if_the_steps_suffice(
+    tmp_path, monkeypatch, kinds, flops, keys, expected
+):
+    monkeypatch.setattr(Base, "flops_per_token", flops)
+    tasks = [task for task in write_tasks(tmp_path) if task["name"] in kinds]
+    model = {"encoder": str(write_encoder(tmp_path / "encoder", num_hidden_layers=4)), "max_length": 24}
+    (file := tmp_path / "tags.toml").write_text(tomli_w.dumps({"model": model, "task": tasks}))
+    settings = planned(file, *keys).settings
+    assert (settings.train.fit_heads, settings.model.frozen_layers) == expected
+    assert settings.train.fit_heads or settings.train.steps >= 200
 
 
 def test_frozen_layers_and_the_embeddings_do_not_change(tmp_path):

@@ -21,6 +21,7 @@ _BASE_WIDTH = 768
 _LIKE_ROBERTA = "bert", "mpnet", "roberta"
 # Passes over the rows, and the least steps.
 _FOR_TAGS, _FOR_SENTENCE_ENCODERS, _FOR_OTHERS = (10, 200), (4, 40), (5, 100)
+_LEAST_STEPS_IN_FULL = 150
 
 
 class Effort(NamedTuple):
@@ -67,27 +68,42 @@ def _is_plain(facts: Facts) -> bool:
     return facts.to_ship and not is_special
 
 
+def affords_tags_in_full(facts: DataFacts) -> bool:
+    """Says whether a few tagged rows can have the steps that all layers need, under unsolved heads.
+
+    A tag may depend on the whole sentence, which a frozen word's state hardly shows. A head that is solved on
+    those learns the rows by heart, and leaves the layers little to learn from.
+    """
+    if not (_has_few_rows_for_new_heads(facts) and all(task.kind.per_token for task in facts.tasks)):
+        return False
+    return patience(facts) / _flops_of_a_step(facts, 0) >= _LEAST_STEPS_IN_FULL
+
+
+def _has_few_rows_for_new_heads(facts: DataFacts) -> bool:
+    tasks = heads_to_solve(facts.tasks, facts.base)
+    new = {task.head for task in tasks if task.config.head_type not in COMPARING_HEADS}
+    is_suited = all(task.head in new and task.kind.name != "qa" for task in facts.tasks)
+    return is_left_to_the_recipe(facts) and is_suited and workload(facts).rows <= FEW_ROWS
+
+
+def _flops_of_a_step(facts: DataFacts, frozen_share: float) -> float:
+    return facts.base.flops_per_token * (3 - 2 * frozen_share) * workload(facts).length * rows_a_step(facts)
+
+
 def for_few_rows(facts: DataFacts) -> Effort | None:
-    """None unless every task starts from a solved head on single texts or their words."""
-    tasks, base, load = facts.tasks, facts.base, workload(facts)
-    solved = {
-        task.head for task in heads_to_solve(tasks, base) if task.config.head_type not in COMPARING_HEADS
-    }
-    is_suited = all(task.head in solved and task.kind.name != "qa" for task in tasks)
-    if not (is_left_to_the_recipe(facts) and facts.settings.train.fit_heads and is_suited):
-        return None
-    if load.rows > FEW_ROWS:
+    """None unless every task starts from a solved head on single texts or words, or trains tags in full."""
+    tasks, base, load, in_full = facts.tasks, facts.base, workload(facts), affords_tags_in_full(facts)
+    if not (_has_few_rows_for_new_heads(facts) and (facts.settings.train.fit_heads or in_full)):
         return None
 
     depth, tags = base.encoder.config.num_hidden_layers, any(task.kind.per_token for task in tasks)
     is_large = base.encoder.config.hidden_size >= _BASE_WIDTH and not facts.machine.on_gpu
-    frozen = (
-        0 if base.encoder.layer_list() is None else min(depth // 2 if is_large else depth // 4, depth - 1)
-    )
+    frozen = min(depth // 2 if is_large else depth // 4, depth - 1)
+    frozen = 0 if in_full or base.encoder.layer_list() is None else frozen
     knows_sentences = (base.embeds_sentences or base.is_a_run) and not tags
     passes, least = _FOR_TAGS if tags else _FOR_SENTENCE_ENCODERS if knows_sentences else _FOR_OTHERS
     steps_a_pass = load.rows / rows_a_step(facts)
-    of_a_step = base.flops_per_token * (3 - 2 * frozen / depth) * load.length * rows_a_step(facts)
+    of_a_step = _flops_of_a_step(facts, frozen / depth)
     wanted, affordable = max(passes * steps_a_pass, least), patience(facts) / of_a_step
     affords_folds = FOLDS * wanted <= affordable / 2
 
@@ -96,7 +112,8 @@ def for_few_rows(facts: DataFacts) -> Effort | None:
     if knows_sentences and not affords_folds and has_few_of_a_label + is_large + (wanted > affordable) >= 2:
         return Effort(Choice(0, "the heads are solved, and steps would cost much and add little"), 0, True)
     steps = round(min(wanted, max(affordable, LEAST_PASSES * steps_a_pass)))
-    reason = f"{steps / steps_a_pass:.2g} passes over {load.rows:,.0f} examples, from solved heads"
+    reason = f"{steps / steps_a_pass:.2g} passes over {load.rows:,.0f} examples"
+    reason += ", from solved heads" * facts.settings.train.fit_heads
     if steps < round(wanted):
         reason += ", and more would take long here: set train.minutes for that"
     return Effort(Choice(steps, reason), frozen, affords_folds)

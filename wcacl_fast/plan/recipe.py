@@ -192,6 +192,8 @@ def share_rows(facts: DataFacts) -> Choice | None:
 def fit_heads(facts: DataFacts) -> Choice | None:
     """No steps ask for the model as it is, and [meta] learns a start for heads that have yet to adapt."""
     tasks, settings = heads_to_solve(facts.tasks, facts.base), facts.settings
+    if effort.affords_tags_in_full(facts) and not (settings.train.ngrams or settings.train.self_teach):
+        return Choice(False, "tags are learnt better by all layers, under a head that starts from nothing")
     if settings.train.steps == 0 or settings.meta:
         tasks = [task for task in tasks if task.config.head_type in COMPARING_HEADS]
     return Choice(True, "so that training starts at the frozen encoder's score") if tasks else None

@@ -34,7 +34,8 @@ class Paths:
     def broken(self, tags: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Says of each word whether the scheme forbids its tag there."""
         is_border = np.bincount(starts, minlength=len(tags) + 1) > 0
-        before, after = np.roll(tags, 1), np.roll(tags, -1)
+        around = np.concatenate([tags[-1:], tags, tags[:1]])
+        before, after = around[:-2], around[2:]
         continues = ~is_border[:-1] & self._is_open[before] & (self._labels[before] == self._labels[tags])
         is_continued = ~is_border[1:] & self.must_continue[after]
         return (self.must_continue[tags] & ~continues) | (self.must_be_continued[tags] & ~is_continued)
@@ -42,10 +43,12 @@ class Paths:
     def best(self, scores: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Gives each word's tag, from [words, tags]. Most rows' likeliest tags fit, and need no search."""
         tags = scores.argmax(axis=1)
-        rows = np.unique(np.searchsorted(starts, np.flatnonzero(self.broken(tags, starts)), "right") - 1)
+        if not (broken := self.broken(tags, starts)).any():
+            return tags
+        rows = np.unique(np.searchsorted(starts, np.flatnonzero(broken), "right") - 1)
         lengths = np.diff(starts)
         rows = rows[np.argsort(-lengths[rows])]  # so that those which go on at any step come first
-        firsts, steps = starts[rows], np.arange(lengths[rows].max(initial=0))
+        firsts, steps = starts[rows], np.arange(lengths[rows].max())
         counts = np.searchsorted(-lengths[rows], -steps).tolist()
 
         totals = np.full((len(rows), scores.shape[1] + 1), -np.inf)  # of the best path to each tag

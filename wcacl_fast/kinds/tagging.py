@@ -179,10 +179,20 @@ class Tagging(ClassKind):
         return np.array([of_words[row].prod() for row in _rows(examples)])
 
     def close_calls(self, logits: np.ndarray, examples: Examples, margin: float) -> np.ndarray:
-        best, lowered = self._of_words(logits, examples)["best"], logits.copy()
-        lowered[first_tokens(examples), best] -= margin
-        changed = self._of_words(lowered, examples)["best"] != best
-        return np.array([changed[row].any() for row in _rows(examples)])
+        words, starts = logits[first_tokens(examples)], _row_starts(examples)
+        best = self._best_tags(words, starts)
+        words[np.arange(len(words)), best] -= margin
+        changed = np.flatnonzero(self._best_tags(words, starts) != best)
+        return np.diff(changed.searchsorted(starts)) > 0
+
+    def _best_tags(self, words: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Takes [words, the head's labels] logits, and gives the outputs that any scheme allows."""
+        scores = words[:, self._used_outputs]
+        return self._used_outputs[self.paths.best(scores, starts) if self.paths else scores.argmax(axis=1)]
+
+    @cached_property
+    def _used_outputs(self) -> np.ndarray:
+        return np.array(list(self.names))
 
     def _entities(self, numbers: np.ndarray, examples: Examples) -> list[Any]:
         return [list(map(row.described, row.entities)) for row in self._sentences(numbers, examples)]
@@ -219,14 +229,11 @@ class Tagging(ClassKind):
         logits = logits[first_tokens(examples)]
         gist = super().gist(logits)
         if self.paths and not is_gist(logits):
-            outputs = np.array(list(self.names))
-            best = outputs[self.paths.best(logits[:, outputs], _row_starts(examples))]
-            changed = np.flatnonzero(best != gist["best"])
-            probabilities = softmax(self.masked(logits[changed]), axis=1)
-            gist["best"], gist["confidence"][changed] = (
-                best,
-                probabilities[range(len(changed)), best[changed]],
-            )
+            best = self._best_tags(logits, _row_starts(examples))
+            if len(changed := np.flatnonzero(best != gist["best"])):
+                probabilities = softmax(self.masked(logits[changed]), axis=1)
+                gist["best"] = best
+                gist["confidence"][changed] = probabilities[range(len(changed)), best[changed]]
         return gist
 
 

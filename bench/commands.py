@@ -38,11 +38,11 @@ COMMANDS = {
     "export in int8": f"{ONNX} int8.onnx --quantize int8 --max-loss inf",
     "predict, on that export": "predict int8.onnx new.csv --out exported.csv",
     "compare": f"compare experiment.toml {SHORT} --strategies sqrt,robust --seeds 1 --out compared",
-    "init, of two files": "init rows.csv new.csv --out two.toml",
     "transfer": "transfer run two.toml --set train.steps=10 --set transfer.fractions=[0,1] --out transferred",
     "experts": f"experts two.toml {SHORT} --set meta.steps=10 --out experts",
     "doctor": "doctor",
 }
+TWO_TASKS = "".join(f'[[task]]\nname = "{name}"\ntrain = "{name}.csv"\n' for name in ("rows", "new"))
 ROWS_A_REQUEST = 200
 
 
@@ -64,6 +64,7 @@ def seconds_on(rows: int, folder: Path) -> dict[str, float]:
     header, *lines = write_table(folder / "all.csv", 2 * rows, CLASSES).read_text().splitlines(keepends=True)
     for name, half in {"rows.csv": lines[:rows], "new.csv": lines[rows:]}.items():
         (folder / name).write_text("".join([header, *half]))
+    (folder / "two.toml").write_text(TWO_TASKS)
     with chdir(folder):
         seconds = {name: measure(*shlex.split(command))["cpu_seconds"] for name, command in COMMANDS.items()}
         return seconds | {"serve, on that export": serving(Path("new.csv"))}

@@ -38,7 +38,7 @@ COMMANDS = {
     "export in int8": f"{ONNX} int8.onnx --quantize int8 --max-loss inf",
     "predict, on that export": "predict int8.onnx new.csv --out exported.csv",
     "compare": f"compare experiment.toml {SHORT} --strategies sqrt,robust --seeds 1 --out compared",
-    "transfer": "transfer run experiment.toml --set train.steps=10 --set transfer.repeats=2 --out transferred",
+    "transfer": "transfer run experiment.toml --set train.steps=10 --set transfer.repeats=2 --out again",
     "experts": f"experts two.toml {SHORT} --set meta.steps=10 --out experts",
     "doctor": "doctor",
 }

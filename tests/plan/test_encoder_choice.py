@@ -159,12 +159,17 @@ def test_a_slow_sentence_encoder_stays_frozen_on_few_rows(tmp_path, monkeypatch,
         (["tagging"], 1, [], (False, 0)),
         (["tagging"], 1, ["train.fit_heads=true"], (True, 0)),
         (["tagging"], 1, ["train.ngrams=true"], (True, 0)),
-        (["tagging"], 1, ["train.steps=20"], (True, 0)),
+        (["tagging"], 1, ["train.steps=149"], (True, 0)),
+        (["tagging"], 1, ["train.steps=150"], (False, 0)),
+        (["tagging"], 1, ["train.epochs=2"], (True, 0)),
+        (["tagging"], 1, ["train.epochs=500"], (False, 0)),
+        (["tagging"], 1, ["train.minutes=1"], (False, 0)),
+        (["tagging"], 10**12, ["train.minutes=1"], (True, 0)),
         (["tagging"], 10**12, [], (True, 1)),
         (["tagging", "classification"], 1, [], (True, 1)),
     ],
 )
-def test_tags_train_all_layers_under_unsolved_heads_if_the_steps_suffice(
+def test_tags_train_all_layers_under_random_heads_if_the_steps_suffice(
     tmp_path, monkeypatch, kinds, flops, keys, expected
 ):
     monkeypatch.setattr(Base, "flops_per_token", flops)
@@ -173,7 +178,7 @@ def test_tags_train_all_layers_under_unsolved_heads_if_the_steps_suffice(
     (file := tmp_path / "tags.toml").write_text(tomli_w.dumps({"model": model, "task": tasks}))
     settings = planned(file, *keys).settings
     assert (settings.train.fit_heads, settings.model.frozen_layers) == expected
-    assert settings.train.fit_heads or settings.train.steps >= 200
+    assert keys or settings.train.fit_heads or settings.train.steps >= 200
 
 
 def test_frozen_layers_and_the_embeddings_do_not_change(tmp_path):

@@ -9,6 +9,7 @@ import tomli_w
 from toy_kinds import quick_run, write_tasks
 
 from wcacl_fast import api
+from wcacl_fast.config.file import keys_set_by
 from wcacl_fast.workflows import finished_run
 from wcacl_fast.workflows.finished_run import FinishedRun
 
@@ -90,6 +91,22 @@ def test_editing_the_experiments_tasks_to_train_again_changes_none_of_the_runs(r
 def test_an_override_counts_though_the_experiment_was_edited_to_the_same(run):
     edit(run, lambda tasks: tasks[0].update(prefix="q"))
     assert described(run, "task.0.prefix=q")["classification"][0].prefix == "q"
+
+
+def test_so_does_one_of_the_glue_table():
+    experiment = api.Experiment.model_validate({"glue": {}, "task": [{"name": "own", "train": "own.csv"}]})
+    overrides = ["glue.path=a", "task.0.prefix=b", "task.own.dev=c", "model.max_length=9", "task.old.test=d"]
+    found = [keys_set_by(overrides, experiment, name) for name in ("RTE", "own", "old")]
+    assert found == [{"path"}, {"prefix", "dev"}, {"test"}]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [('"train"', '"trian"'), ('"held_out"', '"out"'), ('"labels"', '"x"')]
+)
+def test_a_faulty_description_is_refused(run, old, new):
+    (file := run / "tasks.json").write_text(file.read_text().replace(old, new))
+    with pytest.raises(api.InputError, match=r"tasks\.json has a faulty task"):
+        api.load_run(run).evaluate()
 
 
 def test_a_model_with_other_labels_is_refused(run):

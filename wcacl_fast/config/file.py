@@ -41,9 +41,15 @@ def task_of(override: str) -> str | None:
     return ".".join(rest[:-1]) if table == "task" else None
 
 
-def key_of(override: str) -> str:
-    """Finds the KEY in TABLE.KEY=VALUE, or in task.NAME.KEY=VALUE."""
-    return override.partition("=")[0].strip().rpartition(".")[2]
+def keys_set_by(overrides: Sequence[str], experiment: Experiment, task: str) -> set[str]:
+    """Lists the keys that they name in the table which the task comes from, be that [glue]."""
+    tables, listed = {f"task.{task}"}, [each.name for each in experiment.task]
+    if task in listed:
+        tables.add(f"task.{listed.index(task)}")
+    elif any(each.name == task for each in experiment.tasks):
+        tables.add("glue")
+    parts = (override.partition("=")[0].strip().rpartition(".") for override in overrides)
+    return {key for table, _, key in parts if table in tables}
 
 
 def overridden_task(task: TaskConfig, overrides: Sequence[str]) -> TaskConfig:

@@ -69,21 +69,29 @@ def _is_plain(facts: Facts) -> bool:
 
 
 def affords_tags_in_full(facts: DataFacts) -> bool:
-    """Says whether a few tagged rows can have the steps that all layers need, under unsolved heads.
+    """Says whether a few tagged rows can have the steps that all layers need, under random heads.
 
     A tag may depend on the whole sentence, which a frozen word's state hardly shows. A head that is solved on
     those learns the rows by heart, and leaves the layers little to learn from.
     """
-    if not (_has_few_rows_for_new_heads(facts) and all(task.kind.per_token for task in facts.tasks)):
+    are_tags = all(task.kind.per_token for task in facts.tasks)
+    if facts.base.is_a_run or not (are_tags and _is_plain(facts) and _has_few_rows_for_new_heads(facts)):
         return False
-    return patience(facts) / _flops_of_a_step(facts, 0) >= _LEAST_STEPS_IN_FULL
+    train = facts.settings.train
+    if is_left_to_the_recipe(facts) or flops_in_the_minutes(facts):
+        steps = patience(facts) / _flops_of_a_step(facts, 0)
+    else:
+        steps = (
+            train.epochs * workload(facts).rows / rows_a_step(facts) if train.steps is None else train.steps
+        )
+    return steps >= _LEAST_STEPS_IN_FULL
 
 
 def _has_few_rows_for_new_heads(facts: DataFacts) -> bool:
     tasks = heads_to_solve(facts.tasks, facts.base)
     new = {task.head for task in tasks if task.config.head_type not in COMPARING_HEADS}
     is_suited = all(task.head in new and task.kind.name != "qa" for task in facts.tasks)
-    return is_left_to_the_recipe(facts) and is_suited and workload(facts).rows <= FEW_ROWS
+    return is_suited and workload(facts).rows <= FEW_ROWS
 
 
 def _flops_of_a_step(facts: DataFacts, frozen_share: float) -> float:
@@ -93,7 +101,9 @@ def _flops_of_a_step(facts: DataFacts, frozen_share: float) -> float:
 def for_few_rows(facts: DataFacts) -> Effort | None:
     """None unless every task starts from a solved head on single texts or words, or trains tags in full."""
     tasks, base, load, in_full = facts.tasks, facts.base, workload(facts), affords_tags_in_full(facts)
-    if not (_has_few_rows_for_new_heads(facts) and (facts.settings.train.fit_heads or in_full)):
+    if not (is_left_to_the_recipe(facts) and _has_few_rows_for_new_heads(facts)):
+        return None
+    if not (facts.settings.train.fit_heads or in_full):
         return None
 
     depth, tags = base.encoder.config.num_hidden_layers, any(task.kind.per_token for task in tasks)

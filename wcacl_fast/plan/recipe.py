@@ -193,7 +193,7 @@ def fit_heads(facts: DataFacts) -> Choice | None:
     """No steps ask for the model as it is, and [meta] learns a start for heads that have yet to adapt."""
     tasks, settings = heads_to_solve(facts.tasks, facts.base), facts.settings
     if effort.affords_tags_in_full(facts) and not (settings.train.ngrams or settings.train.self_teach):
-        return Choice(False, "tags are learnt better by all layers, under a head that starts from nothing")
+        return Choice(False, "tags are learnt better by all layers, under a random head")
     if settings.train.steps == 0 or settings.meta:
         tasks = [task for task in tasks if task.config.head_type in COMPARING_HEADS]
     return Choice(True, "so that training starts at the frozen encoder's score") if tasks else None
@@ -212,6 +212,8 @@ def ngrams(facts: DataFacts) -> Choice | None:
 
 @TRAINING.rule("model.frozen_layers")
 def frozen_layers(facts: DataFacts) -> Choice | None:
+    if effort.affords_tags_in_full(facts):
+        return None
     if not (small := effort.for_few_rows(facts)) or not small.frozen_layers:
         return minutes.frozen_layers(facts) if "model.encoder" in facts.reasons else None
     return Choice(small.frozen_layers, "few rows have little to teach them, and steps are faster")

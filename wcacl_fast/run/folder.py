@@ -97,9 +97,16 @@ class Run:
 
     def task_records(self) -> list[TaskRecord]:
         """Lists the tasks that its model answers: its own, and then those of earlier runs."""
-        if self._tasks_file.exists():
-            return list(map(TaskRecord.from_json, migrate.read(self._tasks_file)["tasks"]))
-        return self.planned_tasks(self.experiment())
+        if not self._tasks_file.exists():
+            return self.planned_tasks(self.experiment())
+        content = migrate.read(self._tasks_file)
+        try:
+            return list(map(TaskRecord.from_json, content["tasks"]))
+        except (KeyError, TypeError, ValueError) as error:
+            cause = " ".join(str(error).split()[:20])
+            raise InputError(
+                f"{self._tasks_file} has a faulty task ({cause}). Restore it from a copy."
+            ) from error
 
     def planned_tasks(self, experiment: Experiment) -> list[TaskRecord]:
         """Lists them as this experiment has them, without what only the model can say."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from wcacl_fast.config import TaskConfig
-from wcacl_fast.config.file import key_of, overridden_task, task_of
+from wcacl_fast.config.file import keys_set_by, overridden_task, task_of
 from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.data.locations import paths_of
 from wcacl_fast.data.sequencer import Sequencer
@@ -176,13 +176,10 @@ class FinishedRun:
         records = {name: task for name, task in after.items() if name not in before} | self._stored
         for name in before.keys() - after.keys():
             records.pop(name, None)
-        by_number = {str(number): task.name for number, task in enumerate(self.experiment.task)}
         for name in self._stored.keys() & before.keys() & after.keys():
             task, then, now = records[name], before[name].config, after[name].config
             now = overridden_task(now, self.overrides) if name in inherited else now
-            named = {
-                key_of(x) for x in self.overrides if name in (task_of(x), by_number.get(task_of(x) or ""))
-            }
+            named = keys_set_by(self.overrides, self.experiment, name)
             if keys := {key: value for key, value in now if key in named or value != getattr(then, key)}:
                 records[name] = task._replace(config=task.config.replace(**keys), head=None)
         return records

@@ -79,7 +79,7 @@ def affords_tags_in_full(facts: DataFacts) -> bool:
         return False
     train = facts.settings.train
     if is_left_to_the_recipe(facts) or flops_in_the_minutes(facts):
-        steps = patience(facts) / _flops_of_a_step(facts, 0)
+        steps = (flops_in_the_minutes(facts) or patience(facts)) / _flops_of_a_step(facts, 0)
     else:
         steps = (
             train.epochs * workload(facts).rows / rows_a_step(facts) if train.steps is None else train.steps

@@ -92,9 +92,7 @@ def test_every_kind_gets_the_runs_answers_together_and_alone(run, export, name):
 
 @pytest.fixture(scope="module")
 def small(export):
-    with patch(
-        "wcacl_fast.workflows.export.int8._LEAST_ROWS", 16
-    ):  # so that the toy's tables are rounded too
+    with patch("wcacl_fast.workflows.export.int8._LEAST_ROWS", 16):  # the toy's tables are rounded too
         quantise(export.path, path := export.path.with_name("small.onnx"))
     return serving.load(path)
 
@@ -129,20 +127,16 @@ def test_in_int8_close_calls_alone_are_computed_precisely(export, small, name, t
     margins = np.geomspace(1e-4, 10, 40).tolist()
     margin = next(each for each in margins if task.close_calls(rough, examples, each).sum() >= 3)
     is_close = task.close_calls(rough, examples, margin)
-    mixed, expected = (
-        with_margins(small, {name: margin}, tmp_path / "mixed"),
-        np.where(is_close[rows, None], precise, rough),
-    )
+    mixed = with_margins(small, {name: margin}, tmp_path / "mixed")
+    expected = np.where(is_close[rows, None], precise, rough)
     assert not is_close.all()
     np.testing.assert_allclose(mixed.model.logits(examples, task), expected, atol=1e-6)
     assert mixed.predict(rows_for(name), name) == task.answers(mixed.model.logits(examples, task), examples)
 
 
 def test_tasks_share_the_precise_pass_but_not_their_close_calls(tmp_path, monkeypatch):
-    names, [labels] = (
-        ["all", "half"],
-        [task for task in write_tasks(tmp_path) if task["name"] == "multilabel"],
-    )
+    names = ["all", "half"]
+    [labels] = [task for task in write_tasks(tmp_path) if task["name"] == "multilabel"]
     run = api.load_run(quick_run(tmp_path, [labels | {"name": name} for name in names]))
     run.export(tmp_path / "small", format="onnx", quantize="int8", max_loss=100)
     small = serving.load(tmp_path / "small")

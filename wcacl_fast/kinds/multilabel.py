@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,11 +65,16 @@ class Multilabel(ClassKind):
             for labels, row in zip(self._named(*self._chosen(logits), len(rows)), rows, strict=True)
         ]
 
-    def condensed(self, masked: np.ndarray) -> dict[str, np.ndarray]:
+    @cached_property
+    def _least_logits(self) -> np.ndarray:
+        """[width] above which each label is given."""
         thresholds = np.full(self.head.width, 0.5)
         for label, probability in self.calibration.thresholds.items():
             thresholds[self.outputs[label]] = probability
-        chosen = masked > logit(thresholds).astype(np.float32)
+        return logit(thresholds).astype(np.float32)
+
+    def condensed(self, masked: np.ndarray) -> dict[str, np.ndarray]:
+        chosen = masked > self._least_logits
         confidence = np.exp(log_sigmoid(np.where(chosen, masked, -masked)).sum(axis=1))
         ranked = {"scores": masked} if self.ranks_rows else {}
         return {"chosen": np.packbits(chosen, axis=1), "confidence": confidence, **ranked}
@@ -82,7 +88,8 @@ class Multilabel(ClassKind):
         return Verdicts(answers, self._exact(gist, examples), gist["confidence"])
 
     def close_calls(self, logits: np.ndarray, examples: Examples, margin: float) -> np.ndarray:
-        return (self.gist(logits - margin)["chosen"] != self.gist(logits + margin)["chosen"]).any(axis=1)
+        lowered, raised = (self.masked(logits + by) > self._least_logits for by in (-margin, margin))
+        return (lowered != raised).any(axis=1)
 
     def fitted(self, logits: np.ndarray, examples: Examples) -> tuple[Calibration, list[str]]:
         """The thresholds serve the kinds of F1 that are in the task's score, or else both."""

@@ -113,8 +113,8 @@ def described(task: TaskRecord, settings: Experiment, base: Base) -> TaskRecord:
             f"The run has no head {name!r}. Keep the `name` and `kind` that it was trained with."
         )
     head_type = base.type_of(name)
-    config = task.config if task.config.head_type == head_type else task.config.replace(head_type=None)
-    config = _reading_for(config.replace(max_length=max_length), head_type)
+    is_implied = head_type == LINEAR and task.config.head_type != LINEAR
+    config = task.config.replace(max_length=max_length, head_type=None if is_implied else head_type)
     return task._replace(config=config, head=base.known_heads[name])
 
 

@@ -13,6 +13,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -39,10 +40,11 @@ _DEVIATIONS = 4  # of a logit's error on the probe. A lead that is smaller is a 
 
 
 def quantise(source: Path, target: Path) -> None:
-    model = _in_integers(source, precise=False)
+    peaks = _peaks(source)
+    model = _in_integers(source, peaks, precise=False)
     metadata = Metadata(model.metadata_props, source)
     if tasks := [task for task in metadata.tasks().values() if task.kind.has_close_calls]:
-        precise = _in_integers(source, precise=True)
+        precise = _in_integers(source, peaks, precise=True)
         (rough, probe), (exact, _) = _with_probe(model, source), _with_probe(precise, source)
         errors = {task.name: rough.logits(probe, task) - exact.logits(probe, task) for task in tasks}
         margins = {name: _DEVIATIONS * float(np.sqrt(np.square(x).mean())) for name, x in errors.items()}
@@ -51,25 +53,30 @@ def quantise(source: Path, target: Path) -> None:
     ir.save(model, target, format="protobuf")
 
 
-def _in_integers(source: Path, precise: bool) -> Any:
+def _in_integers(source: Path, peaks: Mapping[str, np.ndarray], precise: bool) -> Any:
     """Heads on whole sentences stay in fp32: they are small, and their features differ much in size."""
     model = ir.load(source, format="protobuf")
-    products = defaultdict(list)
-    for node in filter(_is_a_product_of_tokens, model.graph):
-        products[node.inputs[0]].append(node)
-    peaks, editor = _peaks(model, list(products), source), Editor(model.graph)
+    products, editor = _products(model), Editor(model.graph)
     passes = defaultdict(list)  # a graph may run the encoder several times, and stores its weights once
     for tokens, nodes in products.items():
         passes[tuple(_stored_factor(node) for node in nodes)].append(tokens)
     for factors, inputs in passes.items():
         matrices = [x.const_value.numpy().T if turned else x.const_value.numpy() for x, turned in factors]
-        highest = np.max([peaks[tokens] for tokens in inputs], axis=0)
+        highest = np.max([peaks[tokens.name] for tokens in inputs], axis=0)
         _round_products(editor, {tokens: products[tokens] for tokens in inputs}, matrices, highest, precise)
     for table in dict.fromkeys(node.inputs[0] for node in model.graph if _is_a_large_lookup(node)):
         _round_table(editor, table, precise)
     fuse(model)
     RemoveUnusedNodesPass()(model)
     return model
+
+
+def _products(model: Any) -> dict[Any, list[Any]]:
+    """Lists the products that are rounded, by the tokens that they multiply."""
+    products = defaultdict(list)
+    for node in filter(_is_a_product_of_tokens, model.graph):
+        products[node.inputs[0]].append(node)
+    return products
 
 
 def _stored_factor(node: Any) -> tuple[Any, bool]:
@@ -94,14 +101,13 @@ def _is_a_large_lookup(node: Any) -> bool:
     return by_row and table.dtype == ir.DataType.FLOAT and table.shape[0] >= _LEAST_ROWS
 
 
-def _peaks(model: Any, values: Sequence[Any], source: Path) -> Mapping[Any, np.ndarray]:
-    """Gives the largest magnitude in each channel of these values, on the probe."""
-    model.graph.outputs.extend(values)
+def _peaks(source: Path) -> dict[str, np.ndarray]:
+    """Gives the largest magnitude in each channel of the products' tokens, by their name, on the probe."""
+    model = ir.load(source, format="protobuf")
+    model.graph.outputs.extend(values := list(_products(model)))
     graph, probe = _with_probe(model, source)
-    for _ in values:
-        model.graph.outputs.pop()
-    seen = graph.run([value.name for value in values], probe, range(len(probe)))
-    return {value: np.abs(tokens).max(axis=(0, 1)) for value, tokens in zip(values, seen, strict=False)}
+    seen = graph.run(names := [value.name for value in values], probe, range(len(probe)))
+    return {name: np.abs(tokens).max(axis=(0, 1)) for name, tokens in zip(names, seen, strict=False)}
 
 
 def _with_probe(model: Any, source: Path) -> tuple[OnnxModel, Examples]:
@@ -143,7 +149,7 @@ def _round_products(
         for node, factor in zip(nodes, factors, strict=True):
             terms = [(rounded, factor.values, _STEP)]
             if precise:
-                terms += [(rest, factor.values, _STEP * _STEP), (rounded, factor.rest(), _STEP / _PARTS)]
+                terms += [(rest, factor.values, _STEP * _STEP), (rounded, factor.rest, _STEP / _PARTS)]
             parts = [
                 editor.add("MatMulIntegerToFloat", x, y, largest, step * factor.scales, _ZERO, domain=RUNTIME)
                 for x, y, step in terms
@@ -159,7 +165,7 @@ def _round_table(editor: Editor, table: Any, precise: bool) -> None:
         editor.place, rows = node, node.inputs[1]
         found = editor.add("Cast", editor.add("Gather", rounded.values, rows), to=ir.DataType.FLOAT)
         if precise:
-            rest = editor.add("Cast", rounded.rest(rows), to=ir.DataType.FLOAT)
+            rest = editor.add("Cast", rounded.rest_of(rows), to=ir.DataType.FLOAT)
             found = editor.add("Add", found, editor.add("Div", rest, np.float32(_PARTS)))
         editor.replace(node, editor.add("Mul", found, editor.add("Gather", scales, rows)))
 
@@ -172,22 +178,30 @@ class _Rounded:
         self._editor, self._steps = editor, matrix / self.scales
         self.values = editor.stored(np.rint(self._steps).astype(np.int8))
 
-    def rest(self, rows: Any = None) -> Any:
-        """Gives what rounding took from these rows or from all, as int8, in parts of a step.
+    @cached_property
+    def rest(self) -> Any:
+        """What rounding took, as int8, in parts of a step. All passes through the encoder share it."""
+        return self._unpacked(self._packed)
 
-        It is stored in half a byte: the left half of a row in the high bits, and the right half in the low.
-        """
-        add, width, middle = self._editor.add, self._steps.shape[1], _PARTS // 2
+    def rest_of(self, rows: Any) -> Any:
+        return self._unpacked(self._editor.add("Gather", self._packed, rows))
+
+    @cached_property
+    def _packed(self) -> Any:
+        """Half a byte each: the left half of a row in the high bits, and the right half in the low."""
+        width, middle = self._steps.shape[1], _PARTS // 2
         parts = np.rint(_PARTS * (self._steps - np.rint(self._steps))).clip(max=middle - 1) + middle
         left, right = np.hsplit(np.pad(parts.astype(np.uint8), [(0, 0), (0, width % 2)]), 2)
-        packed = self._editor.stored(left << 4 | right)
-        packed = add("Gather", packed, rows) if rows is not None else packed
+        return self._editor.stored(left << 4 | right)
+
+    def _unpacked(self, packed: Any) -> Any:
+        add, width = self._editor.add, self._steps.shape[1]
         halves = (
             add("BitShift", packed, np.uint8(4), direction="RIGHT"),
             add("BitwiseAnd", packed, np.uint8(15)),
         )
         whole = add("Slice", add("Concat", *halves, axis=-1), *np.array([[0], [width], [-1]]))
-        return add("Sub", add("Cast", whole, to=ir.DataType.INT8), np.int8(middle))
+        return add("Sub", add("Cast", whole, to=ir.DataType.INT8), np.int8(_PARTS // 2))
 
 
 def _floored(peaks: np.ndarray) -> np.ndarray:

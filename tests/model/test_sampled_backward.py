@@ -82,7 +82,9 @@ def test_chances_follow_the_sizes_and_stop_at_one():
         drawn, factors = Sample(torch.arange(2), torch.zeros(1), torch.tensor(key))._draw(sizes, 3)
         counts[drawn] += 1
         assert len(set(drawn.tolist())) == 3
-        torch.testing.assert_close(1 / factors, (sizes[drawn] / 8).clamp(max=1), atol=0.005, rtol=0)
+        raised = sizes + 1e-3 * sizes.mean()  # so that a size of 0 has a chance too
+        expected = (raised[1:5].sum() / raised[drawn]).clamp(min=1)
+        torch.testing.assert_close(factors, expected, atol=0, rtol=1e-4)
     torch.testing.assert_close(counts / 400, torch.tensor([1, 1 / 8, 2 / 8, 0, 5 / 8, 1]), atol=0.06, rtol=0)
 
 

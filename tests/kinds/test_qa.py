@@ -10,7 +10,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_data import LETTERS, byte_tokenizer, load, question, sequences, squad, to_answer, to_evaluate
+from toy_data import (
+    LETTERS,
+    byte_tokenizer,
+    letter_tokenizer,
+    load,
+    question,
+    sequences,
+    squad,
+    to_answer,
+    to_evaluate,
+)
 
 from wcacl_fast.batching.packing import Item, Shape, pack
 from wcacl_fast.config import TaskConfig
@@ -49,8 +59,9 @@ def test_every_token_is_in_some_window(n_tokens, step, overlap):
         assert after.stop > before.stop
 
 
-@pytest.mark.parametrize("tokenizer", [LETTERS, byte_tokenizer()])
+@pytest.mark.parametrize("tokenizer", [letter_tokenizer(), byte_tokenizer()])
 def test_windows_equal_those_of_the_tokenizers_library(tmp_path, tokenizer):
+    """The tokenisers are its own, since a call with `truncation` leaves that on in a shared one."""
     context = " ".join(f"w{number}" for number in range(300))
     content = squad((context, question("why not", ("w7", 21))))
     task = qa(tmp_path, content, max_length=384, overlap=None, tokenizer=tokenizer)

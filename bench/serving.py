@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
@@ -33,6 +33,7 @@ COLD = {
     "pipeline": "from transformers import pipeline; pipeline('text-classification', {model!r})({text!r})",
 }
 
+Answerer = Callable[[list[str]], object]
 Clock = Callable[[], float]
 CLOCKS: dict[str, Clock] = {
     "wall": time.perf_counter,
@@ -102,7 +103,7 @@ def agreement(run: api.Run, exports: dict[str, serving.Export], task: str, rows:
     }
 
 
-def bare(path: Path, task: str) -> Callable[[], object]:
+def bare(path: Path, task: str) -> Answerer:
     """It finds the likeliest output, and does no other decoding."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
@@ -113,12 +114,17 @@ def bare(path: Path, task: str) -> Callable[[], object]:
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     fields = {given.name: fields[given.name] for given in session.get_inputs()}
 
-    def answer() -> object:
-        row = tokenizer.encode(SHORT_TEXT)
+    def answer(texts: list[str]) -> object:
+        row = tokenizer.encode(texts[0])
         feed = {name: np.array([getattr(row, field)]) for name, field in fields.items()}
         return session.run(outputs, feed)[0].argmax()
 
     return answer
+
+
+def one_by_one(answer: Answerer, texts: Sequence[str]) -> Callable[[], object]:
+    remaining = cycle(texts)
+    return lambda: answer([next(remaining)])
 
 
 def compared(ours: Callable, theirs: Callable, calls: int, turns: int, clock: Clock) -> dict:
@@ -136,15 +142,20 @@ def compared(ours: Callable, theirs: Callable, calls: int, turns: int, clock: Cl
     return {"ratio": spread((first / second).tolist()), "seconds": [median(first), median(second)]}
 
 
-def timings(run: api.Run, exports: dict[str, serving.Export], task: str, repeats: int, clock: Clock) -> dict:
+def timings(
+    run: api.Run, exports: dict[str, serving.Export], task: str, rows: list, repeats: int, clock: Clock
+) -> dict:
     """The pipeline has the run's encoder under a new head, which takes as long as a trained one."""
     names = {"export": str(exports["int8"].path), "model": str(run.path / "model"), "task": task}
     commands = ([sys.executable, "-c", code.format(text=SHORT_TEXT, **names)] for code in COLD.values())
     starts = (partial(subprocess.run, command, check=True, capture_output=True) for command in commands)
     found = {"cold start, int8": compared(*starts, 1, repeats, clock)}
+    own_texts = [row if isinstance(row, str) else " ".join(row) for row in rows]
     for name, export in exports.items():
-        ours, theirs = partial(export.predict, [SHORT_TEXT], task), bare(export.path, task)
-        found[f"one short text, {name}"] = compared(ours, theirs, CALLS, 3 * repeats, clock)
+        sides = partial(export.predict, task=task), bare(export.path, task)
+        for measure, texts in {"one short text": [SHORT_TEXT], "one row of the file": own_texts}.items():
+            ours, theirs = (one_by_one(side, texts) for side in sides)
+            found[f"{measure}, {name}"] = compared(ours, theirs, CALLS, 3 * repeats, clock)
     return found
 
 
@@ -176,7 +187,8 @@ def main() -> None:
         if arguments.repeats:
             first, *others = files
             exports = exported(run, [first], Path(folder)) if others else exports
-            times = timings(run, exports, first, arguments.repeats, clock)
+            rows = rows_of(exports["fp32"].task(first), files[first], CALLS)
+            times = timings(run, exports, first, rows, arguments.repeats, clock)
     print_table(
         ["task", "equal, fp32", "int8", "one pass", "batch gap", "rows/s, run", "fp32", "int8", "one pass"],
         [

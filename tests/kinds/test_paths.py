@@ -46,6 +46,27 @@ def test_the_path_is_the_best_of_all_that_the_scheme_allows(scheme, names, entit
     )
 
 
+@pytest.mark.parametrize(("scheme", "roles"), [("bio", "BI"), ("iob1", "BI"), ("bioes", "BIES")])
+def test_the_pruned_search_of_a_long_row_equals_one_over_all_pairs_of_tags(scheme, roles):
+    tags = list(Scheme(["O", *(f"{role}-{label}" for label in "abcdef" for role in roles)]).tags.values())
+    paths, scores = Paths(tags, scheme), np.random.default_rng(0).normal(size=(3000, len(tags)))
+    scores[500:2500, 2] += 3  # one entity that is far longer than Python's stack is deep
+    continues = np.array([[a.role in "BI" and a.label == b.label for b in tags] for a in tags])
+    may_follow = np.where(paths.must_continue, continues, ~paths.must_be_continued[:, None])
+    totals = np.where(paths.must_continue, -np.inf, scores[0])
+    for word in scores[1:]:
+        totals = np.where(may_follow, totals[:, None], -np.inf).max(axis=0) + word
+    best = paths.best(scores, starts := np.array([0, len(scores)]))
+    assert not paths.broken(best, starts).any()
+    assert scores[range(len(scores)), best].sum() == pytest.approx(totals[~paths.must_be_continued].max())
+
+
+def test_a_row_without_scores_gets_tags_and_spoils_no_other():
+    paths = Paths(list(Scheme(BIO).tags.values()), "bio")
+    scores = np.array([[0, 0, np.nan, 0, 0], [np.nan] * 5, [0, 1, 2, 0, 0], [0, 0, 2, 0, 0]])
+    assert paths.best(scores, np.array([0, 2, 2, 4])).tolist() == [2, 0, 1, 2]
+
+
 def sentences(*rows):
     return "text,label\n" + "".join(f"{' '.join('a' * len(row.split()))},{row}\n" for row in rows)
 

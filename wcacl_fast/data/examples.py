@@ -118,11 +118,16 @@ class Examples:
     @cached_property
     def row_starts(self) -> np.ndarray:
         """[n_rows] the first sequence of each row."""
-        return np.flatnonzero(np.diff(self.rows, prepend=-1))
+        return self.rows.searchsorted(np.arange(self.n_rows))
+
+    @cached_property
+    def row_offsets(self) -> np.ndarray:
+        """[n_rows + 1] where each row begins among the tokens."""
+        return self.offsets[self.rows.searchsorted(np.arange(self.n_rows + 1))]
 
     def token_hashes(self) -> np.ndarray:
         """[n_rows] int64, equal for rows that the encoder cannot tell apart. They last for one process."""
-        borders = pairwise([*self.offsets[self.row_starts].tolist(), len(self.tokens)])
+        borders = pairwise(self.row_offsets.tolist())
         return np.fromiter((hash(self.tokens[start:stop].tobytes()) for start, stop in borders), np.int64)
 
     def padded_places(self, sequences: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import groupby, islice
 from typing import Any, NamedTuple, TypeVar
@@ -36,7 +36,8 @@ class Collector:
         self._rows.append(self._rows[-1] + (not same_row) if self._rows else 0)
         self._truncated.append(sequence.truncated)
 
-    def examples(self, targets: np.ndarray, **extras: np.ndarray) -> Examples:
+    def examples(self, targets: np.ndarray, extras: Mapping[str, np.ndarray] = {}, **others: Any) -> Examples:
+        """`others` are the fields of `Examples` that it does not fill."""
         return Examples(
             tokens=np.asarray(self._tokens),
             segments=np.asarray(self._segments),
@@ -44,6 +45,7 @@ class Collector:
             targets=np.asarray(targets, dtype=np.float32),
             rows=np.asarray(self._rows, dtype=np.int64),
             extras={"truncated": np.asarray(self._truncated, dtype=bool), **extras},
+            **others,
         )
 
 

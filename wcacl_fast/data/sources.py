@@ -106,7 +106,7 @@ class Source(ABC):
 
     def with_texts(self, *choices: tuple[str, ...]) -> Self:
         """With the first of these lists of columns that it has as its texts. The error names the last."""
-        source = self.with_columns(text=choices[0])
+        source = self if choices[0] == self.columns.text else self.with_columns(text=choices[0])
         try:
             next(source.rows(labelled=False, lists=True), None)
         except MissingColumn:

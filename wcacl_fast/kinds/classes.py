@@ -73,6 +73,10 @@ class ClassKind(Kind):
         """The task's name for each output that it uses. Labels that share one go by the first of them."""
         return dict(sorted({number: label for label, number in reversed(self.outputs.items())}.items()))
 
+    def used(self, values: np.ndarray) -> np.ndarray:
+        """Keeps, of [rows, width], the columns of the task's `names`."""
+        return values if len(self.names) == self.head.width else values[:, list(self.names)]
+
     def by_name(self, probabilities: np.ndarray) -> list[dict[str, float]]:
         """Names each row's probabilities, which are in the order of `names`, or only its `top` ones."""
         names = list(self.names.values())
@@ -92,7 +96,7 @@ class ClassKind(Kind):
         return tempered
 
     def gist(self, logits: np.ndarray) -> np.ndarray:
-        return logits if is_gist(logits) else _as_one_array(self.condensed(self.masked(logits)))
+        return logits if is_gist(logits) else as_one_array(self.condensed(self.masked(logits)))
 
     def confidences(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
         return (logits if is_gist(logits) else self.condensed(self.masked(logits)))["confidence"]
@@ -164,7 +168,7 @@ class ClassKind(Kind):
         return weights / weights.mean()
 
 
-def _as_one_array(fields: Mapping[str, np.ndarray]) -> np.ndarray:
+def as_one_array(fields: Mapping[str, np.ndarray]) -> np.ndarray:
     """One array whose rows have these fields, so that it is cut and shuffled as logits are."""
     rows = len(next(iter(fields.values())))
     gist = np.empty(rows, [(name, values.dtype, values.shape[1:]) for name, values in fields.items()])

@@ -66,8 +66,7 @@ class Classification(ClassKind):
 
     def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
         names, tempered = self.names, softmax(self.masked(logits), axis=1)
-        mapped = self._mapped(tempered)
-        probabilities = mapped if len(names) == self.head.width else mapped[:, list(names)]
+        probabilities = self.used(self._mapped(tempered))
         rows = zip(self._decided(tempered).tolist(), self.by_name(probabilities), strict=True)
         return [{"prediction": names[best], "probabilities": row} for best, row in rows]
 

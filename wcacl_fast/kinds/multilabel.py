@@ -59,11 +59,11 @@ class Multilabel(ClassKind):
         return logits
 
     def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
-        rows = self.by_name(sigmoid(self.masked(logits)[:, list(self.names)]))
-        return [
-            {"prediction": labels, "probabilities": row}
-            for labels, row in zip(self._named(*self._chosen(logits), len(rows)), rows, strict=True)
-        ]
+        masked = self.masked(logits)
+        rows, classes = (masked > self._least_logits).nonzero()
+        chosen = self._named(rows, classes, len(masked))
+        both = zip(chosen, self.by_name(sigmoid(self.used(masked))), strict=True)
+        return [{"prediction": labels, "probabilities": row} for labels, row in both]
 
     @cached_property
     def _least_logits(self) -> np.ndarray:
@@ -88,8 +88,8 @@ class Multilabel(ClassKind):
         return Verdicts(answers, self._exact(gist, examples), gist["confidence"])
 
     def close_calls(self, logits: np.ndarray, examples: Examples, margin: float) -> np.ndarray:
-        lowered, raised = (self.masked(logits + by) > self._least_logits for by in (-margin, margin))
-        return (lowered != raised).any(axis=1)
+        leads = np.abs(self.masked(logits) - self._least_logits)
+        return (leads < margin / self.calibration.temperature).any(axis=1)
 
     def fitted(self, logits: np.ndarray, examples: Examples) -> tuple[Calibration, list[str]]:
         """The thresholds serve the kinds of F1 that are in the task's score, or else both."""
@@ -97,9 +97,7 @@ class Multilabel(ClassKind):
         served = scored & {"f1", "macro_f1"}
         if not served and "exact_match" in scored:  # a row is likeliest to be right with each label at a half
             return self.calibration, []
-        masked, gold = (
-            each[:, list(self.names)] for each in (self.masked(logits), self.ideal_logits(examples))
-        )
+        masked, gold = self.used(self.masked(logits)), self.used(self.ideal_logits(examples))
         if not has_enough(gold > 0):
             return self.calibration, names
         chosen = label_thresholds(masked, gold > 0, ("f1" in served) / len(served) if served else 0.5)

@@ -1,6 +1,9 @@
-"""The best sequence of tags that a scheme allows, for many rows at once (Viterbi 1967)."""
+"""The best sequence of tags that a scheme allows (Viterbi 1967)."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from math import inf
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +12,14 @@ from wcacl_fast.data.schemes import Tag
 # By a task's `scheme`: the roles that have to continue an entity, and those that have to be continued.
 DEMANDS = {"bioes": ("IE", "BI"), "bio": ("IE", ""), "iob1": ("B", "")}
 
+_Path = tuple[float, int, Any]  # its total score, its last tag, and the path before that
+_EMPTY: _Path = 0.0, -1, None
+_IMPOSSIBLE: _Path = -inf, -1, None
+_NO_LABEL = -1
+
 
 class Paths:
-    """A tag continues an entity if the word before has its label, in the role B or I.
+    """A tag continues an entity if the word before leaves its label open, by the role B or I.
 
     Tags are known by their place in `tags`. `starts` [rows + 1] says where each row's words begin.
     """
@@ -20,59 +28,75 @@ class Paths:
         self.must_continue, self.must_be_continued = (
             np.array([tag.role in roles for tag in tags]) for roles in DEMANDS[scheme]
         )
+        self._marks_ends = self.must_be_continued.any()
         self._labels = np.unique([tag.label for tag in tags], return_inverse=True)[1]
-        self._is_open = np.array([tag.role in "BI" for tag in tags])
-        sources = [
-            np.flatnonzero(self._is_open & (self._labels == label))
-            for label in self._labels[self.must_continue]
-        ]
-        # For each tag that must continue, those that it may follow. The rest is a tag that is never reached.
-        self._sources = np.full((len(sources), max([1, *map(len, sources)])), len(tags))
-        for row, found in zip(self._sources, sources, strict=True):
-            row[: len(found)] = found
+        self._left_open = np.where([tag.role in "BI" for tag in tags], self._labels, _NO_LABEL)
+        columns = self._labels, self.must_continue, self.must_be_continued
+        self._traits = list(zip(*(column.tolist() for column in columns), strict=True))
+        self._open_tags: dict[int, list[tuple[int, bool]]] = defaultdict(list)  # by label
+        for tag, label in enumerate(self._left_open.tolist()):
+            self._open_tags[label].append((tag, bool(self.must_continue[tag])))
 
     def broken(self, tags: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Says of each word whether the scheme forbids its tag there."""
-        is_border = np.bincount(starts, minlength=len(tags) + 1) > 0
-        around = np.concatenate([tags[-1:], tags, tags[:1]])
-        before, after = around[:-2], around[2:]
-        continues = ~is_border[:-1] & self._is_open[before] & (self._labels[before] == self._labels[tags])
-        is_continued = ~is_border[1:] & self.must_continue[after]
-        return (self.must_continue[tags] & ~continues) | (self.must_be_continued[tags] & ~is_continued)
+        open_before = np.empty(len(tags) + 1, np.int64)
+        open_before[1:], open_before[starts] = self._left_open[tags], _NO_LABEL
+        continuing = self.must_continue[tags]
+        broken = continuing & (open_before[:-1] != self._labels[tags])
+        if self._marks_ends:
+            continuing = np.append(continuing, False)
+            continuing[starts] = False
+            broken |= self.must_be_continued[tags] & ~continuing[1:]
+        return broken
 
     def best(self, scores: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Gives each word's tag, from [words, tags]. Most rows' likeliest tags fit, and need no search."""
         tags = scores.argmax(axis=1)
-        if not (broken := self.broken(tags, starts)).any():
-            return tags
-        rows = np.unique(np.searchsorted(starts, np.flatnonzero(broken), "right") - 1)
-        lengths = np.diff(starts)
-        rows = rows[np.argsort(-lengths[rows])]  # so that those which go on at any step come first
-        firsts, steps = starts[rows], np.arange(lengths[rows].max())
-        counts = np.searchsorted(-lengths[rows], -steps).tolist()
-
-        totals = np.full((len(rows), scores.shape[1] + 1), -np.inf)  # of the best path to each tag
-        trail = []
-        for step, count in enumerate(counts):
-            reached, sources = self._arrivals(totals[:count])
-            reached = reached if step else np.where(self.must_continue, -np.inf, 0)
-            totals[:count, :-1] = reached + scores[firsts[:count] + step]
-            trail.append(sources)
-        current = self._closed(totals).argmax(axis=1)
-        for step, count in reversed(list(enumerate(counts))):
-            tags[firsts[:count] + step] = current[:count]
-            current[:count] = trail[step][np.arange(count), current[:count]]
+        if len(broken := self.broken(tags, starts).nonzero()[0]):
+            for end in set(starts.searchsorted(broken, "right").tolist()):
+                row = slice(starts[end - 1], starts[end])
+                tags[row] = self._searched(scores[row]) or tags[row]
         return tags
 
-    def _closed(self, totals: np.ndarray) -> np.ndarray:
-        return np.where(self.must_be_continued, -np.inf, totals[:, :-1])
+    def _searched(self, scores: np.ndarray) -> list[int]:
+        """Gives one row's tags, or none if no sequence has a score.
 
-    def _arrivals(self, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Gives [rows, tags] each: the best total that a tag may follow, and the tag which has that."""
-        closed, continued = self._closed(totals), totals[:, self._sources]
-        reached, sources = np.empty_like(closed), np.empty(closed.shape, dtype=np.int32)
-        reached[:], sources[:] = closed.max(axis=1, keepdims=True), closed.argmax(axis=1, keepdims=True)
-        reached[:, self.must_continue] = continued.max(axis=2)
-        chosen = self._sources[np.arange(len(self._sources)), continued.argmax(axis=2)]
-        sources[:, self.must_continue] = chosen.clip(max=closed.shape[1] - 1)
-        return reached, sources
+        A word's tags are tried from the likeliest down, until none can win (Esposito and Radicioni 2009). So
+        few are tried that plain Python is several times faster than NumPy is on all of them.
+        """
+        score, ranked = scores.item, (-scores).argsort(axis=1).item
+        closed = [_EMPTY]  # over the first so many words, the best path that may end there
+        opened: dict[int, tuple[int, _Path]] = {}  # the best that leaves a label open, as far as it is known
+
+        def leaving_open(label: int, n_words: int) -> _Path:
+            known, path = opened.get(label, (0, _IMPOSSIBLE))
+            for word in range(known, n_words):
+                earlier, path = path, _IMPOSSIBLE
+                for tag, continues in self._open_tags[label]:
+                    before = earlier if continues else closed[word]
+                    if (total := before[0] + score(word, tag)) > path[0]:
+                        path = total, tag, before
+            opened[label] = n_words, path
+            return path
+
+        highest = 0.0  # of all totals up to the word, open or closed
+        for word in range(len(scores)):
+            best, bound, highest = _IMPOSSIBLE, highest, -inf
+            for rank in range(scores.shape[1]):
+                if bound + (gain := score(word, tag := ranked(word, rank))) <= best[0]:
+                    break
+                label, continues, is_unfinished = self._traits[tag]
+                before = leaving_open(label, word) if continues else closed[word]
+                highest = max(highest, total := before[0] + gain)
+                if total > best[0] and not is_unfinished:
+                    best = total, tag, before
+            closed.append(best)
+        return _tags_along(closed[-1])
+
+
+def _tags_along(path: _Path) -> list[int]:
+    tags = []
+    while path[2]:
+        _, tag, path = path
+        tags.append(tag)
+    return tags[::-1]

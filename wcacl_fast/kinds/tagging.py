@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from wcacl_fast.data.examples import CLASSIFIER, Examples, Head
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.schemes import OUTSIDE, Entity, Scheme, scheme_of
 from wcacl_fast.kinds.base import FileLabels, Tallies, Verdicts
-from wcacl_fast.kinds.classes import ClassKind, entropy, f1_scores, is_gist
+from wcacl_fast.kinds.classes import ClassKind, as_one_array, entropy, f1_scores, is_gist
 from wcacl_fast.kinds.logistic import softmax
 from wcacl_fast.kinds.paths import DEMANDS, Paths
 from wcacl_fast.kinds.readers.tagging import TaggingReader, first_tokens, tags_of
@@ -30,12 +31,12 @@ class _Sentence(NamedTuple):
     text: str
     n_words: int | None  # that were given, or None for plain text
     part: slice  # of all words
-    words: np.ndarray  # [words, 3]: each one's number, and its characters' start and end
+    words: list[list[int]]  # each one's number, and its characters' start and end
     tags: list[str]
     entities: list[Entity]
 
     def described(self, entity: Entity) -> dict[str, Any]:
-        start, end = int(self.words[entity.start, 1]), int(self.words[entity.stop - 1, 2])
+        start, end = self.words[entity.start][1], self.words[entity.stop - 1][2]
         return {"label": entity.label, "text": self.text[start:end], "start": start, "end": end}
 
 
@@ -83,7 +84,7 @@ class Tagging(ClassKind):
         one_to_one = all(len(set(side)) == len(types) for side in zip(*types, strict=True))
         return of_task if one_to_one and all(ours.role == other.role for ours, other in pairs) else of_head
 
-    @property
+    @cached_property
     def scheme(self) -> Scheme:
         return scheme_of(tuple(self.names.values()))
 
@@ -137,7 +138,7 @@ class Tagging(ClassKind):
     def gist_of_rows(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
         if is_gist(logits) or not self.paths:
             return self.gist(logits)
-        of_words = self._of_words(logits, examples)
+        of_words = as_one_array(self._of_words(logits, examples))
         gist = np.zeros(len(logits), of_words.dtype)
         gist[first_tokens(examples)] = of_words
         return gist
@@ -153,14 +154,13 @@ class Tagging(ClassKind):
         """An entity's score is the mean probability of its words' tags."""
         gist, outside, results = self._of_words(logits, examples), self.scheme.outside, []
         for row in self._sentences(gist["best"], examples):
-            scores = gist["confidence"][row.part]
+            scores = gist["confidence"][row.part].tolist()
             found = [
-                row.described(one) | {"score": float(scores[one.start : one.stop].mean())}
-                for one in row.entities
+                row.described(one) | {"score": fmean(scores[one.start : one.stop])} for one in row.entities
             ]
             result: dict[str, Any] = {"prediction": found}
             if row.n_words is not None:
-                by_word = dict(zip(row.words[:, 0].tolist(), row.tags, strict=True))
+                by_word = {word[0]: tag for word, tag in zip(row.words, row.tags, strict=True)}
                 result["tags"] = [by_word.get(word, outside) for word in range(row.n_words)]
             results.append(result)
         return results
@@ -182,12 +182,12 @@ class Tagging(ClassKind):
         words, starts = logits[first_tokens(examples)], _row_starts(examples)
         best = self._best_tags(words, starts)
         words[np.arange(len(words)), best] -= margin
-        changed = np.flatnonzero(self._best_tags(words, starts) != best)
-        return np.diff(changed.searchsorted(starts)) > 0
+        changes_before = (self._best_tags(words, starts) != best).nonzero()[0].searchsorted(starts)
+        return changes_before[1:] > changes_before[:-1]
 
     def _best_tags(self, words: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Takes [words, the head's labels] logits, and gives the outputs that any scheme allows."""
-        scores = words[:, self._used_outputs]
+        scores = self.used(words)
         return self._used_outputs[self.paths.best(scores, starts) if self.paths else scores.argmax(axis=1)]
 
     @cached_property
@@ -204,7 +204,7 @@ class Tagging(ClassKind):
         for window, part in zip(examples.row_starts, _rows(examples), strict=True):
             tags = [names[tag] for tag in numbers[part].tolist()]
             text, n_words = lookup(examples, "sentence", window)
-            yield _Sentence(text, n_words, part, words[part], tags, scheme.entities(tags))
+            yield _Sentence(text, n_words, part, words[part].tolist(), tags, scheme.entities(tags))
 
     def metrics(self, logits: np.ndarray, examples: Examples, names: Sequence[str]) -> dict[str, float]:
         right = self._of_words(logits, examples)["best"] == tags_of(examples)
@@ -224,22 +224,18 @@ class Tagging(ClassKind):
                     tallies[entity.label][column] += 1
         return dict(sorted(tallies.items()))
 
-    def _of_words(self, logits: np.ndarray, examples: Examples) -> np.ndarray:
+    def _of_words(self, logits: np.ndarray, examples: Examples) -> dict[str, np.ndarray]:
         """A word's confidence is the probability of the tag that it gets, so it is low where it gave way."""
-        logits = logits[first_tokens(examples)]
-        gist = super().gist(logits)
-        if self.paths and not is_gist(logits):
-            best = self._best_tags(logits, _row_starts(examples))
-            if len(changed := np.flatnonzero(best != gist["best"])):
-                probabilities = softmax(self.masked(logits[changed]), axis=1)
-                gist["best"] = best
-                gist["confidence"][changed] = probabilities[range(len(changed)), best[changed]]
-        return gist
+        words = logits[first_tokens(examples)]
+        if is_gist(words):
+            return {"best": words["best"], "confidence": words["confidence"]}
+        best, probabilities = self._best_tags(words, _row_starts(examples)), softmax(self.masked(words), 1)
+        return {"best": best.astype(np.int32), "confidence": probabilities[np.arange(len(best)), best]}
 
 
 def _row_starts(examples: Examples) -> np.ndarray:
     """[rows + 1] where each row begins among the words."""
-    return np.searchsorted(first_tokens(examples), examples.offsets[[*examples.row_starts, len(examples)]])
+    return first_tokens(examples).searchsorted(examples.row_offsets)
 
 
 def _rows(examples: Examples) -> Iterator[slice]:

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -89,8 +88,9 @@ class WindowCollector:
         columns = np.asarray(self._extras).reshape(-1, len(_PER_WINDOW)).T.copy()
         extras = dict(zip(_PER_WINDOW, columns, strict=True))
         extras["may_abstain"] = np.full(columns.shape[1], self._may_abstain)
-        return replace(
-            self._collector.examples(np.reshape(self._targets, (-1, 2)), **extras),
+        return self._collector.examples(
+            np.reshape(self._targets, (-1, 2)),
+            extras,
             token_extras={"characters": np.asarray(self._characters).reshape(-1, 2)},
             shared=self._records.arrays(),
         )

@@ -61,7 +61,7 @@ class RowReader(Reader):
         targets, extras, left_out = self.parse_labels(labels(), source, notes)
         if training:
             self.require_no_second_header(source, notes)
-        examples = collector.examples(targets, **extras).read_in(self.window(sequencer))
+        examples = collector.examples(targets, extras).read_in(self.window(sequencer))
         return without_rows(identities.attached_to(examples), left_out), notes
 
     def survey(self, source: Source, training: bool) -> Survey:

@@ -124,7 +124,7 @@ class TaggingReader(Reader):
 
 def first_tokens(examples: Examples) -> np.ndarray:
     """[words] the token that stands for each word."""
-    return np.flatnonzero(examples.token_extras["words"][:, 2])
+    return examples.token_extras["words"][:, 2].nonzero()[0]
 
 
 def tags_of(examples: Examples) -> np.ndarray:

@@ -2,12 +2,14 @@
 
 import unicodedata
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from itertools import accumulate, chain
+from operator import itemgetter
 
 import numpy as np
 
-from wcacl_fast.data.examples import Examples, offsets_of
+from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.formats.sentences import Sentence
 from wcacl_fast.data.records import Records
 from wcacl_fast.data.schemes import OUTSIDE
@@ -15,6 +17,10 @@ from wcacl_fast.data.scripts import BY_CHARACTER, UNSPACED
 from wcacl_fast.data.sequencer import Collector, Sequencer
 from wcacl_fast.data.windows import checked_overlap, windows
 from wcacl_fast.kinds.readers.base import Reader
+
+Characters = Sequence[tuple[int, int]]  # the start and the end of each word or token
+_START, _END = itemgetter(0), itemgetter(1)
+_NO_WORD, _NO_TARGET = (0, 0, 0), (0, 0)
 
 
 class WordCollector:
@@ -44,32 +50,32 @@ class WordCollector:
         spaced = [(one.text, None) if one.words is not None else _spaced(one.text) for one in sentences]
         encoded = self._sequencer.encodings([self._prefix + text for text, _ in spaced])
         for sentence, (text, origins), encoding in zip(sentences, spaced, encoded, strict=True):
-            # In the text's own characters, where the prefix's tokens are empty.
-            characters = np.maximum(
-                np.array(encoding.offsets, np.int64).reshape(-1, 2) - len(self._prefix), 0
-            )
-            ids, given = encoding.ids, sentence.words
+            ids, characters, given = encoding.ids, encoding.offsets, sentence.words
+            if lead := len(self._prefix):  # in the text's own characters, the prefix's tokens are empty
+                characters = [(max(start - lead, 0), max(end - lead, 0)) for start, end in characters]
             spans = _split(text, characters, encoding.word_ids) if given is None else _joined(given)
-            numbers, firsts = _first_tokens(spans, characters)
-            if origins is not None:
-                spans = np.column_stack([origins[spans[:, 0]], origins[spans[:, 1] - 1] + 1])
-            words, targets = np.zeros((len(ids), 3), dtype=np.int32), np.zeros((len(ids), 2), np.float32)
-            words[firsts, 0], words[firsts, 1:] = numbers, spans[numbers]
+            word_at = _first_tokens(spans, characters)
+            if origins:
+                spans = [(origins[start], origins[end - 1] + 1) for start, end in spans]
+            words, targets = [_NO_WORD] * len(ids), [_NO_TARGET] * len(ids)
+            for token, word in word_at.items():
+                words[token] = word, *spans[word]
             if number:
                 tags = [number(tag, sentence.place) for tag in sentence.tags or self._tags(sentence, spans)]
-                targets[firsts, 0], targets[firsts, 1] = np.array(tags)[numbers], 1
+                for token, word in word_at.items():
+                    targets[token] = tags[word], 1
             record = self._records.add([sentence.text, None if given is None else len(given)])
             self._add_windows(ids, words, targets, record)
 
-    def _tags(self, sentence: Sentence, words: np.ndarray) -> list[str]:
+    def _tags(self, sentence: Sentence, words: Characters) -> list[str]:
         """From its spans. A word that a span touches belongs to it."""
         tags = [OUTSIDE] * len(words)
         for start, end, label in sentence.spans or ():
-            covered = np.flatnonzero((words[:, 1] > start) & (words[:, 0] < end)).tolist()
+            covered = range(bisect_right(words, start, key=_END), bisect_left(words, end, key=_START))
             if any(tags[word] != OUTSIDE for word in covered):
                 self.overlapped.append(sentence.place)
                 continue
-            if covered and (words[covered[0], 0] < start or words[covered[-1], 1] > end):
+            if covered and (words[covered[0]][0] < start or words[covered[-1]][1] > end):
                 self.widened.append(sentence.place)
             for word in covered:
                 tags[word] = f"{'B' if word == covered[0] else 'I'}-{label}"
@@ -81,7 +87,7 @@ class WordCollector:
         first, *others = windows(n_tokens - lead, self._room, self._overlap)
         return [range(lead + first.stop), *(range(lead + part.start, lead + part.stop) for part in others)]
 
-    def _add_windows(self, ids: list[int], words: np.ndarray, targets: np.ndarray, record: int) -> None:
+    def _add_windows(self, ids: list[int], words: list[tuple], targets: list[tuple], record: int) -> None:
         parts = self._windows(len(ids))
         borders = [0, *(part.start + self._overlap // 2 for part in parts[1:]), len(ids)]
         for part, start, stop in zip(parts, borders, borders[1:], strict=False):
@@ -90,16 +96,14 @@ class WordCollector:
             self._collector.add(sequence, same_row=part.start > 0)
             self._sentences.append(record)
             shift = len(sequence.tokens) - self._sequencer.n_closing(1) - part.stop
-            for buffer, values in ((self._words, words), (self._targets, targets)):
-                placed = np.zeros((len(sequence.tokens), values.shape[1]), dtype=values.dtype)
-                placed[start + shift : stop + shift] = values[start:stop]
-                buffer.frombytes(placed.tobytes())
+            before, after = start + shift, len(sequence.tokens) - stop - shift
+            self._words.fromlist([*chain(_NO_WORD * before, *words[start:stop], _NO_WORD * after)])
+            self._targets.fromlist([*chain(_NO_TARGET * before, *targets[start:stop], _NO_TARGET * after)])
 
     def examples(self) -> Examples:
-        return replace(
-            self._collector.examples(
-                np.zeros((len(self._sentences), 1)), sentence=np.asarray(self._sentences)
-            ),
+        return self._collector.examples(
+            np.zeros((len(self._sentences), 1)),
+            {"sentence": np.asarray(self._sentences)},
             token_extras={
                 "words": np.asarray(self._words).reshape(-1, 3),
                 "targets": np.asarray(self._targets).reshape(-1, 2),
@@ -108,13 +112,13 @@ class WordCollector:
         )
 
 
-def _joined(words: Sequence[str]) -> np.ndarray:
-    """[words, 2] the characters of words that were joined by spaces."""
-    starts = offsets_of([len(word) + 1 for word in words])
-    return np.column_stack([starts[:-1], starts[1:] - 1])
+def _joined(words: Sequence[str]) -> Characters:
+    """Finds words that were joined by spaces."""
+    starts = accumulate((len(word) + 1 for word in words), initial=0)
+    return [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
 
 
-def _spaced(text: str) -> tuple[str, np.ndarray | None]:
+def _spaced(text: str) -> tuple[str, list[int] | None]:
     """Makes a word of each Chinese or Japanese character, as files do, and says where each one was."""
     if not BY_CHARACTER.search(text):
         return text, None
@@ -125,33 +129,35 @@ def _spaced(text: str) -> tuple[str, np.ndarray | None]:
         else character
         for at, character in enumerate(text)
     ]
-    return "".join(parts), np.repeat(np.arange(len(text)), list(map(len, parts)))
+    return "".join(parts), [at for at, part in enumerate(parts) for _ in part]
 
 
-def _split(text: str, characters: np.ndarray, word_ids: Sequence[int | None]) -> np.ndarray:
-    """[words, 2] the tokeniser's words. Some tokenisers leave punctuation attached, so it is parted here.
+def _split(text: str, characters: Characters, word_ids: Sequence[int | None]) -> Characters:
+    """Finds the tokeniser's words. Some tokenisers leave punctuation attached, so it is parted here.
 
     In a script without spaces, every token is a word.
     """
-    spans: list[list[int]] = []
+    spans: list[tuple[int, int]] = []
     previous = None
-    for (start, end), word in zip(characters.tolist(), word_ids, strict=True):
+    for (start, end), word in zip(characters, word_ids, strict=True):
         if not (piece := text[start:end].strip()):
             continue
         is_punctuation = unicodedata.category(piece[0]).startswith("P")
         current = word, is_punctuation, start if UNSPACED.match(piece) else None
         start = text.index(piece, start)
         if spans and (current == previous or start < spans[-1][1]):
-            spans[-1][1] = start + len(piece)
+            spans[-1] = spans[-1][0], start + len(piece)
         else:
-            spans.append([start, start + len(piece)])
+            spans.append((start, start + len(piece)))
         previous = current
-    return np.array(spans, dtype=np.int64).reshape(-1, 2)
+    return spans
 
 
-def _first_tokens(spans: np.ndarray, characters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The words that have a token, and the first of each. A tokeniser drops some, such as a soft hyphen."""
-    firsts = np.searchsorted(characters[:, 1], spans[:, 0], side="right")
-    starts = np.append(characters[:, 0], np.iinfo(np.int64).max)[firsts]
-    numbers = np.flatnonzero((starts < spans[:, 1]) & (spans[:, 0] < spans[:, 1]))
-    return numbers, firsts[numbers]
+def _first_tokens(spans: Characters, characters: Characters) -> dict[int, int]:
+    """Gives each word's number by its first token. A tokeniser drops some words, such as a soft hyphen."""
+    ends = list(map(_END, characters))
+    return {
+        token: word
+        for word, (start, end) in enumerate(spans)
+        if start < end and (token := bisect_right(ends, start)) < len(ends) and characters[token][0] < end
+    }

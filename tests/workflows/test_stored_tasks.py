@@ -65,6 +65,17 @@ def test_an_override_changes_its_key_alone(run, is_stored, override, name, keys)
     assert found == expected and list(found) == list(expected)
 
 
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_the_models_length_is_for_every_task_that_has_no_other(tmp_path, is_stored):
+    """The first has the model's length written into it, as the recipe does."""
+    lengths = [{"max_length": 24}, {}, {"max_length": 20}, {}]
+    run = quick_run(tmp_path, [task | own for task, own in zip(write_tasks(tmp_path), lengths, strict=False)])
+    if not is_stored:
+        (run / "tasks.json").unlink()
+    found = described(run, "task.3.max_length=10", "model.max_length=8")
+    assert [config.max_length for config, *_ in found.values()] == [8, 8, 20, 10]
+
+
 def edit(run, change):
     table = tomllib.loads((file := run / "experiment.toml").read_text())
     change(table["task"])

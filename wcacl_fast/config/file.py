@@ -37,8 +37,8 @@ def overridden(experiment: Experiment, overrides: Sequence[str] = ()) -> Experim
 
 def task_of(override: str) -> str | None:
     """Finds the NAME in task.NAME.KEY=VALUE."""
-    table, *rest = override.partition("=")[0].strip().split(".")
-    return ".".join(rest[:-1]) if table == "task" else None
+    section, _, name = _table_and_key(override)[0].partition(".")
+    return name if section == "task" else None
 
 
 def keys_set_by(overrides: Sequence[str], experiment: Experiment, task: str) -> set[str]:
@@ -48,8 +48,12 @@ def keys_set_by(overrides: Sequence[str], experiment: Experiment, task: str) -> 
         tables.add(f"task.{listed.index(task)}")
     elif any(each.name == task for each in experiment.tasks):
         tables.add("glue")
-    parts = (override.partition("=")[0].strip().rpartition(".") for override in overrides)
-    return {key for table, _, key in parts if table in tables}
+    return {key for table, key in map(_table_and_key, overrides) if table in tables}
+
+
+def _table_and_key(override: str) -> tuple[str, str]:
+    table, _, key = override.partition("=")[0].strip().rpartition(".")
+    return table, key
 
 
 def overridden_task(task: TaskConfig, overrides: Sequence[str]) -> TaskConfig:

@@ -8,7 +8,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from wcacl_fast.config import TaskConfig
+from wcacl_fast.config import ModelConfig, TaskConfig
 from wcacl_fast.config.file import keys_set_by, overridden_task, task_of
 from wcacl_fast.data.lineage import TaskRecord
 from wcacl_fast.data.locations import paths_of
@@ -23,6 +23,7 @@ from wcacl_fast.inference.precision import answering
 from wcacl_fast.inference.unlabelled import require_no_text
 from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.kinds.calibration import Calibration
+from wcacl_fast.kinds.settings import KINDS, resolved
 from wcacl_fast.model.base import Base
 from wcacl_fast.model.gate import Gate
 from wcacl_fast.model.loading import load_base
@@ -169,9 +170,10 @@ class FinishedRun:
 
         One such as `glue.path` reaches a task only through the experiment, and `glue.tasks` drops some.
         """
+        written = self.folder.experiment()
         before, after = (
             {task.config.name: task for task in self.folder.planned_tasks(experiment)}
-            for experiment in (self.folder.experiment(), self.experiment)
+            for experiment in (written, self.experiment)
         )
         records = {name: task for name, task in after.items() if name not in before} | self._stored
         for name in before.keys() - after.keys():
@@ -180,7 +182,8 @@ class FinishedRun:
             task, then, now = records[name], before[name].config, after[name].config
             now = overridden_task(now, self.overrides) if name in inherited else now
             named = keys_set_by(self.overrides, self.experiment, name)
-            if keys := {key: value for key, value in now if key in named or value != getattr(then, key)}:
+            keys = {key: value for key, value in now if key in named or value != getattr(then, key)}
+            if keys := _followed_length(task.config, written.model, self.experiment.model) | keys:
                 records[name] = task._replace(config=task.config.replace(**keys), head=None)
         return records
 
@@ -234,3 +237,10 @@ class FinishedRun:
             design, pooler, heads = load_heads(folder, self.base.encoder)
             network = replace(self.base, design=design, pooler=pooler, heads=heads).network()
             return NetworkModel.of(network, single(), self.experiment.train.max_tokens)
+
+
+def _followed_length(task: TaskConfig, written: ModelConfig, given: ModelConfig) -> dict[str, Any]:
+    """A run writes the model's `max_length` into its tasks. A new one is for all that had no other."""
+    usual = written.max_length or KINDS[resolved(task).kind].default_max_length
+    follows = given.max_length != written.max_length and task.max_length == usual
+    return {"max_length": given.max_length} if follows else {}

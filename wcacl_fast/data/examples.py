@@ -109,7 +109,7 @@ class Examples:
 
     def read_in(self, window: Window | None) -> "Examples":
         others = {name: values for name, values in self.shared.items() if name != "window"}
-        return replace(self, shared=others | {"window": np.array(window)} if window else others)
+        return replace(self, shared=others | as_shared(window))
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -172,6 +172,10 @@ class Examples:
         order = fixed_order(len(groups), seed)
         count = max(int(np.searchsorted(sizes[order].cumsum(), n, side="right")), 1)
         return self.take_rows(self.rows[np.isin(self.extras["group"], groups[order[:count]])])
+
+
+def as_shared(window: Window | None) -> dict[str, np.ndarray]:
+    return {"window": np.array(window)} if window else {}
 
 
 def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:

@@ -66,6 +66,7 @@ class Sequencer:
         self._typed, self._keep_end = typed, keep_end
         self._templates = {n: self._template(n, typed) for n in (1, 2)}
         self._prefixes: dict[str, list[list[int]]] = {}
+        self._windows: dict[tuple[int, str], Window] = {}
 
     @cached_property
     def digest(self) -> str:
@@ -152,8 +153,11 @@ class Sequencer:
 
     def window(self, size: int, prefix: str = "") -> Window:
         """Describes windows over one text, of which each has the special tokens and the prefix."""
-        special, closing = self.n_special(1), self.n_closing(1)
-        return Window(size, special - closing + len(self.opening(prefix, size - special)), closing)
+        if (size, prefix) not in self._windows:
+            special, closing = self.n_special(1), self.n_closing(1)
+            lead = special - closing + len(self.opening(prefix, size - special))
+            self._windows[size, prefix] = Window(size, lead, closing)
+        return self._windows[size, prefix]
 
     def encode(self, rows: Sequence[Sequence[str]], max_length: int, prefix: str = "") -> Iterator[Encoded]:
         """Rows of one text or two, each after the prefix, cut as `transformers` cuts: the longer first."""

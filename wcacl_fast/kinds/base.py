@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # By label: how often it was predicted rightly, predicted at all, and in the gold labels.
 Tallies = dict[str, np.ndarray]
+Rated = tuple[list[dict[str, Any]], np.ndarray]  # each row's answer, and its confidence
 
 
 class FileLabels(NamedTuple):
@@ -132,6 +133,10 @@ class Kind(ABC):
     @abstractmethod
     def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
         """Each row's answer, as JSON data."""
+
+    def rated_predictions(self, logits: np.ndarray, examples: Examples) -> Rated:
+        """Gives `predictions` and `confidences`. A kind may find both in one go."""
+        return self.predictions(logits, examples), self.confidences(logits, examples)
 
     def masked(self, logits: np.ndarray) -> np.ndarray:
         """The logits at the task's temperature, and with -inf for what it has no label for."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.errors import suggest
-from wcacl_fast.kinds.base import FileLabels, Tallies, Verdicts
+from wcacl_fast.kinds.base import FileLabels, Rated, Tallies, Verdicts
 from wcacl_fast.kinds.calibration import Calibration
 from wcacl_fast.kinds.classes import (
     RANKING_METRICS,
@@ -65,10 +65,13 @@ class Classification(ClassKind):
         return entropy(classes_of(examples), 1 + examples.targets[:, 1:].sum(axis=1))
 
     def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
-        names, tempered = self.names, softmax(self.masked(logits), axis=1)
-        probabilities = self.used(self._mapped(tempered))
-        rows = zip(self._decided(tempered).tolist(), self.by_name(probabilities), strict=True)
-        return [{"prediction": names[best], "probabilities": row} for best, row in rows]
+        return self.rated_predictions(logits, examples)[0]
+
+    def rated_predictions(self, logits: np.ndarray, examples: Examples) -> Rated:
+        best = self._decided(tempered := softmax(self.masked(logits), axis=1))
+        rows = zip(best.tolist(), self.by_name(self.used(self._mapped(tempered))), strict=True)
+        answers = [{"prediction": self.names[output], "probabilities": row} for output, row in rows]
+        return answers, tempered[np.arange(len(best)), best]
 
     def _decided(self, probabilities: np.ndarray) -> np.ndarray:
         """Only a task with two classes has a threshold, for one of them."""

@@ -7,7 +7,8 @@ def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
     """In float64."""
     with np.errstate(invalid="ignore"):  # a model that has diverged gives NaN
         odds = np.exp(np.subtract(logits, logits.max(axis, keepdims=True), dtype=np.float64))
-    return odds / odds.sum(axis, keepdims=True)
+    odds /= odds.sum(axis, keepdims=True)
+    return odds
 
 
 def sigmoid(logits: np.ndarray | float) -> np.ndarray:

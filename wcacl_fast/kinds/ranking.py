@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
 from wcacl_fast.data.examples import Examples, fixed_order
-from wcacl_fast.kinds.base import Readout, Tallies
+from wcacl_fast.kinds.base import Rated, Readout, Tallies
 from wcacl_fast.kinds.classification import Classification
 from wcacl_fast.kinds.readers.classification import classes_of
 from wcacl_fast.kinds.readers.ranking import RankingReader
@@ -33,11 +32,11 @@ class Ranking(Classification):
     def readout(self) -> Readout:
         return super().readout()._replace(positive=self.names[self.positive()])
 
-    def predictions(self, logits: np.ndarray, examples: Examples) -> list[dict[str, Any]]:
+    def rated_predictions(self, logits: np.ndarray, examples: Examples) -> Rated:
         """`score`, the probability of being right, is what to sort a group by."""
         positive = self.readout().positive
-        rows = super().predictions(logits, examples)
-        return [row | {"score": row["probabilities"][positive]} for row in rows]
+        rows, confidences = super().rated_predictions(logits, examples)
+        return [row | {"score": row["probabilities"][positive]} for row in rows], confidences
 
     def metrics(self, logits: np.ndarray, examples: Examples, names: Sequence[str]) -> dict[str, float]:
         positive, groups = self.positive(), examples.extras["group"]

@@ -67,10 +67,10 @@ class TaskSpec:
         self, logits: np.ndarray, examples: Examples, distances: np.ndarray | None = None
     ) -> list[dict[str, Any]]:
         """Decodes each row. A task that is calibrated for a precision also says whether it is sure."""
-        answers = self.kind.predictions(logits, examples)
-        if self.calibration.least_confidence is not None:
-            confidences = self.calibration.mapped(self.kind.confidences(logits, examples))
-            sure = self.calibration.is_sure(confidences, distances)
-            for answer, confidence, is_sure in zip(answers, confidences.tolist(), sure.tolist(), strict=True):
-                answer |= {"confidence": confidence, "sure": is_sure}
+        if self.calibration.least_confidence is None:
+            return self.kind.predictions(logits, examples)
+        answers, confidences = self.kind.rated_predictions(logits, examples)
+        sure = self.calibration.is_sure(confidences := self.calibration.mapped(confidences), distances)
+        for answer, confidence, is_sure in zip(answers, confidences.tolist(), sure.tolist(), strict=True):
+            answer["confidence"], answer["sure"] = confidence, is_sure
         return answers

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from wcacl_fast.data import limits
-from wcacl_fast.data.examples import Examples
+from wcacl_fast.data.examples import Examples, as_shared
 from wcacl_fast.data.formats.annotations import choices_in
 from wcacl_fast.data.formats.columns import LeftOut, Row, wrong_type
 from wcacl_fast.data.formats.numbers import SPREADSHEET_ERROR, TOTAL
@@ -61,7 +61,7 @@ class RowReader(Reader):
         targets, extras, left_out = self.parse_labels(labels(), source, notes)
         if training:
             self.require_no_second_header(source, notes)
-        examples = collector.examples(targets, extras).read_in(self.window(sequencer))
+        examples = collector.examples(targets, extras, shared=as_shared(self.window(sequencer)))
         return without_rows(identities.attached_to(examples), left_out), notes
 
     def survey(self, source: Source, training: bool) -> Survey:
@@ -85,7 +85,7 @@ class RowReader(Reader):
     def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         for rows in chunked(source.rows(labelled=False), CHUNK_ROWS):
             self._collect([row.cells for row in rows], sequencer, collector := Collector())
-            yield collector.examples(np.zeros((len(rows), 1))).read_in(self.window(sequencer))
+            yield collector.examples(np.zeros((len(rows), 1)), shared=as_shared(self.window(sequencer)))
 
     def new_rows(self, source: Source) -> Iterator[NewRow]:
         for place, cells in source.rows(labelled=False):

@@ -139,8 +139,9 @@ class Kind(ABC):
         return self.predictions(logits, examples), self.confidences(logits, examples)
 
     def masked(self, logits: np.ndarray) -> np.ndarray:
-        """The logits at the task's temperature, and with -inf for what it has no label for."""
-        return logits / np.float32(self.calibration.temperature)
+        """The logits at the task's temperature, with -inf for what it has no label for. It may be no copy."""
+        temperature = self.calibration.temperature
+        return logits if temperature == 1 else logits / np.float32(temperature)
 
     def gist(self, logits: np.ndarray) -> np.ndarray:
         """All that scoring needs of the logits, row for row. With many classes it is far smaller."""

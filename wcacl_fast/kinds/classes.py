@@ -91,9 +91,9 @@ class ClassKind(Kind):
 
     def masked(self, logits: np.ndarray) -> np.ndarray:
         tempered = super().masked(logits)
-        if self.config.label_map:
-            tempered[:, ~np.isin(np.arange(self.head.width), list(self.names))] = -np.inf
-        return tempered
+        if len(self.names) == self.head.width:
+            return tempered
+        return np.where(np.isin(np.arange(self.head.width), list(self.names)), tempered, -np.inf)
 
     def gist(self, logits: np.ndarray) -> np.ndarray:
         return logits if is_gist(logits) else as_one_array(self.condensed(self.masked(logits)))

@@ -5,16 +5,18 @@ import numpy as np
 
 def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
     """In float64."""
+    values = logits.astype(np.float64)
     with np.errstate(invalid="ignore"):  # a model that has diverged gives NaN
-        odds = np.exp(np.subtract(logits, logits.max(axis, keepdims=True), dtype=np.float64))
-    odds /= odds.sum(axis, keepdims=True)
-    return odds
+        values -= np.maximum.reduce(values, axis, keepdims=True)
+    np.exp(values, values)
+    values /= np.add.reduce(values, axis, keepdims=True)
+    return values
 
 
 def sigmoid(logits: np.ndarray | float) -> np.ndarray:
     """In float64."""
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(np.negative(logits, dtype=np.float64)))
+        return 1 / (1 + np.exp(-np.asarray(logits, np.float64)))
 
 
 def log_sigmoid(logits: np.ndarray) -> np.ndarray:

@@ -209,6 +209,20 @@ def test_rows_may_take_any_form(run, export, tmp_path):
     assert export.predict(ROWS, names, copy="id") == nearly(list(run.predict(ROWS, names, copy="id")))
 
 
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("texts", [TEXTS, ['["a", "x"]', " é\n"], ["a", "half \ud800"], ["a", None], []])
+def test_a_list_of_texts_takes_a_short_way_to_the_same_outcome(run, export, caplog, name, texts):
+    def outcome(model, rows):
+        caplog.clear()
+        try:
+            return list(model.predict(rows, name)), caplog.messages
+        except api.InputError as error:
+            return str(error)
+
+    for model in (run, export):
+        assert outcome(model, texts) == outcome(model, iter(texts))
+
+
 def test_threads_get_their_own_answers(export):
     requests = [([row], name) for name in NAMES for row in rows_for(name)]
     with ThreadPoolExecutor(4) as pool:

@@ -31,7 +31,7 @@ SPLITS = ("train", "dev", "test")
 
 def sources_of(config: TaskConfig, in_memory: Mapping[str, Any] | None) -> dict[str, Source]:
     """By split. A data set in memory takes the place of the split of its name."""
-    preset, columns = preset_of(config), _columns(config)
+    preset, columns = preset_of(config), columns_of(config)
     places = {split: place for split in SPLITS if (place := getattr(config, split))}
     sources = preset.sources(config.path, config.encoding) if preset else {}
     if config.dataset:
@@ -68,12 +68,12 @@ def file_source(config: TaskConfig, path: str) -> Source:
         return preset.file(Path(path), config.encoding)
     if config.kind in ("classification", "multilabel") and (classes := subfolders(Path(path))):
         folders = dict(zip(classes, classes, strict=True))
-        return FolderSource(_columns(config), Path(path), config.encoding, folders, "**/[!.]*")
+        return FolderSource(columns_of(config), Path(path), config.encoding, folders, "**/[!.]*")
     return _file(config, Path(path))
 
 
 def _file(config: TaskConfig, path: Path) -> FileSource:
-    columns = _columns(config)
+    columns = columns_of(config)
     layout = Layout(
         sheet=config.sheet,
         headerless=_is_by_position(config),
@@ -87,7 +87,7 @@ def _file(config: TaskConfig, path: Path) -> FileSource:
 def _in_files(config: TaskConfig, paths: Sequence[Path]) -> Source:
     if len(paths) == 1:
         return file_source(config, str(paths[0]))
-    return JoinedSource(_columns(config), [_file(config, path) for path in paths])
+    return JoinedSource(columns_of(config), [_file(config, path) for path in paths])
 
 
 def _files_of(places: Mapping[str, str | Sequence[str]]) -> dict[str, list[Path]]:
@@ -115,7 +115,7 @@ def _wants_class_names(config: TaskConfig) -> bool:
 
 def memory_source(config: TaskConfig, data: Any, split: str, first: int = 1) -> Source:
     """`first` numbers its first row."""
-    columns, name = _columns(config), f"task {config.name!r}, its {split} data"
+    columns, name = columns_of(config), f"task {config.name!r}, its {split} data"
     if is_dataset(data):
         return DatasetSource(columns, name, data)
     items, kind = list(items_of(data, name)), (preset_of(config) or config).kind
@@ -141,7 +141,7 @@ def require_present(config: TaskConfig, source: Source) -> None:
         )
 
 
-def _columns(config: TaskConfig) -> Columns:
+def columns_of(config: TaskConfig) -> Columns:
     if preset := preset_of(config):
         return preset.columns
     group, sentence = (None, config.group) if config.kind == "tagging" else (config.group, None)

@@ -62,11 +62,9 @@ class ItemSource(Source):
         return self.name
 
     def rows(self, labelled: bool, lists: bool = False) -> Iterator[Row]:
-        """Bare texts with nothing to mend or refuse take a short way, which a service's latency shows."""
-        columns = self.columns
-        is_plain = not (labelled or columns.escapes or columns.has_words or columns.sentence)
-        has_one_text = self.n_texts == 1 and columns.text == self.fields[:1]
-        if is_plain and has_one_text and all(map(_is_sound_text, self.items)):
+        """Bare texts with nothing to mend or refuse need not become records first."""
+        is_plain = self.columns.has_one_plain_text and self.columns.text == self.fields[: self.n_texts]
+        if is_plain and not labelled and all(map(is_sound_text, self.items)):
             return (Row(f"row {number}", [text]) for number, text in enumerate(self.items, self.first))
         return super().rows(labelled, lists)
 
@@ -120,7 +118,7 @@ class ItemSource(Source):
         return digest.hexdigest(), self.columns
 
 
-def _is_sound_text(item: Any) -> bool:
+def is_sound_text(item: Any) -> bool:
     is_text = type(item) is str and len(item) <= limits.LONGEST_FIELD
     return is_text and (item.isascii() or not _HALF_A_CHARACTER.search(item))
 

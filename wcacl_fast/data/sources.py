@@ -42,6 +42,10 @@ class Columns:
     has_words: bool = False  # whether a list in a text column is the words of one text
     sentence: str | None = None  # the column that says whose word a row is, if a file has a word per row
 
+    @property
+    def has_one_plain_text(self) -> bool:
+        return len(self.text) == 1 and not (self.escapes or self.has_words or self.sentence)
+
 
 @dataclass(frozen=True)
 class Source(ABC):

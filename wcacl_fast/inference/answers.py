@@ -7,9 +7,10 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
+from wcacl_fast.data.sequencer import Sequencer
 from wcacl_fast.errors import InputError
 from wcacl_fast.inference.model import Answer, Model
-from wcacl_fast.inference.unlabelled import load_in_step, portions
+from wcacl_fast.inference.unlabelled import are_a_few_bare_texts, load_in_step, portions
 from wcacl_fast.kinds import TaskSpec
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,11 @@ def answers(
     by_name: bool = False,
 ) -> Iterator[Answer]:
     """Yields the first task's answer to each row, or `by_name` all tasks'. `copy` names columns to keep."""
+    if not (copy or by_name) and are_a_few_bare_texts(data, tasks[0]):
+        chunk = tasks[0].reader.of_texts(data, Sequencer.of(tokenizer))
+        yield from model.answers([chunk], tasks)[0]
+        _warn_of_cut_rows(tasks[0], chunk.n_truncated, len(data))
+        return
     names, answered, cut, told = [task.name for task in tasks], 0, [0] * len(tasks), time.monotonic()
     for sources in portions(tasks, data):
         copies = tasks[0].reader.copied(sources[0], copy) if copy else None
@@ -40,9 +46,13 @@ def answers(
                 yield _with(next(copies)[1], answer) if copies else answer
         assert not copies or next(copies, None) is None
     for task, count in zip(tasks, cut, strict=True):
-        if count:
-            rows, key = f"{count:,} of {answered:,}", task.reader.limiting_key
-            log.warning("task %r: %s rows were cut to fit its `%s`.", task.name, rows, key)
+        _warn_of_cut_rows(task, count, answered)
+
+
+def _warn_of_cut_rows(task: TaskSpec, count: int, answered: int) -> None:
+    if count:
+        rows, key = f"{count:,} of {answered:,}", task.reader.limiting_key
+        log.warning("task %r: %s rows were cut to fit its `%s`.", task.name, rows, key)
 
 
 def with_top(tasks: Sequence[TaskSpec], top: int | None) -> Sequence[TaskSpec]:

@@ -13,7 +13,7 @@ from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.formats.columns import plain
 from wcacl_fast.data.formats.lists import cell_items
 from wcacl_fast.data.locations import memory_source
-from wcacl_fast.data.memory import ItemSource, is_dataset, is_path, items_of
+from wcacl_fast.data.memory import ItemSource, is_dataset, is_path, is_sound_text, items_of
 from wcacl_fast.data.sequencer import chunked
 from wcacl_fast.data.sources import Source
 from wcacl_fast.errors import InputError
@@ -32,6 +32,12 @@ def require_no_text(data: Any) -> None:
             f"{shown!r}: there is no such file. Check the path; or to answer this text, put it in a list: "
             f"run.predict([{shown!r}])."
         )
+
+
+def are_a_few_bare_texts(data: Any, task: TaskSpec) -> bool:
+    """Says whether the task's reader can take them at once. A source would add a tenth to one text's time."""
+    is_one_chunk = type(data) is list and 0 < len(data) <= CHUNK_ROWS
+    return is_one_chunk and task.reader.takes_bare_texts and all(map(is_sound_text, data))
 
 
 def portions(tasks: Sequence[TaskSpec], data: Any) -> Iterator[list[Source]]:

@@ -111,5 +111,9 @@ def _untagged_rows(source: Source) -> Iterator[Sentence]:
     words_column = source.columns.text
     source = source.with_texts(words_column, ("text",), words_column)  # again, for the error to name it
     for place, (cell,) in source.rows(labelled=False, lists=True):
-        words = cell_list(cell)
-        yield Sentence(place, cell) if words is None else Sentence(place, " ".join(words), words)
+        yield untagged(place, cell)
+
+
+def untagged(place: str, cell: str) -> Sentence:
+    words = cell_list(cell)
+    return Sentence(place, cell) if words is None else Sentence(place, " ".join(words), words)

@@ -6,13 +6,14 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from wcacl_fast.data.examples import Examples, Window, fixed_order
 from wcacl_fast.data.formats.columns import plain
+from wcacl_fast.data.locations import columns_of
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.presets import preset_of
 from wcacl_fast.data.sequencer import Sequencer
@@ -75,6 +76,11 @@ class Reader(ABC):
         lengths = config.max_length, config.overlap, config.windows or 1
         return *lengths, self.prefix, self.second_first, config.joins_texts
 
+    @cached_property
+    def takes_bare_texts(self) -> bool:
+        """Says whether a text, as it stands, is a whole row."""
+        return columns_of(self.config).has_one_plain_text
+
     @property
     def limiting_key(self) -> str:
         """Names the setting that decides where a row is cut."""
@@ -109,6 +115,10 @@ class Reader(ABC):
     @abstractmethod
     def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         """All rows, a chunk at a time and in order, needing no labels."""
+
+    def of_texts(self, texts: Sequence[str], sequencer: Sequencer) -> Examples:
+        """Gives the one chunk that `stream` would make of these rows, if it `takes_bare_texts`."""
+        raise NotImplementedError
 
     @abstractmethod
     def texts(self, source: Source) -> Iterator[str]:

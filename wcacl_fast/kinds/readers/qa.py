@@ -22,6 +22,8 @@ CHUNK_PASSAGES = 128
 
 
 class QAReader(Reader):
+    takes_bare_texts = False
+
     def read(self, source: Source, sequencer: Sequencer, training: bool) -> tuple[Examples, Notes]:
         collector, notes = WindowCollector(self, sequencer), Notes()
         cluster_at, by_title = self.clusters(source), plain(self.config.split_by or "") == "title"

@@ -84,8 +84,14 @@ class RowReader(Reader):
 
     def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         for rows in chunked(source.rows(labelled=False), CHUNK_ROWS):
-            self._collect([row.cells for row in rows], sequencer, collector := Collector())
-            yield collector.examples(np.zeros((len(rows), 1)), shared=as_shared(self.window(sequencer)))
+            yield self._chunk([row.cells for row in rows], sequencer)
+
+    def of_texts(self, texts: Sequence[str], sequencer: Sequencer) -> Examples:
+        return self._chunk(list(zip(texts)), sequencer)
+
+    def _chunk(self, rows: Sequence[Sequence[str]], sequencer: Sequencer) -> Examples:
+        self._collect(rows, sequencer, collector := Collector())
+        return collector.examples(np.zeros((len(rows), 1)), shared=as_shared(self.window(sequencer)))
 
     def new_rows(self, source: Source) -> Iterator[NewRow]:
         for place, cells in source.rows(labelled=False):

@@ -1,13 +1,19 @@
 """Sentences with a tag per word."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from wcacl_fast.data.examples import Examples
 from wcacl_fast.data.formats.annotations import in_layers
-from wcacl_fast.data.formats.sentences import Sentence, is_table, read_sentences, require_one_column_of_tags
+from wcacl_fast.data.formats.sentences import (
+    Sentence,
+    is_table,
+    read_sentences,
+    require_one_column_of_tags,
+    untagged,
+)
 from wcacl_fast.data.identity import IdentityCollector
 from wcacl_fast.data.notes import Notes
 from wcacl_fast.data.records import lookup
@@ -85,9 +91,15 @@ class TaggingReader(Reader):
 
     def stream(self, source: Source, sequencer: Sequencer) -> Iterator[Examples]:
         for sentences in chunked(read_sentences(source, labelled=False), CHUNK_ROWS):
-            collector = WordCollector(self, sequencer)
-            collector.add(sentences)
-            yield collector.examples()
+            yield self._chunk(sentences, sequencer)
+
+    def of_texts(self, texts: Sequence[str], sequencer: Sequencer) -> Examples:
+        return self._chunk([untagged("", text) for text in texts], sequencer)
+
+    def _chunk(self, sentences: Sequence[Sentence], sequencer: Sequencer) -> Examples:
+        collector = WordCollector(self, sequencer)
+        collector.add(sentences)
+        return collector.examples()
 
     def new_rows(self, source: Source) -> Iterator[NewRow]:
         for sentence in read_sentences(source, labelled=False):

@@ -100,7 +100,9 @@ def peer(name: str, folder: Path, arguments: argparse.Namespace) -> Entry:
     (problem, expected), entry = Problem.read(folder), dict(settings)
     problem = replace(problem, seed=arguments.seed, seconds=arguments.seconds)
     if name != "ngrams":
-        problem = replace(problem, encoder=arguments.encoder or _suitable_encoder(folder, problem.kind))
+        problem = replace(
+            problem, encoder=arguments.encoder or _suitable_encoder(task_of(folder, problem.kind))
+        )
         entry["encoder"] = without_folders(problem.encoder)
     if settings:
         entry["loop_seconds"] = problem.seconds
@@ -109,9 +111,12 @@ def peer(name: str, folder: Path, arguments: argparse.Namespace) -> Entry:
     return entry | {"score": score(problem.kind, expected, answers)}
 
 
-def _suitable_encoder(folder: Path, kind: str) -> str:
+def task_of(folder: Path, kind: str) -> TaskConfig:
     columns = {"text": "tokens", "label": "tags"} if kind == "tagging" else {}
-    task = TaskConfig(name="texts", kind=kind, train=str(folder / "train.jsonl"), **columns)
+    return TaskConfig(name=folder.name, kind=kind, train=str(folder / "train.jsonl"), **columns)
+
+
+def _suitable_encoder(task: TaskConfig) -> str:
     english = transformers.AutoTokenizer.from_pretrained(ENGLISH).backend_tokenizer
     return MULTILINGUAL if survey(task, english).foreign >= _FOREIGN else ENGLISH
 

@@ -114,3 +114,13 @@ def test_each_command_adds_to_its_log_and_names_no_path(benchmark, flags, encode
     assert len(entries) == (2 if benchmark is quality else 1)
     assert all(list(entry["scores"]) == ["one", "two", "sum"] for entry in entries)
     assert str(Path(encoder).parent) not in text
+
+
+def test_a_trial_on_a_problem_is_scored_on_its_training_file_alone(tmp_path):
+    (folder := tmp_path / "slots").mkdir()
+    lines = [json.dumps({"tokens": [f"w{number}"], "tags": ["B-x"]}) for number in range(21)]
+    (folder / "train.jsonl").write_text("\n".join(lines[1:]))
+    (folder / "test.jsonl").write_text(lines[0])
+    [task] = recipe.write_problem(folder, tmp_path)
+    train, dev = (Path(file).read_text().splitlines() for file in (task.train, task.dev))
+    assert (task.kind, len(dev), sorted(train + dev)) == ("tagging", 6, sorted(lines[1:]))

@@ -49,22 +49,27 @@ def write_problem(folder: Path, out: Path) -> list[api.TaskConfig]:
     return [task_of(folder, Problem.read(folder)[0].kind).replace(train=str(train), dev=str(dev))]
 
 
+def suite_or_problem(name: str) -> Suite | Path:
+    return Path(name) if name.startswith("field/") else Suite.named(name)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="the folder that holds glue/ and transfer/")
-    parser.add_argument("suite", help="glue, transfer or both, and the rows: both-100. Or field/NAME")
+    parser.add_argument(
+        "suite", type=suite_or_problem, help="glue, transfer or both, and the rows: both-100. Or field/NAME"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="as for `wcacl train`")
     arguments = parser.parse_args()
     use_our_malloc_settings()
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.suite.startswith("field/"):
+        if isinstance(arguments.suite, Path):
             tasks = write_problem(arguments.data / arguments.suite, Path(folder))
         else:
-            suite = Suite.named(arguments.suite)
-            tasks = suite.write(arguments.data, Path(folder), arguments.seed, for_tuning=True)
+            tasks = arguments.suite.write(arguments.data, Path(folder), arguments.seed, for_tuning=True)
         results = trial(tasks, [f"seed={arguments.seed}", *arguments.set], Path(folder, "run"))
-    add_to_log("recipe", {"suite": arguments.suite, **results})
+    add_to_log("recipe", {"suite": str(arguments.suite), **results})
     print(results["average"], results["scores"], f"{results['seconds']} s")
 
 

@@ -61,6 +61,11 @@ def test_the_pruned_search_of_a_long_row_equals_one_over_all_pairs_of_tags(schem
     assert scores[range(len(scores)), best].sum() == pytest.approx(totals[~paths.must_be_continued].max())
 
 
+def test_of_tied_tags_the_first_wins_on_any_processor():
+    paths = Paths(list(Scheme(["I-c", "B-c", "I-b", "I-a", "B-b", "O", "B-a"]).tags.values()), "iob1")
+    assert paths.best(np.float32([[-1, 2, -2, 1, -1, 1, 2]]), np.array([0, 1])).tolist() == [3]
+
+
 def test_a_row_without_scores_gets_tags_and_spoils_no_other():
     paths = Paths(list(Scheme(BIO).tags.values()), "bio")
     scores = np.array([[0, 0, np.nan, 0, 0], [np.nan] * 5, [0, 1, 2, 0, 0], [0, 0, 2, 0, 0]])

@@ -66,14 +66,22 @@ def test_an_override_changes_its_key_alone(run, is_stored, override, name, keys)
 
 
 @pytest.mark.parametrize("is_stored", [True, False])
-def test_the_models_length_is_for_every_task_that_has_no_other(tmp_path, is_stored):
-    """The first has the model's length written into it, as the recipe does."""
-    lengths = [{"max_length": 24}, {}, {"max_length": 20}, {}]
-    run = quick_run(tmp_path, [task | own for task, own in zip(write_tasks(tmp_path), lengths, strict=False)])
+def test_the_models_length_is_for_every_task_that_has_no_other(tmp_path, caplog, is_stored):
+    """The recipe writes the model's length into a task, and a `qa` task gets that of its kind."""
+    lengths = {"classification": 24, "regression": 20, "ranking": 20, "qa": 384}
+    tasks = [
+        task | {"max_length": lengths[name]} if (name := task["name"]) in lengths else task
+        for task in write_tasks(tmp_path)
+    ]
+    run = quick_run(tmp_path, tasks, max_position_embeddings=512)
     if not is_stored:
         (run / "tasks.json").unlink()
-    found = described(run, "task.3.max_length=10", "model.max_length=8")
-    assert [config.max_length for config, *_ in found.values()] == [8, 8, 20, 10]
+    caplog.clear()
+    found = described(run, "task.ranking.max_length=10", "model.max_length=12")
+    expected = dict.fromkeys(found, 12) | {"regression": 20, "ranking": 10}
+    assert {name: config.max_length for name, (config, *_) in found.items()} == expected
+    [warning] = caplog.messages
+    assert "--set task.regression.max_length=12" in warning
 
 
 def edit(run, change):

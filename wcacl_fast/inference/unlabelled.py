@@ -35,7 +35,7 @@ def require_no_text(data: Any) -> None:
 
 
 def are_a_few_bare_texts(data: Any, task: TaskSpec) -> bool:
-    """Says whether the task's reader can take them at once. A source would add a tenth to one text's time."""
+    """Says whether the task's reader can take them without a source, which is slow to make for one text."""
     is_one_chunk = type(data) is list and 0 < len(data) <= CHUNK_ROWS
     return is_one_chunk and task.reader.takes_bare_texts and all(map(is_sound_text, data))
 

@@ -139,7 +139,10 @@ class Kind(ABC):
         return self.predictions(logits, examples), self.confidences(logits, examples)
 
     def masked(self, logits: np.ndarray) -> np.ndarray:
-        """The logits at the task's temperature, with -inf for what it has no label for. It may be no copy."""
+        """The logits at the task's temperature, and with -inf for what it has no label for.
+
+        It may return `logits` itself, so do not write to the result.
+        """
         temperature = self.calibration.temperature
         return logits if temperature == 1 else logits / np.float32(temperature)
 

@@ -34,13 +34,15 @@ class Paths:
         columns = self._labels, self.must_continue, self.must_be_continued
         self._traits = list(zip(*(column.tolist() for column in columns), strict=True))
         self._open_tags: dict[int, list[tuple[int, bool]]] = defaultdict(list)  # by label
-        for tag, label in enumerate(self._left_open.tolist()):
-            self._open_tags[label].append((tag, bool(self.must_continue[tag])))
+        for tag in np.flatnonzero(self._left_open != _NO_LABEL).tolist():
+            label, continues, _ = self._traits[tag]
+            self._open_tags[label].append((tag, continues))
 
     def broken(self, tags: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Says of each word whether the scheme forbids its tag there."""
         open_before = np.empty(len(tags) + 1, np.int64)
-        open_before[1:], open_before[starts] = self._left_open[tags], _NO_LABEL
+        open_before[1:] = self._left_open[tags]
+        open_before[starts] = _NO_LABEL
         continuing = self.must_continue[tags]
         broken = continuing & (open_before[:-1] != self._labels[tags])
         if self._marks_ends:
@@ -61,10 +63,10 @@ class Paths:
     def _searched(self, scores: np.ndarray) -> list[int]:
         """Gives one row's tags, or none if no sequence has a score.
 
-        A word's tags are tried from the likeliest down, until none can win (Esposito and Radicioni 2009). So
-        few are tried that plain Python is several times faster than NumPy is on all of them.
+        A word's tags are tried from the likeliest down, until none can win (Esposito and Radicioni 2009).
+        That leaves a few, for which plain Python takes less time than NumPy does for all.
         """
-        score, ranked = scores.item, (-scores).argsort(axis=1).item
+        score, ranked = scores.item, (-scores).argsort(axis=1, kind="stable").item
         closed = [_EMPTY]  # over the first so many words, the best path that may end there
         opened: dict[int, tuple[int, _Path]] = {}  # the best that leaves a label open, as far as it is known
 
@@ -79,7 +81,7 @@ class Paths:
             opened[label] = n_words, path
             return path
 
-        highest = 0.0  # of all totals up to the word, open or closed
+        highest = 0.0  # of the paths so far, open or closed. One that was not tried is below `best`
         for word in range(len(scores)):
             best, bound, highest = _IMPOSSIBLE, highest, -inf
             for rank in range(scores.shape[1]):

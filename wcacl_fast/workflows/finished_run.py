@@ -183,7 +183,9 @@ class FinishedRun:
             now = overridden_task(now, self.overrides) if name in inherited else now
             named = keys_set_by(self.overrides, self.experiment, name)
             keys = {key: value for key, value in now if key in named or value != getattr(then, key)}
-            if keys := _followed_length(task.config, written.model, self.experiment.model) | keys:
+            if "max_length" not in keys:
+                keys |= _followed_length(task.config, written.model, self.experiment.model)
+            if keys:
                 records[name] = task._replace(config=task.config.replace(**keys), head=None)
         return records
 
@@ -240,7 +242,13 @@ class FinishedRun:
 
 
 def _followed_length(task: TaskConfig, written: ModelConfig, given: ModelConfig) -> dict[str, Any]:
-    """A run writes the model's `max_length` into its tasks. A new one is for all that had no other."""
-    usual = written.max_length or KINDS[resolved(task).kind].default_max_length
-    follows = given.max_length != written.max_length and task.max_length == usual
-    return {"max_length": given.max_length} if follows else {}
+    """Passes a changed `model.max_length` on to a task whose stored length was the model's or its kind's."""
+    if given.max_length == written.max_length:
+        return {}
+    if task.max_length in (written.max_length, KINDS[resolved(task).kind].default_max_length):
+        return {"max_length": given.max_length}
+    log.warning(
+        "task %r keeps its own `max_length` of %s. To change that, give --set task.%s.max_length=%s.",
+        *(task.name, task.max_length, task.name, given.max_length),
+    )
+    return {}

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle, islice
@@ -26,7 +27,7 @@ from wcacl_fast.kinds import TaskSpec
 from wcacl_fast.kinds.new_rows import unlabelled_source
 from wcacl_fast.workflows.export.int8 import quantise
 
-SHORT_TEXT, CALLS, BATCH = "I was charged twice for my order.", 40, 48
+SHORT_TEXT, CALLS, BATCH, TURNS = "I was charged twice for my order.", 40, 48, 3
 NEAR = 0.01  # of the range of a regression's answers: two numbers so near are the same answer
 COLD = {
     "serving": "from wcacl_fast import serving; serving.load({export!r}).predict([{text!r}], {task!r})",
@@ -89,17 +90,18 @@ def without_close_calls(path: Path) -> serving.Export:
 
 
 def agreement(run: api.Run, exports: dict[str, serving.Export], task: str, rows: list, clock: Clock) -> dict:
-    answers, speeds = {}, {}
-    for name, answerer in ({"run": run} | exports).items():
+    """The contenders take turns, and a speed is the median of one's turns."""
+    answers, speeds = {}, defaultdict(list)
+    for name, answerer in [*({"run": run} | exports).items()] * TURNS:
         list(answerer.predict(rows[:1], task))
         started = clock()
         answers[name] = list(answerer.predict(rows, task))
-        speeds[name] = len(rows) / (clock() - started)
+        speeds[name].append(len(rows) / (clock() - started))
     return {
         "rows": len(rows),
         "equal": {name: share_equal(answers[name], answers["run"]) for name in exports},
         "batch_gap": batch_gap(exports["int8"], task, rows[:BATCH]),
-        "rows_per_second": speeds,
+        "rows_per_second": {name: median(each) for name, each in speeds.items()},
     }
 
 

@@ -35,6 +35,10 @@ def overridden(experiment: Experiment, overrides: Sequence[str] = ()) -> Experim
     return validated(experiment.model_dump(exclude_unset=True), "the experiment", overrides)
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].strip()
+
+
 def task_of(override: str) -> str | None:
     """Finds the NAME in task.NAME.KEY=VALUE."""
     section, _, name = _table_and_key(override)[0].partition(".")
@@ -52,7 +56,7 @@ def keys_set_by(overrides: Sequence[str], experiment: Experiment, task: str) -> 
 
 
 def _table_and_key(override: str) -> tuple[str, str]:
-    table, _, key = override.partition("=")[0].strip().rpartition(".")
+    table, _, key = key_of(override).rpartition(".")
     return table, key
 
 
@@ -63,8 +67,7 @@ def overridden_task(task: TaskConfig, overrides: Sequence[str]) -> TaskConfig:
 
 
 def validated(table: Table, path: str, overrides: Sequence[str] = ()) -> Experiment:
-    model, keys = table.get("model"), [override.partition("=")[0].strip() for override in overrides]
-    if "model.encoder" in keys and isinstance(model, dict):
+    if "model.encoder" in map(key_of, overrides) and isinstance(model := table.get("model"), dict):
         model.pop("revision", None)  # which is of the encoder that gives way
     for override in overrides:
         _apply(table, override)

@@ -73,9 +73,13 @@ class ClassKind(Kind):
         """The task's name for each output that it uses. Labels that share one go by the first of them."""
         return dict(sorted({number: label for label, number in reversed(self.outputs.items())}.items()))
 
+    @cached_property
+    def used_outputs(self) -> np.ndarray:
+        return np.array(list(self.names))
+
     def used(self, values: np.ndarray) -> np.ndarray:
         """Keeps, of [rows, width], the columns of the task's `names`."""
-        return values if len(self.names) == self.head.width else values[:, list(self.names)]
+        return values if len(self.names) == self.head.width else values[:, self.used_outputs]
 
     def by_name(self, probabilities: np.ndarray) -> list[dict[str, float]]:
         """Names each row's probabilities, which are in the order of `names`, or only its `top` ones."""
@@ -93,7 +97,7 @@ class ClassKind(Kind):
         tempered = super().masked(logits)
         if len(self.names) == self.head.width:
             return tempered
-        return np.where(np.isin(np.arange(self.head.width), list(self.names)), tempered, -np.inf)
+        return np.where(np.isin(np.arange(self.head.width), self.used_outputs), tempered, -np.inf)
 
     def gist(self, logits: np.ndarray) -> np.ndarray:
         return logits if is_gist(logits) else as_one_array(self.condensed(self.masked(logits)))

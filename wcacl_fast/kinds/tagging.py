@@ -14,7 +14,7 @@ import numpy as np
 from wcacl_fast.data.examples import CLASSIFIER, Examples, Head
 from wcacl_fast.data.records import lookup
 from wcacl_fast.data.schemes import OUTSIDE, Entity, Scheme, scheme_of
-from wcacl_fast.kinds.base import FileLabels, Tallies, Verdicts
+from wcacl_fast.kinds.base import FileLabels, Rated, Tallies, Verdicts
 from wcacl_fast.kinds.classes import ClassKind, as_one_array, entropy, f1_scores, is_gist
 from wcacl_fast.kinds.logistic import softmax
 from wcacl_fast.kinds.paths import DEMANDS, Paths
@@ -110,7 +110,7 @@ class Tagging(ClassKind):
             )
 
     def _keeps_to(self, scheme: str, examples: Examples, slips: float) -> bool:
-        tags = np.searchsorted(list(self.names), tags_of(examples))
+        tags = np.searchsorted(self.used_outputs, tags_of(examples))
         roles = np.array([self.scheme.tags[name].role for name in self.names.values()])[tags]
         broken = self._paths_under(scheme).broken(tags, _row_starts(examples))
         return bool(broken.sum() <= slips * np.isin(roles, ["B", "S"]).sum())
@@ -165,6 +165,9 @@ class Tagging(ClassKind):
             results.append(result)
         return results
 
+    def rated_predictions(self, logits: np.ndarray, examples: Examples) -> Rated:
+        return super().rated_predictions(self.gist_of_rows(logits, examples), examples)
+
     def truths(self, examples: Examples) -> list[Any]:
         return self._entities(tags_of(examples), examples)
 
@@ -188,11 +191,7 @@ class Tagging(ClassKind):
     def _best_tags(self, words: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Takes [words, the head's labels] logits, and gives the outputs that any scheme allows."""
         scores = self.used(words)
-        return self._used_outputs[self.paths.best(scores, starts) if self.paths else scores.argmax(axis=1)]
-
-    @cached_property
-    def _used_outputs(self) -> np.ndarray:
-        return np.array(list(self.names))
+        return self.used_outputs[self.paths.best(scores, starts) if self.paths else scores.argmax(axis=1)]
 
     def _entities(self, numbers: np.ndarray, examples: Examples) -> list[Any]:
         return [list(map(row.described, row.entities)) for row in self._sentences(numbers, examples)]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from wcacl_fast.config import Experiment, TaskConfig
-from wcacl_fast.config.file import validated
+from wcacl_fast.config.file import key_of, validated
 from wcacl_fast.data.files import matching
 from wcacl_fast.errors import InputError
 from wcacl_fast.kinds.new_rows import unlabelled_source
@@ -22,7 +22,7 @@ def student_experiment(
     run = FinishedRun(path)
     readable = _readable_by_task(run, [file for pattern in unlabelled for file in matching(pattern)])
     tasks = [_task(run, run.records[name].config, readable.get(name)) for name in run.usual_names]
-    if not student and any(override.partition("=")[0].strip() == "model.layers" for override in overrides):
+    if not student and "model.layers" in map(key_of, overrides):
         student = str(path)
     table = {
         "seed": run.experiment.seed,
